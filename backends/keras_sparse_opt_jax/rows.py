@@ -1,0 +1,35 @@
+"""Rows on any JAX device, at static sizes."""
+
+import jax
+import jax.numpy as jnp
+
+from keras_sparse_opt.gradients import Rows
+from keras_sparse_opt.row_access import RowAccess, is_inside
+from keras_sparse_opt.tensors import Variable, as_column
+
+
+class JaxRows(RowAccess):
+    def merge(self, rows: Rows, size: int) -> Rows:
+        ids, values = jnp.where(is_inside(rows.ids, size), rows.ids, size), rows.values
+        if len(ids) < 2:
+            # XLA turns a lone id into slices, and then copies the table to keep their order.
+            ids = jnp.pad(ids, (0, 2 - len(ids)), constant_values=size)
+            values = jnp.pad(values, [(0, 2 - len(values))] + [(0, 0)] * (values.ndim - 1))
+        # Each sum lands at its id's first place in the sorted ids. This beats an argsort 3 to 1.
+        ordered = jnp.sort(ids)
+        sums = self.sum_into(values, jnp.searchsorted(ordered, ids), len(ids))
+        keep = (ordered != jnp.roll(ordered, 1)).at[0].set(True) & (ordered < size)
+        sums = jnp.where(as_column(keep, sums.ndim), sums, 0)
+        return Rows(jnp.where(keep, ordered, size), sums, distinct=True)
+
+    def sum_into(self, values: jax.Array, ids: jax.Array, size: int) -> jax.Array:
+        return jax.ops.segment_sum(values, ids, size, mode="drop")
+
+    def gather(self, variable: Variable, rows: Rows) -> jax.Array:
+        return (
+            self.backend.read(variable).at[rows.ids].get(mode="clip", wrap_negative_indices=False)
+        )
+
+    def scatter(self, variable: Variable, rows: Rows, values: jax.Array) -> None:
+        at = self.backend.read(variable).at[rows.ids]
+        self.backend.write(variable, at.set(values, mode="drop", wrap_negative_indices=False))

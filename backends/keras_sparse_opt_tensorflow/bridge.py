@@ -1,0 +1,55 @@
+"""Lends the variables' own memory to the CPU kernel."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import tensorflow as tf
+
+from keras_sparse_opt.tensors import Variable
+from keras_sparse_opt_tensorflow.variables import native, stop_copying
+
+if TYPE_CHECKING:
+    from keras_sparse_opt.kernel.launch import Launch, Operands
+
+
+def run(launch: "Launch", operands: "Operands") -> None:
+    variables, inputs, scalars = operands
+    # Only once the gradients exist has the forward pass let go of the tables.
+    with tf.control_dependencies(inputs):
+        tables = [_owned(variable) for variable in variables]
+    if tf.executing_eagerly():  # where `numpy_function` would hand us copies
+        return launch.on_arrays(map(_view, tables), map(_view, inputs), map(np.asarray, scalars))
+    split = len(tables), len(tables) + len(inputs)
+
+    def callback(*arrays: np.ndarray) -> np.ndarray:
+        own = arrays[: split[0]]
+        if any(array.flags.owndata for array in own):
+            raise RuntimeError(
+                "The CPU kernel expected the variables' own memory. Received: a copy, so nothing "
+                "was written. Set KERAS_SPARSE_OPT_PATH=native."
+            )
+        launch.on_arrays(own, arrays[split[0] : split[1]], arrays[split[1] :])
+        return np.zeros((), "int32")
+
+    with tf.device(native(variables[0]).device):
+        done = tf.numpy_function(callback, [*tables, *inputs, *scalars], tf.int32)
+    # The graph can't see the write, so an op on each variable makes later reads wait for it.
+    with tf.control_dependencies([done]):
+        for variable in variables:
+            stop_copying(variable)
+
+
+def _owned(variable: Variable) -> tf.Tensor:
+    """The variable's buffer. The empty scatter copies it first if any other tensor shares it."""
+    own = native(variable)
+    tf.raw_ops.ResourceScatterUpdate(
+        resource=own.handle,
+        indices=tf.zeros([0], tf.int32),
+        updates=tf.zeros([0, *own.shape[1:]], own.dtype),
+    )
+    stop_copying(variable)
+    return tf.raw_ops.ReadVariableOp(resource=own.handle, dtype=own.dtype)
+
+
+def _view(tensor: tf.Tensor) -> np.ndarray:
+    return np.from_dlpack(tf.bitcast(tensor, tf.uint16) if tensor.dtype == tf.bfloat16 else tensor)

@@ -1,0 +1,30 @@
+"""The private TensorFlow API that we lean on. Each answer has a safe default."""
+
+import functools
+
+import tensorflow as tf
+
+
+def is_in_xla() -> bool:
+    """Whether XLA will compile the graph being traced. What is safe there is safe anywhere."""
+    if tf.executing_eagerly():
+        return False
+    try:
+        return tf.__internal__.get_enclosing_xla_context() is not None
+    except AttributeError:
+        return True
+
+
+@functools.cache
+def has_kernel(op: str, device_type: str, dtype: tf.DType) -> bool:
+    try:
+        from tensorflow.python.framework.kernels import get_registered_kernels_for_op
+    except ImportError:
+        return False
+    return any(
+        kernel.device_type == device_type
+        and constraint.name == "T"
+        and dtype.as_datatype_enum in constraint.allowed_values.list.type
+        for kernel in get_registered_kernels_for_op(op).kernel
+        for constraint in kernel.constraint
+    )

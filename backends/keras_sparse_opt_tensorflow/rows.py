@@ -1,0 +1,45 @@
+"""Rows on any TensorFlow device, through resource gather and scatter."""
+
+import tensorflow as tf
+
+from keras_sparse_opt.gradients import Rows
+from keras_sparse_opt.row_access import RowAccess, is_inside
+from keras_sparse_opt.tensors import Variable
+from keras_sparse_opt_tensorflow.internals import is_in_xla
+from keras_sparse_opt_tensorflow.variables import native, stop_copying
+
+
+class TensorFlowRows(RowAccess):
+    """XLA drops ids outside the table by itself. Elsewhere the ops raise, so we filter them."""
+
+    def merge(self, rows: Rows, size: int) -> Rows:
+        if is_in_xla():  # its `unique` has a dynamic shape and loops over the ids one by one
+            return super().merge(rows, size)
+        ids, places = tf.unique(rows.ids)
+        if not rows.inside:
+            inside = is_inside(ids, size)
+            ids = tf.boolean_mask(ids, inside)
+            places = tf.gather(
+                tf.where(inside, tf.cumsum(tf.cast(inside, tf.int32)) - 1, -1), places
+            )
+        sums = tf.math.unsorted_segment_sum(rows.values, places, tf.size(ids))
+        return Rows(ids, sums, distinct=True, inside=True)
+
+    def sum_into(self, values: tf.Tensor, ids: tf.Tensor, size: int) -> tf.Tensor:
+        return tf.math.unsorted_segment_sum(values, tf.where(ids < size, ids, -1), size)
+
+    def gather(self, variable: Variable, rows: Rows) -> tf.Tensor:
+        ids = rows.ids if rows.inside else tf.clip_by_value(rows.ids, 0, variable.shape[0] - 1)
+        own = native(variable)
+        values = tf.raw_ops.ResourceGather(resource=own.handle, indices=ids, dtype=own.dtype)
+        values.set_shape(ids.shape.concatenate(own.shape[1:]))
+        return values
+
+    def scatter(self, variable: Variable, rows: Rows, values: tf.Tensor) -> None:
+        ids = rows.ids
+        if not rows.inside and not is_in_xla():
+            kept = tf.where(is_inside(ids, variable.shape[0]))[:, 0]
+            ids, values = tf.gather(ids, kept), tf.gather(values, kept)
+        handle = native(variable).handle
+        tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=ids, updates=values)
+        stop_copying(variable)

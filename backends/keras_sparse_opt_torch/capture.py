@@ -1,0 +1,160 @@
+"""Turns the dense backward pass of a look-up into a sparse COO gradient.
+
+An identity node on the loss runs first in the backward pass, and arms two kinds of hook for that
+pass alone. A pre-hook on each look-up takes its rows and returns `None`, which skips the dense
+backward. A hook on the table adds the rows to the empty sparse gradient that the identity node
+gave it. The rows thus arrive through autograd, so `.grad`, `autograd.grad` and accumulation over
+several passes all see them.
+
+Private API: the names of autograd nodes, their `_saved_*` attributes and the id of the running
+backward pass. Whatever is missing or unknown leaves the gradient dense.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from keras_sparse_opt import causes
+
+COMPILED = (
+    "its look-up is inside `torch.compile`. Compile with `jit_compile=False`, or keep the look-up "
+    "out with `layer.call = torch.compiler.disable(layer.call)`"
+)
+
+_pass_id: Callable[[], int] | None = getattr(torch._C, "_current_graph_task_id", None)
+_NO_PADDING = (-1, 2**64 - 1)  # the saved -1 comes back unsigned
+
+
+class _Lookup(NamedTuple):
+    node: Any
+    ids: torch.Tensor
+
+
+def watch(
+    loss: torch.Tensor, parameters: Iterable[torch.Tensor]
+) -> tuple[torch.Tensor, dict[int, str]]:
+    """Returns the loss to differentiate, and by `id` why each parameter is dense ("" if not)."""
+    by_id = {id(parameter): parameter for parameter in parameters}
+    found = dict.fromkeys(by_id, causes.USED_WHOLE)
+    tables = []
+    for key, readers in _readers(loss.grad_fn, by_id).items():
+        lookups = [lookup for node in readers if (lookup := _as_lookup(node))]
+        if len(lookups) == len(readers) and _pass_id:
+            tables.append(_Table(by_id[key], lookups))
+            found[key] = ""
+        elif any(node.name().startswith("CompiledFunction") for node in readers):
+            found[key] = COMPILED
+        elif all(node.name() == "ToCopyBackward0" for node in readers):
+            found[key] = causes.CAST
+    if tables:
+        loss = _Arm.apply(loss, tables, *(table.parameter for table in tables))
+    return loss, found
+
+
+def _readers(root: Any, wanted: dict[int, torch.Tensor]) -> dict[int, list[Any]]:
+    """For each wanted parameter in the graph, the nodes that read it."""
+    readers: dict[int, list[Any]] = {}
+    seen, stack = {root}, [root]
+    while stack:
+        node = stack.pop()
+        for child, _ in node.next_functions:
+            if child is None:
+                continue
+            if type(child).__name__ == "AccumulateGrad":
+                if (key := id(child.variable)) in wanted:
+                    readers.setdefault(key, []).append(node)
+            elif child not in seen:
+                seen.add(child)
+                stack.append(child)
+    return readers
+
+
+def _as_lookup(node: Any) -> _Lookup | None:
+    try:
+        name = node.name()
+        if name == "EmbeddingBackward0":
+            special = node._saved_scale_grad_by_freq or node._saved_sparse
+            if not special and node._saved_padding_idx in _NO_PADDING:
+                return _Lookup(node, node._saved_indices)
+        elif name == "IndexSelectBackward0" and node._saved_dim == 0:
+            if node._saved_self_sym_sizes:
+                return _Lookup(node, node._saved_index)
+        elif name == "IndexBackward0":  # table[ids]
+            ids, *others = node._saved_indices
+            if not others and ids is not None and ids.dtype in (torch.int32, torch.int64):
+                return _Lookup(node, torch.where(ids < 0, ids + node._saved_self_sym_sizes[0], ids))
+    except AttributeError:
+        pass
+    return None
+
+
+def _sparse(like: torch.Tensor, ids: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    return torch.sparse_coo_tensor(ids[None], values, like.shape, check_invariants=False)
+
+
+class _Table:
+    def __init__(self, parameter: torch.Tensor, lookups: list[_Lookup]) -> None:
+        self.parameter, self.lookups = parameter, lookups
+
+    def arm(self, handles: list[Any]) -> torch.Tensor:
+        """Hooks into the running backward pass, and returns the gradient to add the rows to."""
+        assert _pass_id
+        parameter, this_pass, pass_id = self.parameter, _pass_id(), _pass_id
+        ids: list[torch.Tensor] = []
+        values: list[torch.Tensor] = []
+
+        def taker(own_ids: torch.Tensor) -> Callable[..., Any]:
+            def take(gradients: tuple[torch.Tensor | None]) -> tuple[None] | None:
+                (gradient,) = gradients
+                if pass_id() != this_pass or gradient is None or gradient.layout != torch.strided:
+                    return None
+                ids.append(own_ids.reshape(-1).to(parameter.device, torch.int64))
+                values.append(gradient.reshape(own_ids.numel(), *parameter.shape[1:]))
+                return (None,)
+
+            return take
+
+        def deliver(gradient: torch.Tensor) -> torch.Tensor | None:
+            if pass_id() != this_pass or not ids:
+                return None
+            if gradient.is_sparse and gradient.sparse_dim() == 1:
+                # Joined and not added, so that 16-bit repeats aren't summed in 16 bits.
+                if gradient._nnz():
+                    ids.append(gradient._indices()[0])
+                    values.append(gradient._values())
+                return _sparse(parameter, _joined(ids), _joined(values))
+            return gradient + _sparse(parameter, _joined(ids), _joined(values))
+
+        handles += [node.register_prehook(taker(own_ids)) for node, own_ids in self.lookups]
+        handles.append(parameter.register_hook(deliver))
+        no_ids = torch.empty(0, dtype=torch.int64, device=parameter.device)
+        return _sparse(parameter, no_ids, parameter.new_empty((0, *parameter.shape[1:])))
+
+
+def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+
+
+def _remove(handles: list[Any]) -> None:
+    while handles:
+        handles.pop().remove()
+
+
+class _Arm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: torch.Tensor, tables: list[_Table], *parameters: Any) -> Any:
+        ctx.tables = tables
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():  # create_graph=True: the caller will differentiate it again
+            return gradient, None, *[None] * len(ctx.tables)
+        handles: list[Any] = []
+        # The hooks go when the pass ends, or with the graph if the pass fails.
+        torch.autograd.Variable._execution_engine.queue_callback(
+            weakref.finalize(ctx.tables[0], _remove, handles)
+        )
+        return gradient, None, *(table.arm(handles) for table in ctx.tables)

@@ -1,0 +1,61 @@
+"""Keras 3 optimizers whose step costs what the batch costs, on TensorFlow, JAX and torch."""
+
+from keras_sparse_opt import ops
+from keras_sparse_opt.convert import from_keras
+from keras_sparse_opt.distribute import exchange_rows
+from keras_sparse_opt.gradients import RowGradient
+from keras_sparse_opt.optimizers.adadelta import Adadelta
+from keras_sparse_opt.optimizers.adagrad import Adagrad, RowwiseAdagrad
+from keras_sparse_opt.optimizers.adagrad_da import AdagradDA
+from keras_sparse_opt.optimizers.adam import Adam, AdamW, RowwiseAdam
+from keras_sparse_opt.optimizers.adamax import Adamax
+from keras_sparse_opt.optimizers.add_sign import AddSign
+from keras_sparse_opt.optimizers.base import Optimizer
+from keras_sparse_opt.optimizers.ftrl import Ftrl
+from keras_sparse_opt.optimizers.keras_momentum import SGD, KerasMomentum
+from keras_sparse_opt.optimizers.lion import Lion
+from keras_sparse_opt.optimizers.loss_scale import LossScaleOptimizer
+from keras_sparse_opt.optimizers.momentum import Momentum
+from keras_sparse_opt.optimizers.multi import MultiOptimizer
+from keras_sparse_opt.optimizers.nadam import Nadam
+from keras_sparse_opt.optimizers.power_sign import PowerSign
+from keras_sparse_opt.optimizers.proximal_adagrad import ProximalAdagrad
+from keras_sparse_opt.optimizers.proximal_sgd import ProximalSGD
+from keras_sparse_opt.optimizers.rmsprop import RMSprop
+from keras_sparse_opt.report import DenseGradientWarning
+from keras_sparse_opt.rule import Rule, State
+
+LazyAdam = Adam
+
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "AdagradDA",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "AddSign",
+    "DenseGradientWarning",
+    "Ftrl",
+    "KerasMomentum",
+    "LazyAdam",
+    "Lion",
+    "LossScaleOptimizer",
+    "Momentum",
+    "MultiOptimizer",
+    "Nadam",
+    "Optimizer",
+    "PowerSign",
+    "ProximalAdagrad",
+    "ProximalSGD",
+    "RMSprop",
+    "RowGradient",
+    "RowwiseAdagrad",
+    "RowwiseAdam",
+    "Rule",
+    "State",
+    "exchange_rows",
+    "from_keras",
+    "ops",
+]

@@ -1,0 +1,75 @@
+"""Gradient accumulation: a micro-step adds its rows to a buffer, and marks them as seen."""
+
+from collections.abc import Sequence
+
+from keras import ops
+
+from keras_sparse_opt import paths
+from keras_sparse_opt.backend import Backend
+from keras_sparse_opt.formula import Formula, Update
+from keras_sparse_opt.gradients import Dense, Gradient
+from keras_sparse_opt.plans import Plan
+from keras_sparse_opt.rule import Rule, State
+from keras_sparse_opt.tensors import Tensor, Variable, dtype_of
+
+BUFFER, SEEN = "gradient_accumulator", "seen"
+
+
+def _add(mean: Tensor, seen: Tensor, gradient: Tensor, steps: Tensor) -> tuple[Tensor, float]:
+    return mean + gradient / steps, 1.0
+
+
+# Stated as a rule, a micro-step gets every path, and so costs O(batch).
+_RULE = Rule(_add, [State(SEEN, per="row")])
+
+
+class Accumulator:
+    """`present` holds a 1 for each of `plans` that has had a gradient since the last update."""
+
+    def __init__(self, backend: Backend, plans: Sequence[Plan], present: Variable) -> None:
+        self.backend, self.plans, self.present = backend, plans, present
+
+    def add(self, gradients: dict[int, Gradient], steps: int) -> None:
+        """`gradients` is keyed by position in `plans`."""
+        scalars = {"steps": float(steps)}
+        updates = []
+        for index, gradient in gradients.items():
+            plan = self.plans[index]
+            formula = Formula(_RULE, plan.formula.dtype, row_wise=True)
+            variables = [plan.extra[BUFFER], plan.extra[SEEN]]
+            updates.append(Update(formula, variables, gradient, scalars, table=plan.table))
+        for index, path in zip(gradients, paths.run(self.backend, updates), strict=True):
+            self.plans[index].path = path
+        present = ops.convert_to_tensor([float(i in gradients) for i in range(len(self.plans))])
+        present = ops.cast(present, dtype_of(self.present))
+        self.backend.write(self.present, ops.maximum(self.backend.read(self.present), present))
+
+    def was_present(self, index: int) -> Tensor:
+        return self.backend.read(self.present)[index] > 0
+
+    def means(self, surely_present: Sequence[int]) -> dict[int, Gradient]:
+        """The averaged gradients, masked to the rows that take a step."""
+        means: dict[int, Gradient] = {}
+        for index, plan in enumerate(self.plans):
+            if not plan.moves_idle_rows:
+                mask = self.backend.read(plan.extra[SEEN]) > 0
+            elif index in surely_present:
+                mask = None
+            else:
+                mask = ops.broadcast_to(self.was_present(index), tuple(plan.variable.shape[:1]))
+            means[index] = Dense(self.backend.read(plan.extra[BUFFER]), mask)
+        return means
+
+    def reset(self) -> None:
+        buffers = [plan.extra[name] for plan in self.plans for name in (BUFFER, SEEN)]
+        for variable in (*buffers, self.present):
+            self.backend.clear(variable)
+
+    def adopt_sums(self, steps: int) -> None:
+        """Takes over buffers that a stock optimizer has filled with sums of dense gradients."""
+        self.present.assign(ops.ones_like(self.present))
+        for plan in self.plans:
+            buffer, seen = plan.extra[BUFFER], plan.extra[SEEN]
+            buffer.assign(buffer / steps)
+            mask = plan.with_idle_rows(Dense(buffer.value)).mask
+            seen.assign(ops.ones_like(seen) if mask is None else ops.cast(mask, dtype_of(seen)))

@@ -1,0 +1,131 @@
+"""Turns a stock Keras optimizer into ours, in the middle of training if need be."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_sparse_opt.accumulation import SEEN
+from keras_sparse_opt.optimizers.adadelta import Adadelta
+from keras_sparse_opt.optimizers.adagrad import Adagrad
+from keras_sparse_opt.optimizers.adam import Adam, AdamW
+from keras_sparse_opt.optimizers.adamax import Adamax
+from keras_sparse_opt.optimizers.base import Optimizer
+from keras_sparse_opt.optimizers.common import Common
+from keras_sparse_opt.optimizers.ftrl import Ftrl
+from keras_sparse_opt.optimizers.keras_momentum import SGD
+from keras_sparse_opt.optimizers.lion import Lion
+from keras_sparse_opt.optimizers.loss_scale import LossScaleOptimizer
+from keras_sparse_opt.optimizers.multi import MultiOptimizer
+from keras_sparse_opt.optimizers.nadam import Nadam
+from keras_sparse_opt.optimizers.rmsprop import RMSprop
+from keras_sparse_opt.plans import LAST_STEP
+from keras_sparse_opt.tensors import Variable, path_of
+
+_EQUIVALENTS: dict[str, type[Optimizer]] = {
+    cls.__name__: cls
+    for cls in (Adadelta, Adagrad, Adam, AdamW, Adamax, Ftrl, Lion, Nadam, RMSprop, SGD)
+}
+
+
+def from_keras(optimizer: keras.optimizers.Optimizer, **options: Any) -> Any:
+    """Returns our equivalent of a stock optimizer, with its hyperparameters, step and state.
+
+    The stock optimizer is left as it is. The result is lazy unless `lazy=False` is passed, which
+    continues the dense trajectory exactly.
+
+    Args:
+        optimizer: A stock optimizer, built or not, or one of Keras's wrappers of them.
+        **options: `lazy`, `tables`, `use_locking` or `seed`.
+
+    Example:
+
+    >>> table = keras.Variable([1.0, 1.0])
+    >>> stock = keras.optimizers.Adagrad(0.1, initial_accumulator_value=0.0)
+    >>> stock.apply([keras.ops.array([0.0, 3.0])], [table])
+    >>> optimizer = kso.from_keras(stock)
+    >>> optimizer.apply([kso.RowGradient([1], [4.0])], [table])
+    >>> print(optimizer.iterations.numpy(), optimizer.state_of(table)["accumulator"].numpy())
+    2 [ 0. 25.]
+    """
+    if isinstance(optimizer, Common):
+        return optimizer
+    if unknown := options.keys() - {"lazy", "tables", "use_locking", "seed"}:
+        raise ValueError(
+            f"Expected `lazy`, `tables`, `use_locking` or `seed`. Received: {sorted(unknown)}. "
+            "All else comes from the stock optimizer."
+        )
+    if type(optimizer) is keras.optimizers.LossScaleOptimizer:
+        inner = from_keras(optimizer.inner_optimizer, **options)
+        arguments = (optimizer.initial_scale, optimizer.dynamic_growth_steps, optimizer.name)
+        return _with_own_state(LossScaleOptimizer(inner, *arguments), optimizer)
+    if type(optimizer) is keras.optimizers.MultiOptimizer:
+        routes = _converted_map(optimizer, options)
+        ours = MultiOptimizer(routes, optimizer.loss_scale_factor, optimizer.name)
+        return _with_own_state(ours, optimizer)
+    return _converted_rule(optimizer, options)
+
+
+def _converted_rule(stock: keras.optimizers.Optimizer, options: dict[str, Any]) -> Optimizer:
+    cls = type(stock)
+    # A user's subclass may compute anything. On torch, Keras has subclasses of its own.
+    if cls.__name__ not in _EQUIVALENTS or not cls.__module__.startswith("keras."):
+        raise ValueError(
+            f"Expected one of Keras's {', '.join(_EQUIVALENTS)}, LossScaleOptimizer or "
+            f"MultiOptimizer. Received: {cls.__module__}.{cls.__name__}. Subclass `kso.Optimizer` "
+            "for its rule, or keep it for the dense layers with `kso.MultiOptimizer`."
+        )
+    config = {**stock.get_config(), **options}
+    if not isinstance(stock._learning_rate, keras.Variable):
+        config["learning_rate"] = stock._learning_rate  # a schedule needn't be serialisable
+    ours = _EQUIVALENTS[cls.__name__](**config)
+    for name in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"):
+        if hasattr(stock, name):
+            setattr(ours, name, getattr(stock, name))
+    ours._iterations.assign(stock._iterations.numpy())
+    if stock.built:
+        ours.build(stock._trainable_variables)
+        _copy_state(stock, ours)
+    return ours
+
+
+def _copy_state(stock: keras.optimizers.Optimizer, ours: Optimizer) -> None:
+    # Our state has Keras's names. Variables may share a path, so each name has a queue.
+    by_name: dict[str, list[Variable]] = {}
+    for variable in stock.variables:
+        by_name.setdefault(variable.name, []).append(variable)
+    pipeline = ours._pipeline
+    for plan in pipeline.plans:
+        prefix = path_of(plan.variable).replace("/", "_")
+        for name, variable in {**plan.state, **plan.extra}.items():
+            if name == LAST_STEP:
+                variable.assign(ops.full(variable.shape, ops.convert_to_tensor(stock.iterations)))
+            elif name != SEEN:
+                variable.assign(ops.copy(by_name[f"{prefix}_{name}"].pop(0).value))
+    for name, variable in pipeline.shared_state.items():
+        variable.assign(ops.copy(getattr(stock, f"_{name}").value))
+    if pipeline.accumulator and int(stock._iterations.numpy()) % stock.gradient_accumulation_steps:
+        pipeline.accumulator.adopt_sums(stock.gradient_accumulation_steps)
+
+
+def _converted_map(stock: keras.optimizers.MultiOptimizer, options: dict[str, Any]) -> Any:
+    converted: dict[int, Any] = {}
+
+    def convert(inner: keras.optimizers.Optimizer) -> Any:
+        if id(inner) not in converted:
+            converted[id(inner)] = from_keras(inner, **options)
+        return converted[id(inner)]
+
+    routes = stock._optimizer_map
+    if not isinstance(routes, keras.optimizers.OptimizerMap):
+        return lambda variable: convert(routes(variable))
+    patterns = {pattern: convert(inner) for pattern, inner in routes.items()}
+    return keras.optimizers.OptimizerMap(convert(routes.default_optimizer), patterns)
+
+
+def _with_own_state(ours: Common, stock: keras.optimizers.Optimizer) -> Common:
+    if stock.built:
+        ours.build(stock._trainable_variables)
+    for variable, source in zip(ours._variables, stock._variables, strict=True):
+        variable.assign(source.numpy())
+    return ours

@@ -1,0 +1,28 @@
+"""The one line that makes torch's data-parallel training exchange rows."""
+
+import keras
+
+from keras_sparse_opt import backend
+from keras_sparse_opt.optimizers.common import Common
+
+
+def exchange_rows(model: keras.Model) -> None:
+    """Makes torch's replicas exchange the rows that they looked up, and not whole tables.
+
+    Call it on every rank, after `compile` and before the first `fit`, `evaluate` or `predict`. It
+    takes the model's tables out of `DistributedDataParallel`'s hands, and gives all ranks the
+    first rank's values. In a single process it does nothing, nor on TensorFlow and JAX, which
+    exchange rows by themselves.
+
+    Args:
+        model: A built model, compiled with one of our optimizers.
+    """
+    optimizer = getattr(model, "optimizer", None)
+    if not isinstance(optimizer, Common) or not model.built:
+        raise ValueError(
+            "Expected a built model that is compiled with an optimizer from keras_sparse_opt. "
+            f"Received: built={model.built}, optimizer={optimizer!r}. Call `model.build` and "
+            "`model.compile` first."
+        )
+    optimizer.build(model.trainable_variables)
+    backend.current().exchange_rows(model, optimizer._tables())

@@ -1,0 +1,85 @@
+"""Turns what a caller passes as a gradient into a checked `Rows` or `Dense`."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_sparse_opt import causes
+from keras_sparse_opt.backend import Backend, forced_path
+from keras_sparse_opt.gradients import Dense, Gradient, RowGradient, Rows
+from keras_sparse_opt.tensors import Tensor, Variable, compute_dtype, dtype_of, path_of
+
+
+def take_in(backend: Backend, gradient: Any, variable: Variable) -> Gradient | None:
+    """Captures and checks one gradient, and casts it to the variable's compute dtype."""
+    if gradient is None or isinstance(gradient, Rows | Dense):
+        return gradient
+    dtype = compute_dtype(variable)
+    taken: Gradient
+    if isinstance(gradient, RowGradient):
+        taken = Rows(*gradient)
+    elif isinstance(gradient, np.ndarray | list | tuple | float | int):
+        taken = Dense(gradient)
+    else:
+        taken = backend.capture(gradient, variable)
+    values = backend.tensor(taken.values, dtype)
+    if isinstance(taken, Dense):
+        _check_shape(values, tuple(variable.shape), variable, "The gradient")
+        return dataclasses.replace(taken, values=values)
+    rows = _checked_rows(backend, dataclasses.replace(taken, values=values), variable)
+    if forced_path() == "dense" and not isinstance(gradient, RowGradient):
+        return Dense(backend.rows.densify(rows, variable), cause=causes.TURNED_OFF)
+    return rows
+
+
+def _checked_rows(backend: Backend, rows: Rows, variable: Variable) -> Rows:
+    if len(variable.shape) == 0:
+        raise ValueError(
+            "A row gradient needs a variable of rank 1 or more. Received: the scalar "
+            f"'{path_of(variable)}'. Pass its gradient as a plain tensor."
+        )
+    ids, values, inside = rows.ids, rows.values, rows.inside
+    if not ops.is_tensor(ids) and not hasattr(ids, "dtype"):
+        ids = np.asarray(ids) if np.size(ids) else np.zeros(np.shape(ids), "int32")
+    if len(ids.shape) != 1 or dtype_of(ids) not in ("int32", "int64"):
+        raise ValueError(
+            f"The indices for '{path_of(variable)}' must be a vector of int32 or int64. Received: "
+            f"shape {tuple(ids.shape)} and dtype {dtype_of(ids)}. Flatten or cast them first."
+        )
+    shape = (ids.shape[0], *variable.shape[1:])
+    if ids.shape[0] == 0 and tuple(values.shape) == (0,):
+        values = ops.reshape(values, shape)
+    _check_shape(values, shape, variable, "The values of the row gradient")
+    # Before any conversion: JAX would wrap an int64 id around into the table.
+    known = None if inside else ids if isinstance(ids, np.ndarray) else backend.at_hand(ids)
+    if known is not None:
+        _check_range(known, variable)
+        inside = True
+    ids = backend.tensor(ids)
+    return Rows(ids, values, rows.distinct, inside, rows.cause)
+
+
+def _check_shape(values: Tensor, expected: tuple[Any, ...], variable: Variable, what: str) -> None:
+    if getattr(values.shape, "rank", 0) is None:  # a TensorFlow graph may not know it
+        return
+    received = tuple(values.shape)
+    if len(received) != len(expected) or any(
+        None not in (a, b) and a != b for a, b in zip(received, expected, strict=True)
+    ):
+        raise ValueError(
+            f"{what} for '{path_of(variable)}' must have shape {expected}. Received: shape "
+            f"{received}. A dense gradient is shaped like its variable, and a `RowGradient` has "
+            "one row of values for each index."
+        )
+
+
+def _check_range(ids: np.ndarray, variable: Variable) -> None:
+    size = variable.shape[0]
+    if ids.size and (ids.min() < 0 or ids.max() >= size):
+        bad = ids[(ids < 0) | (ids >= size)][0]
+        raise ValueError(
+            f"The indices for '{path_of(variable)}' must be in [0, {size}), as it has {size} rows. "
+            f"Received: index {bad}. Nothing was written; drop or remap that index."
+        )

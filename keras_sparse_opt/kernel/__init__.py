@@ -1,0 +1,49 @@
+"""The fused CPU kernel: group repeats, sum, apply the formula and write, in one pass.
+
+`trace` records a formula, `emit` compiles the record into a function that steps one row,
+`skeleton` is the loop around that function, and `launch` spreads the loop over threads. numba is
+imported at first use.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+
+from keras_sparse_opt.backend import Backend
+from keras_sparse_opt.formula import Formula, Update
+from keras_sparse_opt.kernel.trace import trace
+from keras_sparse_opt.tensors import dtype_of, size_of
+
+
+def obstacle(update: Update) -> str:
+    """Why the kernel can't run this update on any backend; empty if it can."""
+    if size_of(update.variables[0]) == 0:
+        return "the variable is empty"
+    step = _row_step(update)
+    return step if isinstance(step, str) else ""
+
+
+def run(backend: Backend, updates: Sequence[Update], native: Callable[[], None]) -> None:
+    """Runs updates that have no obstacle, in one call."""
+    from keras_sparse_opt.kernel.launch import plan
+
+    launch, operands = plan(updates, [int(_row_step(update)) for update in updates])
+    backend.run_kernel(launch, operands, native)
+
+
+def _row_step(update: Update) -> int | str:
+    return _compiled(update.formula, tuple(dtype_of(variable) for variable in update.variables))
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(formula: Formula, dtypes: tuple[str, ...]) -> int | str:
+    """The address of the function that steps one row, or the reason that there is none."""
+    try:
+        emit = importlib.import_module("keras_sparse_opt.kernel.emit")
+    except (ImportError, OSError) as error:
+        return f"numba can't be imported ({error})"
+    try:
+        return emit.row_step(trace(formula), dtypes).address
+    except Exception as error:  # a user's rule may raise anything on symbols
+        first_line = str(error).strip().partition("\n")[0][:200]
+        return f"numba can't compile the rule ({type(error).__name__}: {first_line})"

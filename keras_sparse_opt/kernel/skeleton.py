@@ -1,0 +1,194 @@
+"""The kernel's loop: check ids, group repeats, prefetch, sum, and call the row's step.
+
+It knows no rule, so it is compiled once for each dtype and cached on disk. Its intrinsics and
+constants live in this file because numba's cache notices changes to this file alone.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+# The columns of a task: one int64 row that tells the kernel where everything is.
+STEP = 0  # address of the function that steps one row
+SCALARS = 1  # address of the formula's scalars, in float64
+SALT = 2
+ROWS = 3  # rows in the table
+WIDTH = 4  # elements in a row
+IDS = 5  # address of the ids
+ID_BYTES = 6
+VALUES = 7  # address of the gradient's rows
+COUNT = 8  # number of ids
+PART = 9  # the task takes the ids that hash to PART, out of PARTS
+PARTS = 10
+ARRAYS = 11  # number of arrays: the weight and its state
+FIRST_ARRAY = 12  # from here on, each array's address and the bytes in one of its rows
+
+_AHEAD = 8  # rows between a prefetch and its use
+_LINE = 64
+_MOST_PREFETCHED = 512  # bytes of a row; the processor's own prefetcher follows longer ones
+_GOLDEN = -0x61C8864680B583EB  # 2**64 / the golden ratio, as an int64
+
+_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
+
+
+def scratch_bytes(count: int, width: int) -> int:
+    """The working memory that a thread needs for a task of `count` ids."""
+    return 8 * width + 56 * (count + 16)
+
+
+@intrinsic
+def _pointer(typing: Any, address: Any, kind: Any) -> Any:
+    result = numba.types.CPointer(getattr(kind, "dtype", kind))
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(numba.int64, kind), generate
+
+
+@intrinsic
+def _prefetch(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = ir.IntType(8).as_pointer()
+        kind = ir.FunctionType(ir.VoidType(), [pointer, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], pointer), *map(_INT32, (0, 3, 1))])
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64), generate
+
+
+@intrinsic
+def _increment(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = builder.inttoptr(args[0], _INT64.as_pointer())
+        return builder.atomic_rmw("add", pointer, _INT64(1), "seq_cst")
+
+    return numba.int64(numba.int64), generate
+
+
+@intrinsic
+def _call(typing: Any, function: Any, task: Any, row: Any, gradient: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [_INT64] * 3)
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
+        return context.get_dummy_value()
+
+    return numba.void(*[numba.int64] * 4), generate
+
+
+_inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+@_inner
+def _select(task: Any, rows: Any, positions: Any) -> int:
+    """Lists the task's share of the ids that are in the table. Returns their number."""
+    narrow, wide = _pointer(task[IDS], np.int32), _pointer(task[IDS], np.int64)
+    is_wide, size, part, parts = task[ID_BYTES] == 8, task[ROWS], task[PART], task[PARTS]
+    taken = 0
+    for position in range(task[COUNT]):
+        row = wide[position] if is_wide else narrow[position]
+        # Sixteen neighbours share an owner, so that threads seldom write to one cache line.
+        owner = ((((row >> 4) * _GOLDEN >> 40) & 0xFFFFFF) * parts) >> 24
+        rows[taken] = row
+        positions[taken] = position
+        taken += (owner == part) & (row >= 0) & (row < size)
+    return taken
+
+
+@_inner
+def _group(taken: int, rows: Any, positions: Any, ends: Any, order: Any, spare: int) -> int:
+    """Packs the distinct rows into `rows`, and their positions, row by row, into `order`.
+
+    `ends[i]` becomes the end of row i's run in `order`. Returns the number of distinct rows.
+    """
+    groups, slots = _pointer(spare, np.int32), _pointer(spare + 4 * taken, np.int32)
+    bits = 4
+    while (1 << bits) < 4 * taken:
+        bits += 1
+    mask = (1 << bits) - 1
+    for slot in range(mask + 1):
+        slots[slot] = -1
+    distinct = 0
+    for i in range(taken):
+        row = rows[i]
+        slot = (row * _GOLDEN >> (64 - bits)) & mask
+        while slots[slot] >= 0 and rows[slots[slot]] != row:
+            slot = (slot + 1) & mask
+        if slots[slot] < 0:
+            slots[slot] = distinct
+            rows[distinct] = row
+            ends[distinct] = 0
+            distinct += 1
+        groups[i] = slots[slot]
+        ends[groups[i]] += 1
+    start = 0
+    for i in range(distinct):
+        start, ends[i] = start + ends[i], start
+    for i in range(taken):
+        order[ends[groups[i]]] = positions[i]
+        ends[groups[i]] += 1
+    return distinct
+
+
+@_inner
+def _prefetch_row(address: int, length: int) -> None:
+    line = address & -_LINE
+    end = address + (length if length < _MOST_PREFETCHED else _MOST_PREFETCHED)
+    while line < end:
+        _prefetch(line)
+        line += _LINE
+
+
+def _work(tasks: Any, next_task: Any, scratch: Any) -> None:
+    """Runs tasks until none is left. `scratch` has the dtype of the gradients."""
+    total = np.int64(scratch.ctypes.data)
+    while True:
+        index = _increment(next_task.ctypes.data)
+        if index >= tasks.shape[0]:
+            return
+        address = np.int64(tasks.ctypes.data) + index * tasks.strides[0]
+        task = _pointer(address, np.int64)
+        room, width, values = task[COUNT] + 2, task[WIDTH], task[VALUES]
+        base = total + 8 * width
+        rows = _pointer(base, np.int64)
+        positions = _pointer(base + 8 * room, np.int32)
+        ends = _pointer(base + 12 * room, np.int32)
+        order = _pointer(base + 16 * room, np.int32)
+        taken = _select(task, rows, positions)
+        distinct = _group(taken, rows, positions, ends, order, base + 20 * room)
+
+        stride, sums = width * scratch.itemsize, _pointer(total, scratch)
+        last_array = FIRST_ARRAY + 2 * task[ARRAYS]
+        start = 0
+        for i in range(distinct):
+            if i + _AHEAD < distinct:
+                for column in range(FIRST_ARRAY, last_array, 2):
+                    length = task[column + 1]
+                    _prefetch_row(task[column] + rows[i + _AHEAD] * length, length)
+            gradient = values + order[start] * stride
+            for j in range(start, ends[i]):
+                if j + _AHEAD < taken:
+                    _prefetch_row(values + order[j + _AHEAD] * stride, stride)
+                if j > start:
+                    term = _pointer(values + order[j] * stride, scratch)
+                    if j == start + 1:
+                        first = _pointer(gradient, scratch)
+                        for k in range(width):
+                            sums[k] = first[k] + term[k]
+                        gradient = total
+                    else:
+                        for k in range(width):
+                            sums[k] += term[k]
+            _call(task[STEP], address, rows[i], gradient)
+            start = ends[i]
+
+
+try:
+    work = numba.njit(nogil=True, error_model="numpy", cache=True)(_work)
+except RuntimeError:  # there is no directory that the cache can be written to
+    work = numba.njit(nogil=True, error_model="numpy")(_work)

@@ -1,0 +1,102 @@
+"""Checks the arguments of an op-level function, and runs its rule."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+
+from keras_sparse_opt import backend, checks, paths
+from keras_sparse_opt.formula import Formula, Update
+from keras_sparse_opt.gradients import RowGradient
+from keras_sparse_opt.intake import take_in
+from keras_sparse_opt.rule import Rule, State
+from keras_sparse_opt.scalars import as_scalar
+from keras_sparse_opt.tensors import Tensor, Variable, compute_dtype, dtype_of
+
+ABSENT = object()  # an argument that an op lacks, as opposed to a `None` passed by mistake
+
+_NON_NEGATIVE = ("lr", "l1", "l2", "l2_shrinkage", "epsilon")
+
+
+def call(
+    update: Callable[..., Any],
+    var: Variable,
+    state: Mapping[str, Variable],
+    grad: Any,
+    indices: Any,
+    factors: Mapping[str, Any],
+    use_locking: bool,
+    prepare: Callable[..., Mapping[str, Tensor]] | None = None,
+    **flags: Any,
+) -> Variable:
+    """Steps `var` and `state` in place.
+
+    Args:
+        state: By the op's names, in the rule's order.
+        indices: `ABSENT` for a dense op.
+        factors: The op's scalar arguments, by the op's names. `lr` is the rule's `learning_rate`.
+        prepare: Takes the checked factors, and returns any other scalars that the rule needs.
+    """
+
+    def run() -> None:
+        variables = _checked_variables(var, state)
+        dtype = compute_dtype(var)
+        scalars = {name: _checked_factor(name, value, dtype) for name, value in factors.items()}
+        scalars.update(prepare(**scalars) if prepare else {})
+        scalars["learning_rate"] = scalars["lr"]
+        gradient = take_in(own, grad if indices is ABSENT else RowGradient(indices, grad), var)
+        assert gradient is not None
+        present = tuple(name if value is not ABSENT else None for name, value in state.items())
+        formula = Formula(_rule(update, present), dtype, tuple(flags.items()))
+
+        def step() -> None:
+            paths.run(own, [Update(formula, variables, gradient, scalars)])
+
+        own.on_replicas(functools.partial(own.locked, step) if use_locking else step, variables)
+
+    if grad is None:
+        raise ValueError("`grad` must be a tensor. Received: None")
+    own = backend.current()
+    own.uncompiled(run)
+    return var
+
+
+@functools.cache
+def _rule(update: Callable[..., Any], state: tuple[str | None, ...]) -> Rule:
+    return Rule(update, [State(name) if name else None for name in state])
+
+
+def _checked_variables(var: Variable, state: Mapping[str, Variable]) -> list[Variable]:
+    named = {"var": var, **{name: v for name, v in state.items() if v is not ABSENT}}
+    for name, variable in named.items():
+        if not isinstance(variable, keras.Variable):
+            raise ValueError(
+                f"`{name}` must be a `keras.Variable`, as it is updated in place. "
+                f"Received: {type(variable).__name__}"
+            )
+        dtypes = sorted({dtype_of(var), compute_dtype(var)})
+        if tuple(variable.shape) != tuple(var.shape) or dtype_of(variable) not in dtypes:
+            raise ValueError(
+                f"`{name}` must have the shape of `var`, {tuple(var.shape)}, and dtype "
+                f"{' or '.join(dtypes)}. Received: shape {tuple(variable.shape)} and dtype "
+                f"{dtype_of(variable)}"
+            )
+    if len({id(variable) for variable in named.values()}) < len(named):
+        raise ValueError(f"{list(named)} must be different variables. Received: one of them twice")
+    checks.trainable_dtype(var)
+    backend.current().check_supported(var)
+    return list(named.values())
+
+
+def _checked_factor(name: str, value: Any, dtype: str) -> Tensor:
+    """A Python float where the value is at hand, which can then be checked."""
+    own = backend.current()
+    value = as_scalar(own, name, value, dtype)
+    if not isinstance(value, float) and (value_at_hand := own.at_hand(value)) is not None:
+        value = float(value_at_hand)
+    if isinstance(value, float):
+        low = 0.0 if name in _NON_NEGATIVE else -math.inf
+        checks.number(name, value, low, 0.0 if name == "lr_power" else math.inf)
+    return value

@@ -1,0 +1,131 @@
+"""Adam, with weight decay, and with a second moment for each row."""
+
+from typing import Any, Literal
+
+from keras_sparse_opt import checks
+from keras_sparse_opt.optimizers.base import Optimizer, Rate
+from keras_sparse_opt.optimizers.config import register
+from keras_sparse_opt.rule import Rule, State
+from keras_sparse_opt.rules.adam import adam, adam_scalars, rowwise_adam
+from keras_sparse_opt.rules.common import square
+
+
+@register
+class Adam(Optimizer):
+    """Adam, lazy by default. `kso.LazyAdam` is another name for it.
+
+        m' = beta_1 * m + (1 - beta_1) * g
+        v' = beta_2 * v + (1 - beta_2) * g**2
+        w' = w - lr * sqrt(1 - beta_2**t) / (1 - beta_1**t) * m' / (sqrt(v') + epsilon)
+
+    t is the optimizer's step, not the row's. This is not dense Adam: idle rows keep their weight
+    and moments, where dense Adam lets them coast. With `lazy=False` they move as in the dense rule,
+    which takes a pass over the table. State: two numbers an element.
+
+    Args:
+        learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.
+        beta_1: The decay of the mean of the gradient.
+        beta_2: The decay of the mean of its square.
+        epsilon: Added outside the root.
+        amsgrad: Divide by the largest v so far, which is kept as more state.
+        **kwargs: The arguments of `kso.Optimizer`.
+
+    Example:
+
+    >>> table = keras.Variable([1.0, 1.0], name="embeddings")
+    >>> optimizer = kso.Adam(0.1)
+    >>> optimizer.apply([kso.RowGradient([1, 1], [3.0, 4.0])], [table])
+    >>> print(table.numpy().round(3))
+    [1.  0.9]
+
+    Reference: Kingma and Ba 2015, Adam: a method for stochastic optimization.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-7,
+        amsgrad: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, **kwargs)
+        self.beta_1 = checks.below_one("beta_1", beta_1)
+        self.beta_2 = checks.below_one("beta_2", beta_2)
+        self.epsilon = checks.non_negative("epsilon", epsilon)
+        self.amsgrad = checks.flag("amsgrad", amsgrad)
+
+    def rule(self) -> Rule:
+        return Rule(adam, self._state("element"), prepare=adam_scalars)
+
+    def _state(self, per: Literal["element", "row"]) -> list[State | None]:
+        largest = State("velocity_hat", per=per) if self.amsgrad else None
+        return [State("momentum"), State("velocity", per=per), largest]
+
+
+@register
+class AdamW(Adam):
+    """`Adam` with decoupled weight decay by default.
+
+        w <- w - lr * weight_decay * w, then Adam's step
+
+    Idle rows neither decay nor move. With `lazy=False` they move as in the dense rule, which takes
+    a pass over the table. State: two numbers an element.
+
+    Args:
+        learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.
+        weight_decay: The share of the weight that a step removes, times the rate.
+        beta_1: The decay of the mean of the gradient.
+        beta_2: The decay of the mean of its square.
+        epsilon: Added outside the root.
+        amsgrad: Divide by the largest v so far, which is kept as more state.
+        **kwargs: The arguments of `kso.Adam`.
+
+    Example:
+
+    >>> table = keras.Variable([1.0, 1.0], name="embeddings")
+    >>> optimizer = kso.AdamW(0.1, weight_decay=0.5)
+    >>> optimizer.apply([kso.RowGradient([1, 1], [3.0, 4.0])], [table])
+    >>> print(table.numpy().round(3))
+    [1.   0.85]
+
+    Reference: Loshchilov and Hutter 2019, Decoupled weight decay regularization.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        weight_decay: float = 0.004,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-7,
+        amsgrad: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        kwargs["weight_decay"] = checks.non_negative("weight_decay", weight_decay)
+        super().__init__(learning_rate, beta_1, beta_2, epsilon, amsgrad, **kwargs)
+
+
+@register
+class RowwiseAdam(Adam):
+    """Adam with one second moment a table row, which saves a third of table plus state.
+
+        v' = beta_2 * v + (1 - beta_2) * mean(g**2 over the row), and the rest as Adam
+
+    It takes the arguments of `Adam`, and is `Adam` on variables that aren't tables. Idle rows stay.
+    With `lazy=False` they move as in the dense rule, which takes a pass over the table. State: one
+    number an element and one a row.
+
+    Example:
+
+    >>> table = keras.Variable([[1.0, 1.0], [1.0, 1.0]], name="embeddings")
+    >>> kso.RowwiseAdam(0.1).apply([kso.RowGradient([1], [[1.0, 7.0]])], [table])
+    >>> print(table.numpy().round(3).ravel())
+    [1.   1.   0.98 0.86]
+
+    Reference: FBGEMM's `PARTIAL_ROWWISE_ADAM`.
+    """
+
+    def rule(self) -> Rule:
+        return Rule(rowwise_adam, self._state("row"), prepare=adam_scalars, row_mean=square)

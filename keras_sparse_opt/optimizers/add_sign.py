@@ -1,0 +1,59 @@
+"""AddSign."""
+
+from typing import Any
+
+from keras_sparse_opt import checks
+from keras_sparse_opt.optimizers.base import Optimizer, Rate
+from keras_sparse_opt.optimizers.config import register
+from keras_sparse_opt.rule import Rule, State
+from keras_sparse_opt.rules.sign import add_sign
+
+
+@register
+class AddSign(Optimizer):
+    """Steps further where the gradient agrees in sign with its running mean, and less where not.
+
+        m' = beta * m + (1 - beta) * g
+        w' = w - lr * (alpha + sign_decay * sign(g) * sign(m')) * g
+
+    Keras's `PolynomialDecay`, `CosineDecay` and `CosineDecayRestarts` give the paper's linear,
+    cosine and restart decays. Idle rows never move. With `lazy=False` their state decays, still in
+    O(batch): one integer a row records its last step, and the missed decay is applied at its next
+    use. State: one number an element.
+
+    Args:
+        learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.
+        alpha: The factor on the step before the signs have their say.
+        beta: The decay of the mean of the gradient.
+        sign_decay: A number, or a `LearningRateSchedule` read at the count of steps taken so far.
+        lazy: False by default, as TensorFlow's op is dense.
+        **kwargs: The arguments of `kso.Optimizer`.
+
+    Example:
+
+    >>> table = keras.Variable([1.0, 1.0], name="embeddings")
+    >>> optimizer = kso.AddSign(0.05)
+    >>> optimizer.apply([kso.RowGradient([1, 1], [3.0, 4.0])], [table])
+    >>> print(table.numpy().round(3))
+    [1.  0.3]
+
+    Reference: Bello et al. 2017, Neural optimizer search with reinforcement learning.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.1,
+        alpha: float = 1.0,
+        beta: float = 0.9,
+        sign_decay: Rate = 1.0,
+        *,
+        lazy: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, lazy=lazy, **kwargs)
+        self.alpha = checks.number("alpha", alpha)
+        self.beta = checks.fraction("beta", beta)
+        self.sign_decay = checks.number_or_schedule("sign_decay", sign_decay)
+
+    def rule(self) -> Rule:
+        return Rule(add_sign, [State("momentum", idle_decay="beta")], still_when_idle=True)

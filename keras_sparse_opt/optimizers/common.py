@@ -1,0 +1,63 @@
+"""What our optimizers and our wrappers of optimizers have in common."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from keras_sparse_opt import report
+from keras_sparse_opt.optimizers.stateful import Stateful
+from keras_sparse_opt.tensors import Variable, path_of
+
+
+class Common(Stateful):
+    def summary(self, print_fn: Callable[[str], object] | None = None) -> report.Summary:
+        """Prints each variable's path, why it is dense if it is, and the bytes of its state.
+
+        Args:
+            print_fn: Receives the text in place of `print`.
+
+        Returns:
+            A list with one record a variable, whose fields are `name`, `update` ("rows" or
+            "dense"), `path` ("fused", "native" or "portable"), `state_bytes` and `reason`. They
+            describe the latest step, so `update` and `path` are `None` before the first.
+        """
+        self._check_built("summary")
+        return report.show(f"{type(self).__name__} '{self.name}'", self._summary_lines(), print_fn)
+
+    def _summary_lines(self) -> list[report.VariableSummary]:
+        raise NotImplementedError
+
+    def _tables(self) -> list[Variable]:
+        raise NotImplementedError
+
+    def _check_built(self, method: str) -> None:
+        if not self.built:
+            raise ValueError(
+                f"`{method}` needs a built optimizer. Received: one that has no variables yet. "
+                "Call `fit`, or `optimizer.build(model.trainable_variables)`, first."
+            )
+
+    def _variables_for(
+        self, grads: Sequence[Any], variables: Sequence[Variable] | None
+    ) -> list[Variable]:
+        """The variables of a call to `apply`, which builds the optimizer if need be."""
+        if variables is None:
+            self._check_built("apply(grads)")
+            variables = self._trainable_variables
+        variables = list(variables)
+        if len(grads) != len(variables):
+            raise ValueError(
+                f"Expected one gradient for each of the {len(variables)} variables. Received: "
+                f"{len(grads)} gradients. Pass `None` for a variable that has none."
+            )
+        if len({self._var_key(variable) for variable in variables}) < len(variables):
+            raise ValueError(
+                f"Expected each variable once. Received: {[path_of(v) for v in variables]}. "
+                "Add up the gradients of the one that repeats."
+            )
+        if not self.built:
+            self.build(variables)
+        self._check_variables_are_known(variables)
+        return variables
+
+    def _advance(self) -> None:
+        self._backend.write(self._iterations, self._backend.read(self._iterations) + 1)

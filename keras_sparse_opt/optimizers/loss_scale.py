@@ -1,0 +1,92 @@
+"""Dynamic loss scaling that keeps tables on rows."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_sparse_opt.gradients import Dense, Rows, with_values
+from keras_sparse_opt.optimizers.config import register
+from keras_sparse_opt.optimizers.wrapping import Wrapper
+from keras_sparse_opt.tensors import Tensor, Variable, dtype_of
+
+
+@register
+class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer, Wrapper):
+    """Keras's `LossScaleOptimizer`, without its passes over the table.
+
+    Use it under `mixed_float16`, where `compile` would otherwise add Keras's own, and build each
+    table as `Embedding(..., dtype="float32")`. A step with a gradient that isn't finite, on any
+    replica, halves the scale and changes nothing else.
+
+    Args:
+        inner_optimizer: One of our optimizers, or a `kso.MultiOptimizer`.
+        initial_scale: The scale to start from.
+        dynamic_growth_steps: The number of finite steps in a row after which the scale doubles.
+        name: The optimizer's name.
+
+    Example:
+
+    >>> table = keras.Variable([1.0, 1.0])
+    >>> optimizer = kso.LossScaleOptimizer(kso.SGD(0.5), initial_scale=1024.0)
+    >>> optimizer.apply([kso.RowGradient([1], [1024.0])], [table])
+    >>> optimizer.apply([kso.RowGradient([0], [float("inf")])], [table])
+    >>> print(table.numpy(), optimizer.dynamic_scale.numpy())
+    [1.  0.5] 512.0
+    """
+
+    # Keras's wrapper has a version of its own, which branches on dense gradients.
+    stateless_apply = keras.optimizers.Optimizer.stateless_apply
+
+    def _inner(self) -> list[keras.optimizers.Optimizer]:
+        return [self.inner_optimizer]
+
+    def build(self, var_list: Sequence[Variable]) -> None:
+        if not self.built:
+            count_before = len(self._variables)
+            super().build(list(var_list))
+            self._finish_build(count_before)
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        return self._watched(super().scale_loss(loss))
+
+    def apply(
+        self, grads: Sequence[Any], trainable_variables: Sequence[Variable] | None = None
+    ) -> None:
+        self._backend.uncompiled(self._apply, list(grads), trainable_variables)
+
+    def _apply(self, grads: list[Any], variables: Sequence[Variable] | None) -> None:
+        if not grads:
+            return
+        backend, variables = self._backend, self._variables_for(grads, variables)
+        gradients = self._taken_in(grads, variables)
+        values = [
+            g.values if isinstance(g, Rows | Dense) else g for g in gradients if g is not None
+        ]
+        # Zero times a value is NaN just where the value is not finite.
+        probe = sum((ops.cast(ops.sum(v * 0), "float32") for v in values), ops.zeros((), "float32"))
+
+        def step() -> None:
+            scale = backend.read(self.dynamic_scale)
+            unscaled = [
+                with_values(g, g.values / ops.cast(scale, dtype_of(g.values)))
+                if isinstance(g, Rows | Dense)
+                else g
+                for g in gradients
+            ]
+            self._hand_on(self.inner_optimizer, unscaled, variables)
+
+        finite = backend.run_if_all(probe == 0, step, [*self._trainable_variables, *self.variables])
+        backend.on_replicas(functools.partial(self._adjust_scale, finite), variables)
+
+    def _adjust_scale(self, finite: Tensor) -> None:
+        backend = self._backend
+        streak, scale = backend.read(self.step_counter) + 1, backend.read(self.dynamic_scale)
+        grows = streak >= self.dynamic_growth_steps
+        goes_on = ops.logical_and(finite, ops.logical_not(grows))
+        backend.write(self.step_counter, ops.where(goes_on, streak, 0))
+        backend.write(
+            self.dynamic_scale, ops.where(finite, ops.where(grows, scale * 2, scale), scale / 2)
+        )

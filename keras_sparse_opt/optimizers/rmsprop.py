@@ -1,0 +1,66 @@
+"""RMSprop."""
+
+from typing import Any
+
+from keras_sparse_opt import checks
+from keras_sparse_opt.optimizers.base import Optimizer, Rate
+from keras_sparse_opt.optimizers.config import register
+from keras_sparse_opt.rule import Rule, State
+from keras_sparse_opt.rules.rms import rmsprop
+
+
+@register
+class RMSprop(Optimizer):
+    """Divides the gradient by the root of its running mean square.
+
+        s' = rho * s + (1 - rho) * g**2
+        c' = rho * c + (1 - rho) * g        (centered; otherwise 0)
+        p' = momentum * p + lr * g / sqrt(s' - c'**2 + epsilon)
+        w' = w - p'
+
+    Idle rows stay. With `lazy=False` their state decays, still in O(batch): one integer a row
+    records its last step, and the missed decay is applied at its next use. With momentum they move
+    too, which takes a pass over the table. State: one number an element, and one more for each of
+    momentum and centering.
+
+    Args:
+        learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.
+        rho: The decay of the running means, in [0, 1].
+        momentum: The share of the velocity that is kept, in [0, 1].
+        epsilon: Added inside the root.
+        centered: Divide by an estimate of the standard deviation instead.
+        **kwargs: The arguments of `kso.Optimizer`.
+
+    Example:
+
+    >>> table = keras.Variable([1.0, 1.0], name="embeddings")
+    >>> optimizer = kso.RMSprop(0.1)
+    >>> optimizer.apply([kso.RowGradient([1, 1], [3.0, 4.0])], [table])
+    >>> print(table.numpy().round(3))
+    [1.    0.684]
+
+    Reference: Tieleman and Hinton 2012, Neural networks for machine learning, lecture 6.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        rho: float = 0.9,
+        momentum: float = 0.0,
+        epsilon: float = 1e-7,
+        centered: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, **kwargs)
+        self.rho = checks.fraction("rho", rho)
+        self.momentum = checks.fraction("momentum", momentum)
+        self.epsilon = checks.non_negative("epsilon", epsilon)
+        self.centered = checks.flag("centered", centered)
+
+    def rule(self) -> Rule:
+        state = [
+            State("velocity", idle_decay="rho"),
+            State("momentum") if self.momentum else None,
+            State("average_gradient", idle_decay="rho") if self.centered else None,
+        ]
+        return Rule(rmsprop, state, still_when_idle=not self.momentum)

@@ -1,0 +1,114 @@
+"""The rules that divide by the root of a sum of squared gradients."""
+
+from keras import ops
+
+from keras_sparse_opt.rules.common import Step, divide_or_zero, soft_threshold
+from keras_sparse_opt.rules.descent import shrink, strengths
+from keras_sparse_opt.tensors import Tensor
+
+
+def adagrad(
+    weight: Tensor,
+    accumulator: Tensor,
+    gradient: Tensor,
+    learning_rate: Tensor,
+    epsilon: Tensor,
+    update_slots: bool,
+) -> Step:
+    square = gradient * gradient
+    return rowwise_adagrad(
+        weight, accumulator, gradient, square, learning_rate, epsilon, update_slots
+    )
+
+
+def rowwise_adagrad(
+    weight: Tensor,
+    accumulator: Tensor,
+    gradient: Tensor,
+    row_mean: Tensor,
+    learning_rate: Tensor,
+    epsilon: Tensor,
+    update_slots: bool,
+) -> Step:
+    if update_slots:
+        accumulator = accumulator + row_mean
+    rate = divide_or_zero(learning_rate, ops.sqrt(accumulator + epsilon))
+    return weight - rate * gradient, accumulator
+
+
+def proximal_adagrad(
+    weight: Tensor,
+    accumulator: Tensor,
+    gradient: Tensor,
+    learning_rate: Tensor,
+    l1: Tensor,
+    l2: Tensor,
+    shrinkage: str,
+) -> Step:
+    accumulator = accumulator + gradient * gradient
+    rate = divide_or_zero(learning_rate, ops.sqrt(accumulator))
+    shrink_rate = rate if shrinkage == "adaptive" else learning_rate
+    return shrink(weight - rate * gradient, shrink_rate, l1, l2), accumulator
+
+
+def adagrad_da(
+    weight: Tensor,
+    total: Tensor,
+    squares: Tensor,
+    gradient: Tensor,
+    learning_rate: Tensor,
+    l1: Tensor,
+    l2: Tensor,
+    step: Tensor,
+) -> Step:
+    total, squares = total + gradient, squares + gradient * gradient
+    curvature = l2 * step * learning_rate + ops.sqrt(squares)
+    solution = divide_or_zero(-learning_rate * soft_threshold(total, l1 * step), curvature)
+    return ops.where(curvature == 0, weight, solution), total, squares
+
+
+def ftrl(
+    weight: Tensor,
+    accumulator: Tensor,
+    linear: Tensor,
+    gradient: Tensor,
+    learning_rate: Tensor,
+    l1: Tensor,
+    l2: Tensor,
+    l2_shrinkage: Tensor,
+    beta: Tensor,
+    power: Tensor,
+    inverse_rate: Tensor,
+    is_root: bool,
+    linear_has_rate: bool = False,
+) -> Step:
+    """`power` is minus `learning_rate_power`, and `is_root` says that it is 0.5."""
+    total = accumulator + gradient * gradient
+    old = ops.sqrt(accumulator) if is_root else accumulator**power
+    new = ops.sqrt(total) if is_root else total**power
+    pull = gradient + 2 * l2_shrinkage * weight
+    if linear_has_rate:
+        linear = linear + learning_rate * pull - (new - old) * weight
+        shrunk = soft_threshold(linear, learning_rate * l1)
+    else:
+        linear = linear + pull - (new - old) * inverse_rate * weight
+        shrunk = learning_rate * soft_threshold(linear, l1)
+    curvature = new + (beta + 2 * l2 * learning_rate)
+    solution = divide_or_zero(-shrunk, curvature)
+    # The formula has no value at a zero rate or curvature, so the weight stays.
+    return ops.where((curvature == 0) | (learning_rate == 0), weight, solution), total, linear
+
+
+def ftrl_scalars(
+    learning_rate: Tensor,
+    learning_rate_power: Tensor,
+    l1_regularization_strength: Tensor,
+    l2_regularization_strength: Tensor,
+    l2_shrinkage_regularization_strength: Tensor,
+) -> dict[str, Tensor]:
+    return {
+        **strengths(l1_regularization_strength, l2_regularization_strength),
+        "l2_shrinkage": l2_shrinkage_regularization_strength,
+        "power": -learning_rate_power,
+        "inverse_rate": divide_or_zero(1.0, learning_rate),
+    }

@@ -1,0 +1,43 @@
+"""The rules that divide by the root of a running mean of squared gradients."""
+
+from keras import ops
+
+from keras_sparse_opt.rules.common import Step, blend, divide_or_zero
+from keras_sparse_opt.tensors import Tensor
+
+
+def adadelta(
+    weight: Tensor,
+    squares: Tensor,
+    updates: Tensor,
+    gradient: Tensor,
+    learning_rate: Tensor,
+    rho: Tensor,
+    epsilon: Tensor,
+) -> Step:
+    squares = blend(squares, gradient * gradient, rho)
+    delta = divide_or_zero(gradient * ops.sqrt(updates + epsilon), ops.sqrt(squares + epsilon))
+    return weight - learning_rate * delta, squares, blend(updates, delta * delta, rho)
+
+
+def rmsprop(
+    weight: Tensor,
+    squares: Tensor,
+    velocity: Tensor | None,
+    mean: Tensor | None,
+    gradient: Tensor,
+    learning_rate: Tensor,
+    rho: Tensor,
+    momentum: Tensor,
+    epsilon: Tensor,
+) -> Step:
+    """Has momentum if there is a `velocity`, and is centered if there is a `mean`."""
+    squares = variance = blend(squares, gradient * gradient, rho)
+    if mean is not None:
+        mean = blend(mean, gradient, rho)
+        # Rounding can take the difference below zero when the gradient is steady.
+        variance = ops.maximum(squares - mean * mean, 0.0)
+    change = divide_or_zero(learning_rate * gradient, ops.sqrt(variance + epsilon))
+    if velocity is not None:
+        velocity = change = momentum * velocity + change
+    return weight - change, squares, velocity, mean

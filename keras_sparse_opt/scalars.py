@@ -1,0 +1,84 @@
+"""Finds, by name, the scalars that a rule asks for in a step."""
+
+import inspect
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_sparse_opt import checks
+from keras_sparse_opt.backend import Backend
+from keras_sparse_opt.rule import Rule
+from keras_sparse_opt.tensors import Tensor, Variable
+
+_FROM_THE_STEP = ("learning_rate", "step", "count")
+
+
+def flags_of(optimizer: keras.optimizers.Optimizer, rule: Rule) -> tuple[tuple[str, Any], ...]:
+    """The arguments of the rule that choose between formulas, and are fixed at `build`."""
+    missing = inspect.Parameter.empty
+    names = [name for name in rule.inputs if name not in _FROM_THE_STEP]
+    values = {name: getattr(optimizer, name, rule.inputs[name]) for name in names}
+    if not rule.prepare:
+        for name in names:
+            if values[name] is missing:
+                raise _unknown(optimizer, name)
+    return tuple((name, value) for name, value in values.items() if _is_flag(value))
+
+
+def step_scalars(
+    optimizer: keras.optimizers.Optimizer,
+    backend: Backend,
+    rule: Rule,
+    shared_state: Mapping[str, Variable],
+    names: Iterable[str],
+    dtype: str,
+) -> dict[str, Tensor]:
+    """Python floats, or tensors of `dtype`. It includes all that `rule.prepare` returns."""
+    found: dict[str, Tensor] = {}
+
+    def find(name: str, defaults: Mapping[str, Any]) -> Tensor:
+        if name not in found:
+            if name in ("step", "count"):
+                step = optimizer.iterations + 1
+                found[name] = ops.cast(step, "int32" if name == "count" else dtype)
+                return found[name]
+            default = defaults.get(name, inspect.Parameter.empty)
+            value = (
+                shared_state[name] if name in shared_state else getattr(optimizer, name, default)
+            )
+            if value is inspect.Parameter.empty:
+                raise _unknown(optimizer, name)
+            if isinstance(value, keras.optimizers.schedules.LearningRateSchedule):
+                value = value(optimizer._iterations)  # the count that the rate's schedule sees
+            found[name] = value if _is_flag(value) else as_scalar(backend, name, value, dtype)
+        return found[name]
+
+    if rule.prepare:
+        prepared = rule.prepare(**{n: find(n, rule.prepare_inputs) for n in rule.prepare_inputs})
+        found.update({n: as_scalar(backend, n, value, dtype) for n, value in prepared.items()})
+    for name in names:
+        find(name, rule.inputs)
+    return found
+
+
+def as_scalar(backend: Backend, name: str, value: Any, dtype: str) -> Tensor:
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if isinstance(value, keras.Variable):
+        value = backend.read(value)
+    return checks.scalar(name, backend.tensor(value, dtype))
+
+
+def _is_flag(value: Any) -> bool:
+    return value is None or isinstance(value, bool | str)
+
+
+def _unknown(optimizer: keras.optimizers.Optimizer, name: str) -> ValueError:
+    return ValueError(
+        "Each parameter of a rule after `gradient` must be `learning_rate`, `step`, `row_mean`, a "
+        f"result of `prepare` or an attribute of the optimizer. Received: `{name}`. Set "
+        f"`self.{name}` in `{type(optimizer).__name__}.__init__`."
+    )

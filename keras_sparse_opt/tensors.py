@@ -1,0 +1,36 @@
+"""Names and small facts about tensors and variables, the same on every backend."""
+
+import math
+from typing import Any, TypeAlias
+
+import keras
+from keras import ops
+
+Tensor: TypeAlias = Any
+Variable: TypeAlias = Any  # a keras.Variable, or a bare tf.Variable
+
+SIXTEEN_BIT = {"float16", "bfloat16"}
+ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "int32": 4, "int64": 8}
+
+
+def dtype_of(value: Tensor) -> str:
+    return keras.backend.standardize_dtype(value.dtype)
+
+
+def compute_dtype(variable: Variable) -> str:
+    """The dtype of the arithmetic on a variable, and of its optimizer state."""
+    dtype = dtype_of(variable)
+    return "float32" if dtype in SIXTEEN_BIT else dtype
+
+
+def path_of(variable: Variable) -> str:
+    return getattr(variable, "path", None) or variable.name.split(":")[0]
+
+
+def size_of(variable: Variable) -> int:
+    return math.prod(variable.shape)
+
+
+def as_column(per_row: Tensor, rank: int) -> Tensor:
+    """Reshapes one value a row so that it broadcasts against rows of that rank."""
+    return ops.reshape(per_row, (-1,) + (1,) * (rank - 1)) if rank > 1 else per_row
