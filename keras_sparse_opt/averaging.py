@@ -27,5 +27,6 @@ def update(optimizer: keras.optimizers.Optimizer, backend: Backend, plans: Seque
 
 def overwrite(backend: Backend, plans: Sequence[Plan]) -> None:
     for plan in plans:
-        average = backend.read(plan.extra[AVERAGE])
+        # On JAX the two would otherwise share a buffer, which the next step can't donate twice.
+        average = ops.copy(backend.read(plan.extra[AVERAGE]))
         backend.write(plan.variable, ops.cast(average, dtype_of(plan.variable)))

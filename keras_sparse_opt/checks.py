@@ -93,7 +93,12 @@ def patterns(name: str, value: Any) -> tuple[str, ...]:
     )
 
 
-def trainable_dtype(variable: Variable) -> None:
+def trainable(variable: Variable) -> None:
+    if len(variable.shape) and variable.shape[0] >= 2**31:  # `keras.ops` narrows ids to int32
+        raise ValueError(
+            f"Expected fewer than 2**31 rows. Received: '{path_of(variable)}' with "
+            f"{variable.shape[0]}. Split it into several variables."
+        )
     if compute_dtype(variable) not in ("float32", "float64"):
         raise ValueError(
             "Expected a float16, bfloat16, float32 or float64 variable. Received: "

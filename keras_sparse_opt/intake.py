@@ -24,6 +24,8 @@ def take_in(backend: Backend, gradient: Any, variable: Variable) -> Gradient | N
         taken = Dense(gradient)
     else:
         taken = backend.capture(gradient, variable)
+    if taken.values is None:
+        raise ValueError(f"The values for '{path_of(variable)}' must be a tensor. Received: None")
     values = backend.tensor(taken.values, dtype)
     if isinstance(taken, Dense):
         _check_shape(values, tuple(variable.shape), variable, "The gradient")
@@ -43,10 +45,11 @@ def _checked_rows(backend: Backend, rows: Rows, variable: Variable) -> Rows:
     ids, values, inside = rows.ids, rows.values, rows.inside
     if not ops.is_tensor(ids) and not hasattr(ids, "dtype"):
         ids = np.asarray(ids) if np.size(ids) else np.zeros(np.shape(ids), "int32")
-    if len(ids.shape) != 1 or dtype_of(ids) not in ("int32", "int64"):
+    dtype = ids.dtype.name if isinstance(ids, np.ndarray) else dtype_of(ids)
+    if len(ids.shape) != 1 or dtype not in ("int32", "int64"):
         raise ValueError(
             f"The indices for '{path_of(variable)}' must be a vector of int32 or int64. Received: "
-            f"shape {tuple(ids.shape)} and dtype {dtype_of(ids)}. Flatten or cast them first."
+            f"shape {tuple(ids.shape)} and dtype {dtype}. Flatten or cast them first."
         )
     shape = (ids.shape[0], *variable.shape[1:])
     if ids.shape[0] == 0 and tuple(values.shape) == (0,):

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_sparse_opt import backend, checks, paths
+from keras_sparse_opt import backend, checks, paths, precision
 from keras_sparse_opt.formula import Formula, Update
 from keras_sparse_opt.gradients import RowGradient
 from keras_sparse_opt.intake import take_in
@@ -41,13 +41,12 @@ def call(
     """
 
     def run() -> None:
-        variables = _checked_variables(var, state)
         dtype = compute_dtype(var)
         scalars = {name: _checked_factor(name, value, dtype) for name, value in factors.items()}
-        scalars.update(prepare(**scalars) if prepare else {})
-        scalars["learning_rate"] = scalars["lr"]
+        scalars.update(prepare(**scalars) if prepare else {}, learning_rate=scalars["lr"])
         gradient = take_in(own, grad if indices is ABSENT else RowGradient(indices, grad), var)
-        assert gradient is not None
+        if gradient is None:
+            raise ValueError("`grad` must be a tensor. Received: None")
         present = tuple(name if value is not ABSENT else None for name, value in state.items())
         formula = Formula(_rule(update, present), dtype, tuple(flags.items()))
 
@@ -56,10 +55,10 @@ def call(
 
         own.on_replicas(functools.partial(own.locked, step) if use_locking else step, variables)
 
-    if grad is None:
-        raise ValueError("`grad` must be a tensor. Received: None")
     own = backend.current()
-    own.uncompiled(run)
+    variables = own.uncompiled(_checked_variables, var, state)
+    with precision.kept(variables):
+        own.uncompiled(run)
     return var
 
 
@@ -85,7 +84,7 @@ def _checked_variables(var: Variable, state: Mapping[str, Variable]) -> list[Var
             )
     if len({id(variable) for variable in named.values()}) < len(named):
         raise ValueError(f"{list(named)} must be different variables. Received: one of them twice")
-    checks.trainable_dtype(var)
+    checks.trainable(var)
     backend.current().check_supported(var)
     return list(named.values())
 

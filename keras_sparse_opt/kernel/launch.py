@@ -136,7 +136,7 @@ def plan(updates: Sequence[Update], steps: Sequence[int]) -> tuple[Launch, Opera
         if isinstance(gradient, Rows):
             ids, distinct = gradient.ids, gradient.distinct
         else:
-            ids, distinct = ops.arange(rows, dtype="int32" if rows < 2**31 else "int64"), True
+            ids, distinct = ops.arange(rows, dtype="int32"), True
             if gradient.mask is not None:
                 ids = ops.where(gradient.mask, ids, -1)
 

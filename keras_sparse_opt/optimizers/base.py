@@ -9,12 +9,13 @@ from typing import Any, TypeAlias
 
 import keras
 
-from keras_sparse_opt import accumulation, averaging, causes, checks, report, rounding
+from keras_sparse_opt import accumulation, averaging, causes, checks, precision, report, rounding
 from keras_sparse_opt.formula import Formula
 from keras_sparse_opt.gradients import Dense, Rows
 from keras_sparse_opt.intake import take_in
 from keras_sparse_opt.optimizers.common import Common
 from keras_sparse_opt.optimizers.config import arguments_of, revived
+from keras_sparse_opt.optimizers.stateful import Filled
 from keras_sparse_opt.pipeline import Pipeline
 from keras_sparse_opt.plans import Plan, make_plan
 from keras_sparse_opt.rule import Rule
@@ -98,7 +99,7 @@ class Optimizer(Common):
         formula = Formula(rule, "float32", flags_of(self, rule))
         stepped = [v for v in variables if not self._overwrite_variable_with_gradient(v)]
         for variable in stepped:
-            checks.trainable_dtype(variable)
+            checks.trainable(variable)
             self._backend.check_supported(variable)
         for pattern in self.tables or ():
             if not any(re.search(pattern, path_of(variable)) for variable in stepped):
@@ -108,23 +109,25 @@ class Optimizer(Common):
                 )
 
         count_before = len(self._variables)
-        super().build(variables)
-        plans = [self._plan(variable, formula) for variable in stepped]
+        with precision.kept(stepped):
+            super().build(variables)
+            self._pipeline = self._make_pipeline(stepped, formula)
+        self._positions = {self._var_key(v): i for i, v in enumerate(stepped)}
+        self._finish_build(count_before)
+
+    def _make_pipeline(self, variables: list[Variable], formula: Formula) -> Pipeline:
+        plans = [self._plan(variable, formula) for variable in variables]
         dtype = max((plan.formula.dtype for plan in plans), default="float32")
         shared_state = {
-            s.name: self.add_variable(
-                (), keras.initializers.Constant(s.initial), dtype, name=s.name
-            )
-            for s in rule.state
+            s.name: self.add_variable((), Filled(s.initial), dtype, name=s.name)
+            for s in formula.rule.state
             if s and s.per == "optimizer"
         }
         accumulator = None
         if self.gradient_accumulation_steps:
             present = self.add_variable((len(plans),), dtype="float32", name="present")
             accumulator = accumulation.Accumulator(self._backend, plans, present)
-        self._pipeline = Pipeline(self._backend, rule, plans, shared_state, accumulator)
-        self._positions = {self._var_key(v): i for i, v in enumerate(stepped)}
-        self._finish_build(count_before)
+        return Pipeline(self._backend, formula.rule, plans, shared_state, accumulator)
 
     def _plan(self, variable: Variable, formula: Formula) -> Plan:
         index = self._get_variable_index(variable)
@@ -198,14 +201,16 @@ class Optimizer(Common):
             self._advance()
 
         run = functools.partial(backend.locked, step) if self.use_locking else step
-        backend.on_replicas(run, variables)
+        with precision.kept(variables):
+            backend.on_replicas(run, variables)
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         if self.use_ema and self.built:
             keys = {self._var_key(variable) for variable in var_list}
             plans = [p for p in self._pipeline.plans if self._var_key(p.variable) in keys]
             overwrite = functools.partial(averaging.overwrite, self._backend, plans)
-            self._backend.on_replicas(overwrite, var_list)
+            with precision.kept(var_list):
+                self._backend.on_replicas(overwrite, var_list)
 
     def state_of(self, variable: Variable) -> dict[str, Variable]:
         """The rule's state for one variable, by name."""

@@ -8,7 +8,16 @@ import keras
 import numpy as np
 
 from keras_sparse_opt import backend, saving
-from keras_sparse_opt.tensors import Variable, compute_dtype, path_of
+from keras_sparse_opt.tensors import Tensor, Variable, compute_dtype, path_of
+
+
+class Filled(keras.initializers.Constant):
+    """Keras's `Constant` rounds its value to float32, and allocates the tensor twice."""
+
+    def __call__(self, shape: Sequence[int], dtype: str | None = None) -> Tensor:
+        if dtype == "float64":
+            return keras.ops.convert_to_tensor(np.full(shape, self.value), dtype)
+        return keras.ops.full(shape, self.value, dtype)
 
 
 class Stateful(keras.optimizers.Optimizer):
@@ -29,7 +38,7 @@ class Stateful(keras.optimizers.Optimizer):
         with self._backend.beside(variable):
             state = self.add_variable(
                 tuple(variable.shape[:rank]),
-                keras.initializers.Constant(initial) if initial else "zeros",
+                Filled(initial),
                 dtype,
                 layout=self._backend.layout(variable, rank),
                 name=f"{path_of(variable).replace('/', '_')}_{name}",

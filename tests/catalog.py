@@ -1,0 +1,61 @@
+"""Every optimizer, with arguments that reach each branch of its rule."""
+
+import pytest
+
+import keras_sparse_opt as kso
+
+_STRENGTHS = {"l1_regularization_strength": 0.3, "l2_regularization_strength": 0.2}
+_MOMENTS = {"beta_1": 0.7, "beta_2": 0.8, "epsilon": 0.05}
+
+VARIANTS = {
+    "SGD": {},
+    "KerasMomentum": {"momentum": 0.6},
+    "KerasMomentum-nesterov": {"momentum": 0.6, "nesterov": True},
+    "Momentum": {"momentum": 0.6},
+    "Momentum-nesterov": {"momentum": 0.6, "nesterov": True},
+    "ProximalSGD": _STRENGTHS,
+    "Adagrad": {"epsilon": 0.05},
+    "Adagrad-frozen": {"update_slots": False, "epsilon": 0.0},
+    "RowwiseAdagrad": {"epsilon": 0.05},
+    "ProximalAdagrad": _STRENGTHS,
+    "ProximalAdagrad-constant": {**_STRENGTHS, "shrinkage": "constant"},
+    "AdagradDA": _STRENGTHS,
+    "Ftrl": {**_STRENGTHS, "beta": 0.3, "l2_shrinkage_regularization_strength": 0.1},
+    "Ftrl-power": {"learning_rate_power": -0.7},
+    "Adadelta": {"rho": 0.8, "epsilon": 0.05},
+    "RMSprop": {"rho": 0.8, "epsilon": 0.05},
+    "RMSprop-centered": {"rho": 0.8, "epsilon": 0.05, "centered": True},
+    "RMSprop-momentum": {"rho": 0.8, "epsilon": 0.05, "momentum": 0.6},
+    "Adam": _MOMENTS,
+    "Adam-amsgrad": {**_MOMENTS, "amsgrad": True},
+    "AdamW": {**_MOMENTS, "weight_decay": 0.3},
+    "RowwiseAdam": {**_MOMENTS, "amsgrad": True},
+    "Adamax": _MOMENTS,
+    "Nadam": _MOMENTS,
+    "Lion": {"beta_1": 0.7, "beta_2": 0.8},
+    "AddSign": {"alpha": 1.2, "beta": 0.8, "sign_decay": 0.7},
+    "PowerSign": {"base": 2.5, "beta": 0.8, "sign_decay": 0.7},
+}
+CLASSES = [name for name in VARIANTS if "-" not in name]
+CORE = ["KerasMomentum", "Adagrad", "ProximalAdagrad", "Adadelta", "AddSign"]
+IN_KERAS = [
+    "SGD",
+    "Adagrad",
+    "Ftrl",
+    "Adadelta",
+    "RMSprop",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Nadam",
+    "Lion",
+]
+
+every_variant = pytest.mark.parametrize("variant", VARIANTS)
+every_class = pytest.mark.parametrize("variant", CLASSES)
+
+
+def make(variant, library=kso, **options):
+    """The rate is a power of two, as Keras stores it in float32."""
+    arguments = {"learning_rate": 0.125, **VARIANTS[variant], **options}
+    return getattr(library, variant.partition("-")[0])(**arguments)

@@ -1,0 +1,44 @@
+"""Reads XLA's optimised programs."""
+
+import math
+import re
+
+_INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%?[\w.\-]+ = (\(.*?\)|\S+) ([\w\-]+)\((.*)$", re.M)
+_IN_PLACE = {
+    "parameter", "get-tuple-element", "tuple", "bitcast", "scatter", "dynamic-update-slice",
+    "while", "custom-call", "call",
+}  # fmt: skip
+
+
+def _computations(text):
+    found = re.findall(r"^(ENTRY )?%?([\w.\-]+) \(.*?\{\n(.*?)^\}", text, re.M | re.S)
+    return {name: body for _, name, body in found}, next(name for entry, name, _ in found if entry)
+
+
+def _elements(shape):
+    sizes = re.findall(r"\[([\d,]*)\]", shape)
+    return max((math.prod(int(n) for n in size.split(",") if n) for size in sizes), default=0)
+
+
+def large_results(text, elements, skip_loops=False):
+    """The instructions that write a new buffer of at least that many elements."""
+    computations, entry = _computations(text)
+
+    def walk(name):
+        for shape, opcode, rest in _INSTRUCTION.findall(computations[name]):
+            called = re.findall(r"(?:calls|body|to_apply|_computations?)=\{?%?([\w.\-]+)", rest)
+            if opcode == "fusion":
+                root = computations[called[0]].split("ROOT")[1]
+                opcode = _INSTRUCTION.match(root)[2]
+            elif opcode in ("while", "call") and not (opcode == "while" and skip_loops):
+                yield from walk(called[0])
+            if opcode not in _IN_PLACE and _elements(shape) >= elements:
+                yield f"{opcode} {shape}"
+
+    return list(walk(entry))
+
+
+def collective_sizes(text):
+    """The elements in the result of each collective."""
+    names = ("all-reduce", "all-gather", "all-to-all", "collective-permute", "reduce-scatter")
+    return [_elements(shape) for shape, op, _ in _INSTRUCTION.findall(text) if op.startswith(names)]

@@ -1,0 +1,28 @@
+import jax
+
+import hlo
+
+
+def train_state(model):
+    groups = (
+        model.trainable_variables,
+        model.non_trainable_variables,
+        model.optimizer.variables,
+        model.metrics_variables,
+    )
+    return tuple([variable.value for variable in group] for group in groups)
+
+
+def compiled_step(model, x, y):
+    model._symbolic_build(data_batch=(x, y))
+    state = train_state(model)
+    shardings = (None, jax.tree.map(lambda value: value.sharding, state))
+    step = jax.jit(model.train_step, donate_argnums=0, out_shardings=shardings)
+    return step.lower(state, (x, y)).compile()
+
+
+def makes_a_table(model, x, y):
+    text = compiled_step(model, x, y).as_text()
+    # With accumulation, the loop is the updating step, which may pass over the table.
+    skip_loops = bool(model.optimizer.gradient_accumulation_steps)
+    return bool(hlo.large_results(text, model.weights[0].shape[0], skip_loops))

@@ -1,0 +1,92 @@
+"""Trains under `keras.distribution` on two devices, and reads the compiled step."""
+
+import sys
+
+import jax
+
+jax.config.update("jax_num_cpu_devices", 1 if sys.argv[1] == "two processes" else 2)
+if sys.argv[1] == "two processes":
+    address = "127.0.0.1:" + sys.argv[3].split(",")[0]
+    jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
+
+import keras
+import numpy as np
+from keras import distribution
+
+import hlo
+import scenarios
+from helpers import Probe, bag_data, bag_model, fit, lines
+from on_jax.allocations import compiled_step
+from scenarios import BATCH, HALVES, X, Y
+
+
+def use(setup):
+    if setup in ("data", "two processes"):
+        return distribution.set_distribution(distribution.DataParallel(auto_shard_dataset=False))
+    layouts = distribution.LayoutMap(distribution.DeviceMesh((1, 2), ["batch", "model"]))
+    layouts[".*embeddings"] = ("model", None) if setup == "rows" else (None, "model")
+    distribution.set_distribution(
+        distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch")
+    )
+
+
+def replicas(variables):
+    """Each local device's copy of a replicated variable, or the whole of a sharded one."""
+    values = [variable.value for variable in variables]
+    return [
+        [np.array(v.addressable_data(i) if v.is_fully_replicated else v) for v in values]
+        for i in range(jax.local_device_count())
+    ]
+
+
+def own_share(values, rank):
+    return values.reshape(-1, jax.process_count(), BATCH // jax.process_count(), values.shape[1])[
+        :, rank
+    ]
+
+
+def check_program(name):
+    size, width = 100_004, 8
+    optimizer, layer = scenarios.SCENARIOS[name]()
+    model = bag_model(size, width, **layer)
+    optimizer.use_ema = False
+    model.compile(optimizer, "mse")
+    layout = distribution.distribution().get_data_layout((BATCH, 3)).backend_layout
+    text = compiled_step(model, *jax.device_put(bag_data(BATCH, size), layout)).as_text()
+    assert 0 < max(hlo.collective_sizes(text)) <= BATCH * 3 * width * 2
+    skip_loops = bool(optimizer.gradient_accumulation_steps)
+    assert hlo.large_results(text, size // 2, skip_loops) == []
+    table = model.weights[0].value
+    for variable in optimizer.variables:
+        if variable.shape[:1] == (size,):
+            shard = table.addressable_data(0).shape[: len(variable.shape)]
+            assert variable.value.addressable_data(0).shape == shard
+
+
+def train(setup, rank, ports, folder):
+    use(setup)
+    results = {}
+    for name in list(scenarios.SCENARIOS)[: 1 if setup == "two processes" else None]:
+        model = scenarios.compiled_model(name)
+        for half in HALVES:
+            shares = zip(own_share(X[half], rank), own_share(Y[half], rank), strict=True)
+            fit(model, (batch for batch in shares), None, None, steps_per_epoch=3)
+            if half is HALVES[0]:
+                model.save(folder / f"{rank}.keras")
+                model = keras.saving.load_model(folder / f"{rank}.keras")
+        assert lines(model.optimizer)[0].update == ("dense" if "dense" in name else "rows")
+        results[name] = replicas(scenarios.everything(model))
+        if "dense" not in name and setup != "two processes":
+            check_program(name)
+    for name, make in scenarios.STEPS.items() if setup == "data" else ():
+        optimizer, shares = make()
+        probe = Probe(optimizer)
+        # The shares are rows of one batch, so a repeat with no gradient pads the shorter.
+        ids = np.array([(ids * 2)[:2] for ids, _ in shares], "int32")
+        factors = np.array([[*values, 0][:2] for _, values in shares], "float32")[..., None]
+        fit(probe.model, [ids, factors], np.zeros(2))
+        results[name] = replicas(scenarios.everything(probe.model))
+    return results
+
+
+scenarios.run_setup(train)

@@ -1,0 +1,21 @@
+import tensorflow as tf
+
+import hlo
+
+
+def makes_a_table(model, x, y):
+    size, data = model.weights[0].shape[0], (tf.constant(x), tf.constant(y))
+    model._symbolic_build(data_batch=data)
+    step = tf.function(model.train_step, jit_compile=model.jit_compile, autograph=False)
+    if model.jit_compile:
+        text = step.experimental_get_compiler_ir(data)(stage="optimized_hlo")
+        # With accumulation, the loop is the updating step, which may pass over the table.
+        skip_loops = bool(model.optimizer.gradient_accumulation_steps)
+        return bool(hlo.large_results(text, size, skip_loops))
+    for _ in range(2):
+        step(data)
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    start = tf.config.experimental.get_memory_info("CPU:0")["current"]
+    for _ in range(2):
+        step(data)
+    return tf.config.experimental.get_memory_info("CPU:0")["peak"] - start >= size

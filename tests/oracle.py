@@ -1,0 +1,179 @@
+"""The rules in float64 NumPy, written from their equations and apart from the library.
+
+Each takes (w, s, g, h): the weights, a dict of state that it updates, the summed gradient and the
+hyperparameters, among them the rate `lr` and the step `t`. It returns the new weights.
+"""
+
+import types
+
+import numpy as np
+
+
+def ema(old, new, decay):
+    return old + (1 - decay) * (new - old)
+
+
+def soft(x, threshold):
+    return np.sign(x) * np.maximum(np.abs(x) - threshold, 0)
+
+
+def second_moment(g, h):
+    return (g**2).mean(tuple(range(1, g.ndim)), keepdims=True) if h.row_wise else g**2
+
+
+def keras_momentum(w, s, g, h):
+    if "momentum" not in s:
+        return w - h.lr * g
+    s["momentum"] = h.momentum * s["momentum"] - h.lr * g
+    return w + (h.momentum * s["momentum"] - h.lr * g if h.nesterov else s["momentum"])
+
+
+def momentum(w, s, g, h):
+    s["accumulator"] = a = h.momentum * s["accumulator"] + g
+    return w - h.lr * (g + h.momentum * a if h.nesterov else a)
+
+
+def proximal_sgd(w, s, g, h):
+    return soft(w - h.lr * g, h.lr * h.l1) / (1 + h.lr * h.l2)
+
+
+def adagrad(w, s, g, h):
+    s["accumulator"] = s["accumulator"] + h.update_slots * second_moment(g, h)
+    return w - h.lr * g / np.sqrt(s["accumulator"] + h.epsilon)
+
+
+def proximal_adagrad(w, s, g, h):
+    s["accumulator"] = s["accumulator"] + g**2
+    eta = h.lr / np.sqrt(s["accumulator"])
+    by = {"adaptive": eta, "constant": h.lr}[h.shrinkage]
+    return soft(w - eta * g, by * h.l1) / (1 + by * h.l2)
+
+
+def adagrad_da(w, s, g, h):
+    s["gradient_sum"] = s["gradient_sum"] + g
+    s["squared_accumulator"] = q = s["squared_accumulator"] + g**2
+    return -h.lr * soft(s["gradient_sum"], h.l1 * h.t) / (h.l2 * h.t * h.lr + np.sqrt(q))
+
+
+def ftrl(w, s, g, h):
+    p, old = -h.learning_rate_power, s["accumulator"]
+    s["accumulator"] = a = old + g**2
+    pull = g + 2 * h.l2_shrinkage_regularization_strength * w
+    s["linear"] = s["linear"] + pull - (a**p - old**p) * w / h.lr
+    return -soft(s["linear"], h.l1) / (a**p / h.lr + 2 * (h.l2 + h.beta / (2 * h.lr)))
+
+
+def adadelta(w, s, g, h):
+    s["accumulated_grad"] = a = ema(s["accumulated_grad"], g**2, h.rho)
+    d = g * np.sqrt((s["accumulated_delta_var"] + h.epsilon) / (a + h.epsilon))
+    s["accumulated_delta_var"] = ema(s["accumulated_delta_var"], d**2, h.rho)
+    return w - h.lr * d
+
+
+def rmsprop(w, s, g, h):
+    s["velocity"] = under_root = ema(s["velocity"], g**2, h.rho)
+    if h.centered:
+        s["average_gradient"] = ema(s["average_gradient"], g, h.rho)
+        under_root = under_root - s["average_gradient"] ** 2
+    p = h.lr * g / np.sqrt(under_root + h.epsilon)
+    if h.momentum:
+        s["momentum"] = p = h.momentum * s["momentum"] + p
+    return w - p
+
+
+def adam(w, s, g, h):
+    s["momentum"] = m = ema(s["momentum"], g, h.beta_1)
+    s["velocity"] = v = ema(s["velocity"], second_moment(g, h), h.beta_2)
+    if h.amsgrad:
+        s["velocity_hat"] = v = np.maximum(s["velocity_hat"], v)
+    correction = np.sqrt(1 - h.beta_2**h.t) / (1 - h.beta_1**h.t)
+    return w - h.lr * correction * m / (np.sqrt(v) + h.epsilon)
+
+
+def adamax(w, s, g, h):
+    s["momentum"] = ema(s["momentum"], g, h.beta_1)
+    s["norm"] = np.maximum(h.beta_2 * s["norm"], np.abs(g))
+    return w - h.lr * s["momentum"] / ((1 - h.beta_1**h.t) * (s["norm"] + h.epsilon))
+
+
+def nadam(w, s, g, h):
+    u = h.beta_1 * (1 - 0.5 * 0.96 ** np.arange(1, h.t + 2))
+    s["momentum"] = m = ema(s["momentum"], g, h.beta_1)
+    s["velocity"] = v = ema(s["velocity"], g**2, h.beta_2)
+    d = u[-1] * m / (1 - u.prod()) + (1 - u[-2]) * g / (1 - u[:-1].prod())
+    return w - h.lr * d / (np.sqrt(v / (1 - h.beta_2**h.t)) + h.epsilon)
+
+
+def lion(w, s, g, h):
+    direction = np.sign(ema(s["momentum"], g, h.beta_1))
+    s["momentum"] = ema(s["momentum"], g, h.beta_2)
+    return w - h.lr * direction
+
+
+def add_sign(w, s, g, h):
+    s["momentum"] = ema(s["momentum"], g, h.beta)
+    return w - h.lr * (h.alpha + h.sign_decay * np.sign(g * s["momentum"])) * g
+
+
+def power_sign(w, s, g, h):
+    s["momentum"] = ema(s["momentum"], g, h.beta)
+    return w - h.lr * h.base ** (h.sign_decay * np.sign(g * s["momentum"])) * g
+
+
+RULES = {
+    "SGD": keras_momentum,
+    "KerasMomentum": keras_momentum,
+    "Momentum": momentum,
+    "ProximalSGD": proximal_sgd,
+    "Adagrad": adagrad,
+    "RowwiseAdagrad": adagrad,
+    "ProximalAdagrad": proximal_adagrad,
+    "AdagradDA": adagrad_da,
+    "Ftrl": ftrl,
+    "Adadelta": adadelta,
+    "RMSprop": rmsprop,
+    "Adam": adam,
+    "AdamW": adam,
+    "RowwiseAdam": adam,
+    "Adamax": adamax,
+    "Nadam": nadam,
+    "Lion": lion,
+    "AddSign": add_sign,
+    "PowerSign": power_sign,
+}
+
+
+class Oracle:
+    """Follows one variable. The optimizer gives the hyperparameters and the state's names."""
+
+    def __init__(self, optimizer, weights, state_names, table=True):
+        name, config = type(optimizer).__name__, optimizer.get_config()
+        self.rule, self.w = RULES[name], np.array(weights, "float64")
+        self.h = h = types.SimpleNamespace(**config, t=0, lr=config["learning_rate"])
+        h.l1, h.l2 = (config.get(f"{n}_regularization_strength") for n in ("l1", "l2"))
+        h.row_wise = table and name.startswith("Rowwise")
+        self.state = {}
+        for key in set(state_names) - {"last_step"}:
+            initial = config.get("initial_accumulator_value", 0) if "accumulator" in key else 0
+            per_row = h.row_wise and key != "momentum"
+            shape = (len(self.w),) + (1,) * (self.w.ndim - 1) if per_row else self.w.shape
+            self.state[key] = np.full(shape, initial, "float64")
+
+    def step(self, ids, values):
+        """One step on the rows named, or on all of them if the optimizer isn't lazy."""
+        gradient = np.zeros_like(self.w)
+        np.add.at(gradient, ids, values)
+        self.dense_step(gradient, np.unique(ids) if self.h.lazy else Ellipsis)
+
+    def dense_step(self, gradient, rows=Ellipsis):
+        h = self.h
+        h.t += 1
+        g = gradient[rows].astype("float64")
+        if h.clipvalue:
+            g = np.clip(g, -h.clipvalue, h.clipvalue)
+        if h.clipnorm:
+            g = g * h.clipnorm / max(np.linalg.norm(g.ravel()), h.clipnorm)
+        state = {key: value[rows] for key, value in self.state.items()}
+        self.w[rows] = self.rule(self.w[rows] * (1 - h.lr * (h.weight_decay or 0)), state, g, h)
+        for key, value in state.items():
+            self.state[key][rows] = value

@@ -1,0 +1,89 @@
+"""Training runs that each distributed set-up must reproduce.
+
+A set-up's script trains each scenario under its engine, stops halfway to save and load, and stores
+the weights and state of each replica. The test compares them with one device's.
+"""
+
+import pickle
+import sys
+import warnings
+from pathlib import Path
+
+import keras
+import numpy as np
+
+import keras_sparse_opt as kso
+from helpers import array, assert_close, bag_data, bag_model, fit
+
+SIZE, BATCH = 20, 8
+X, Y = bag_data(6 * BATCH, SIZE)
+HALVES = (slice(0, 3 * BATCH), slice(3 * BATCH, None))
+
+
+def _wrapped():
+    rules = keras.optimizers.OptimizerMap(keras.optimizers.Adam(0.1))
+    rules[".*embeddings"] = kso.Adagrad(0.1, clipvalue=0.05)
+    return kso.LossScaleOptimizer(kso.MultiOptimizer(rules), 8.0, 2)
+
+
+# Each gives the optimizer and the table's arguments.
+SCENARIOS = {
+    "row-wise, clipped": lambda: (
+        kso.RowwiseAdam(0.1, global_clipnorm=0.1, weight_decay=0.1),
+        {"embeddings_constraint": keras.constraints.MaxNorm(1.0, axis=1)},
+    ),
+    "counters, accumulated": lambda: (
+        kso.RMSprop(0.1, lazy=False, gradient_accumulation_steps=2, use_ema=True),
+        {},
+    ),
+    "wrapped": lambda: (_wrapped(), {}),
+    "dense gradient": lambda: (kso.KerasMomentum(0.1), {"embeddings_regularizer": "l2"}),
+}
+
+
+def compiled_model(name):
+    optimizer, layer = SCENARIOS[name]()
+    model = bag_model(SIZE, **layer)
+    model.compile(optimizer, "mse")
+    return model
+
+
+def everything(model):
+    return [*model.weights, *model.optimizer.variables]
+
+
+def on_one_device(name):
+    model = compiled_model(name)
+    for half in HALVES:
+        fit(model, X[half], Y[half], BATCH)
+    return [array(variable) for variable in everything(model)]
+
+
+def assert_reproduced(expected, replicas):
+    """`replicas` holds, for each replica, its arrays."""
+    for index, values in enumerate(expected):
+        assert_close(np.asarray(replicas[0][index], "float64"), values, 5e-5)
+        for replica in replicas[1:]:
+            np.testing.assert_array_equal(replica[index], replicas[0][index])
+
+
+# Steps on a 5 x 1 table of ones. Each gives the optimizer and both replicas' (ids, gradients).
+STEPS = {
+    "two replicas": lambda: (kso.Adagrad(0.1, 0.0), [([1], [3]), ([1, 2], [4, 2])]),
+    "clipped after the sum": lambda: (kso.SGD(1.0, clipvalue=1.0), [([1], [3]), ([1], [-2])]),
+    "overflow on one": lambda: (kso.LossScaleOptimizer(kso.SGD()), [([1], [3]), ([2], [np.inf])]),
+}
+# The table, then the optimizer's variables, worked out by hand.
+BY_HAND = {
+    "two replicas": [[1, 0.9, 0.9, 1, 1], 1, 0.1, [0, 49, 4, 0, 0]],
+    "clipped after the sum": [[1, 0, 1, 1, 1], 1, 1.0],
+    "overflow on one": [[1, 1, 1, 1, 1], 0, 0.0, 0, 2.0**14, 0, 0.01],
+}
+
+
+def run_setup(train):
+    """Runs `train(setup, rank, ports, folder)` on the script's arguments, and stores its result."""
+    setup, rank, ports, folder = sys.argv[1:]
+    warnings.simplefilter("error", kso.DenseGradientWarning)
+    results = train(setup, int(rank), ports.split(","), Path(folder))
+    (Path(folder) / f"{rank}.pickle").write_bytes(pickle.dumps(results))
