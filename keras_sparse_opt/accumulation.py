@@ -67,9 +67,11 @@ class Accumulator:
 
     def adopt_sums(self, steps: int) -> None:
         """Takes over buffers that a stock optimizer has filled with sums of dense gradients."""
-        self.present.assign(ops.ones_like(self.present))
+        self.present.assign(ops.ones_like(self.present.value))
         for plan in self.plans:
             buffer, seen = plan.extra[BUFFER], plan.extra[SEEN]
             buffer.assign(buffer / steps)
             mask = plan.with_idle_rows(Dense(buffer.value)).mask
-            seen.assign(ops.ones_like(seen) if mask is None else ops.cast(mask, dtype_of(seen)))
+            seen.assign(
+                ops.ones_like(seen.value) if mask is None else ops.cast(mask, dtype_of(seen))
+            )

@@ -92,7 +92,8 @@ def evaluate(
     rule = formula.rule
     weight, *state = values
     if formula.catches_up:
-        missed = ops.cast(ops.maximum(scalars["count"] - 1 - state.pop(), 0), formula.dtype)
+        last_step = state.pop()
+        missed = ops.cast(ops.maximum(scalars["count"] - 1 - last_step, 0), formula.dtype)
         state = [
             value * scalars[slot.idle_decay] ** missed if slot.idle_decay else value
             for slot, value in zip(rule.slots, state, strict=True)
@@ -120,4 +121,7 @@ def evaluate(
         salt, row, column = place()
         key = scalars["count"] + salt
         weight = round_stochastically(weight, formula.rounding, key, row, column)
-    return [weight, *state, *([scalars["count"]] if formula.catches_up else [])]
+    if formula.catches_up:
+        # Unless the write depends on the read, XLA copies the counters to keep the two apart.
+        state.append(ops.maximum(last_step, scalars["count"]))
+    return [weight, *state]

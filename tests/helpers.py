@@ -65,8 +65,19 @@ def compiled(function, variables, xla=False):
 
 def stepper(optimizer, variables, xla=False):
     """A compiled `optimizer.apply(gradients)`."""
-    optimizer.build(variables)
-    return compiled(optimizer.apply, [*variables, *optimizer.variables], xla)
+    if not optimizer.built:
+        optimizer.build(variables)
+    if BACKEND != "jax":
+        return compiled(optimizer.apply, [], xla)
+    everything = [*variables, *optimizer.variables]
+
+    def apply(gradients):
+        state, weights = ([v.value for v in group] for group in (optimizer.variables, variables))
+        new = optimizer.stateless_apply(state, gradients, weights)
+        for variable, value in zip(everything, [*new[0], *new[1]], strict=True):
+            variable.assign(value)
+
+    return compiled(apply, everything)
 
 
 def lines(optimizer):

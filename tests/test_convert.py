@@ -45,7 +45,9 @@ def test_a_run_continues(name):
             if step == 3 and switch:
                 optimizer = kso.from_keras(optimizer, lazy=False)
                 assert type(optimizer) is getattr(kso, name.partition("-")[0])
-            optimizer.apply([keras.ops.array(g) for g in gradient], variables)
+            if step in (0, 3):
+                apply = stepper(optimizer, variables)
+            apply([keras.ops.array(g) for g in gradient])
         optimizer.finalize_variable_values(variables)
         return np.array([array(variable) for variable in variables])
 

@@ -88,16 +88,8 @@ def test_no_table_is_allocated_under_tensorflows_xla(name, policy):
         policy(name)
     optimizer = OPTIONS[name]() if name in OPTIONS else make(name)
     model = model_with(optimizer, {"jit_compile": True}, **LAYERS.get(name, {}))
-    assert makes_a_table(model, X, Y) == (name == "bfloat16")  # XLA's CPU scatter, as on JAX
+    assert not makes_a_table(model, X, Y)
     assert lines(model.optimizer)[0][1:3] == ("rows", "native")
-
-
-@pytest.mark.only("jax")
-def test_a_single_id_copies_no_table(force):
-    force("native")
-    model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(SIZE, WIDTH)])
-    model.compile(kso.Adam(), "mse")
-    assert not makes_a_table(model, X[:1, 0], Y[:1])
 
 
 def test_a_long_run_grows_neither_state_nor_memory():

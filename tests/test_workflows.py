@@ -71,5 +71,5 @@ def test_export(tmp_path, force):
     model = bag_model()
     model.compile(kso.Adagrad(0.1), "mse")
     fit(model, X, Y).export(tmp_path / "model", verbose=False)
-    served = tf.saved_model.load(tmp_path / "model").serve(X)
-    assert_close(np.array(served), model.predict(X, verbose=0))
+    loaded = tf.saved_model.load(tmp_path / "model")
+    assert_close(np.array(loaded.serve(X)), model.predict(X, verbose=0))

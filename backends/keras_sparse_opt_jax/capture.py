@@ -127,5 +127,8 @@ def _scalar(value: Any) -> Any:
     if value.size == 1:
         return value
     equation = _equation(value)
-    is_broadcast = equation and equation.primitive.name == "broadcast_in_dim"
-    return _scalar(equation.in_tracers[0]) if is_broadcast else None
+    name = equation.primitive.name if equation else None
+    if name not in ("broadcast_in_dim", "convert_element_type"):
+        return None
+    number = _scalar(equation.in_tracers[0])
+    return None if number is None else number.astype(value.dtype)

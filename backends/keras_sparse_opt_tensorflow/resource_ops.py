@@ -11,6 +11,7 @@ from keras_sparse_opt.gradients import Rows
 from keras_sparse_opt.rules import adagrad, descent, rms, sign
 from keras_sparse_opt.tensors import dtype_of
 from keras_sparse_opt_tensorflow.internals import has_kernel, is_in_xla
+from keras_sparse_opt_tensorflow.rows import gather
 from keras_sparse_opt_tensorflow.variables import device_type, native, stop_copying
 
 
@@ -84,10 +85,9 @@ def run(update: Update, generic: Callable[[Update], None]) -> None:
         for variable in variables if is_sparse else ():
             stop_copying(variable)
 
-    if not op.needs_positive:
+    if not (op.needs_positive and isinstance(gradient, Rows)):
         return apply()
-    sums = tf.raw_ops.ResourceGather(resource=handles[1], indices=arguments["indices"], dtype=dtype)
-    is_safe = (arguments["lr"] > 0) & (tf.reduce_min(sums) > 0)
+    is_safe = (arguments["lr"] > 0) & (tf.reduce_min(gather(variables[1], gradient)) > 0)
     tf.cond(is_safe, apply, lambda: generic(update))
 
 

@@ -29,11 +29,7 @@ class TensorFlowRows(RowAccess):
         return tf.math.unsorted_segment_sum(values, tf.where(ids < size, ids, -1), size)
 
     def gather(self, variable: Variable, rows: Rows) -> tf.Tensor:
-        ids = rows.ids if rows.inside else tf.clip_by_value(rows.ids, 0, variable.shape[0] - 1)
-        own = native(variable)
-        values = tf.raw_ops.ResourceGather(resource=own.handle, indices=ids, dtype=own.dtype)
-        values.set_shape(ids.shape.concatenate(own.shape[1:]))
-        return values
+        return gather(variable, rows)
 
     def scatter(self, variable: Variable, rows: Rows, values: tf.Tensor) -> None:
         ids = rows.ids
@@ -43,3 +39,13 @@ class TensorFlowRows(RowAccess):
         handle = native(variable).handle
         tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=ids, updates=values)
         stop_copying(variable)
+
+
+def gather(variable: Variable, rows: Rows) -> tf.Tensor:
+    ids = rows.ids if rows.inside else tf.clip_by_value(rows.ids, 0, variable.shape[0] - 1)
+    own = native(variable)
+    # The ids are ready early, and a gather while the forward pass holds the table would copy it.
+    with tf.control_dependencies([rows.values]):
+        values = tf.raw_ops.ResourceGather(resource=own.handle, indices=ids, dtype=own.dtype)
+    values.set_shape(ids.shape.concatenate(own.shape[1:]))
+    return values

@@ -10,8 +10,9 @@ Private API: the names of autograd nodes, their `_saved_*` attributes and the id
 backward pass. Whatever is missing or unknown leaves the gradient dense.
 """
 
+import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ COMPILED = (
     "out with `layer.call = torch.compiler.disable(layer.call)`"
 )
 
-_pass_id: Callable[[], int] | None = getattr(torch._C, "_current_graph_task_id", None)
+_pass_id: Any = getattr(torch._C, "_current_graph_task_id", None)
 _NO_PADDING = (-1, 2**64 - 1)  # the saved -1 comes back unsigned
 
 
@@ -94,43 +95,46 @@ def _sparse(like: torch.Tensor, ids: torch.Tensor, values: torch.Tensor) -> torc
     return torch.sparse_coo_tensor(ids[None], values, like.shape, check_invariants=False)
 
 
-class _Table:
-    def __init__(self, parameter: torch.Tensor, lookups: list[_Lookup]) -> None:
-        self.parameter, self.lookups = parameter, lookups
+class _Table(NamedTuple):
+    parameter: torch.Tensor
+    lookups: list[_Lookup]
 
-    def arm(self, handles: list[Any]) -> torch.Tensor:
-        """Hooks into the running backward pass, and returns the gradient to add the rows to."""
-        assert _pass_id
-        parameter, this_pass, pass_id = self.parameter, _pass_id(), _pass_id
-        ids: list[torch.Tensor] = []
-        values: list[torch.Tensor] = []
 
-        def taker(own_ids: torch.Tensor) -> Callable[..., Any]:
-            def take(gradients: tuple[torch.Tensor | None]) -> tuple[None] | None:
-                (gradient,) = gradients
-                if pass_id() != this_pass or gradient is None or gradient.layout != torch.strided:
-                    return None
-                ids.append(own_ids.reshape(-1).to(parameter.device, torch.int64))
-                values.append(gradient.reshape(own_ids.numel(), *parameter.shape[1:]))
-                return (None,)
+class _Diversion:
+    """One table's rows in one backward pass. Dynamo would otherwise try to compile the hooks."""
 
-            return take
+    def __init__(self, table: _Table, handles: list[Any]) -> None:
+        self.parameter, self.pass_id = table.parameter, _pass_id()
+        self.ids: list[torch.Tensor] = []
+        self.values: list[torch.Tensor] = []
+        for node, ids in table.lookups:
+            handles.append(node.register_prehook(functools.partial(self.take, ids)))
+        handles.append(self.parameter.register_hook(self.deliver))
 
-        def deliver(gradient: torch.Tensor) -> torch.Tensor | None:
-            if pass_id() != this_pass or not ids:
-                return None
-            if gradient.is_sparse and gradient.sparse_dim() == 1:
-                # Joined and not added, so that 16-bit repeats aren't summed in 16 bits.
-                if gradient._nnz():
-                    ids.append(gradient._indices()[0])
-                    values.append(gradient._values())
-                return _sparse(parameter, _joined(ids), _joined(values))
-            return gradient + _sparse(parameter, _joined(ids), _joined(values))
+    def no_rows(self) -> torch.Tensor:
+        table = self.parameter
+        ids = torch.empty(0, dtype=torch.int64, device=table.device)
+        return _sparse(table, ids, table.new_empty((0, *table.shape[1:])))
 
-        handles += [node.register_prehook(taker(own_ids)) for node, own_ids in self.lookups]
-        handles.append(parameter.register_hook(deliver))
-        no_ids = torch.empty(0, dtype=torch.int64, device=parameter.device)
-        return _sparse(parameter, no_ids, parameter.new_empty((0, *parameter.shape[1:])))
+    @torch.compiler.disable
+    def take(self, ids: torch.Tensor, gradients: tuple[torch.Tensor | None]) -> tuple[None] | None:
+        (gradient,) = gradients
+        if _pass_id() != self.pass_id or gradient is None or gradient.layout != torch.strided:
+            return None
+        self.ids.append(ids.reshape(-1).to(self.parameter.device, torch.int64))
+        self.values.append(gradient.reshape(ids.numel(), *self.parameter.shape[1:]))
+        return (None,)
+
+    @torch.compiler.disable
+    def deliver(self, gradient: torch.Tensor) -> torch.Tensor | None:
+        if _pass_id() != self.pass_id or not self.ids:
+            return None
+        is_rows = gradient.is_sparse and gradient.sparse_dim() == 1
+        if is_rows and gradient._nnz():  # joined, as adding would sum 16-bit repeats in 16 bits
+            self.ids.append(gradient._indices()[0])
+            self.values.append(gradient._values())
+        rows = _sparse(self.parameter, _joined(self.ids), _joined(self.values))
+        return rows if is_rows else gradient + rows
 
 
 def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -149,12 +153,13 @@ class _Arm(torch.autograd.Function):
         return loss.clone()
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         if torch.is_grad_enabled():  # create_graph=True: the caller will differentiate it again
             return gradient, None, *[None] * len(ctx.tables)
         handles: list[Any] = []
         # The hooks go when the pass ends, or with the graph if the pass fails.
         torch.autograd.Variable._execution_engine.queue_callback(
-            weakref.finalize(ctx.tables[0], _remove, handles)
+            weakref.finalize(ctx, _remove, handles)
         )
-        return gradient, None, *(table.arm(handles) for table in ctx.tables)
+        return gradient, None, *(_Diversion(table, handles).no_rows() for table in ctx.tables)

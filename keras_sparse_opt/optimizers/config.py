@@ -50,3 +50,15 @@ def revived(config: dict[str, Any], custom_objects: dict[str, Any] | None) -> di
         else value
         for name, value in config.items()
     }
+
+
+def portable(config: Any) -> Any:
+    """The config with stock optimizers under their public names.
+
+    On torch, Keras saves them under its torch-only subclasses, which fail on other backends.
+    """
+    if not isinstance(config, dict):
+        return config
+    if str(config.get("module")).startswith("keras.src.backend.torch.optimizers"):
+        config = {**config, "module": "keras.optimizers", "registered_name": None}
+    return {key: portable(value) for key, value in config.items()}

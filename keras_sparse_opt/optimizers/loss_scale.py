@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from keras_sparse_opt.gradients import Dense, Rows, with_values
-from keras_sparse_opt.optimizers.config import register
+from keras_sparse_opt.optimizers.config import portable, register
 from keras_sparse_opt.optimizers.wrapping import Wrapper
 from keras_sparse_opt.tensors import Tensor, Variable, dtype_of
 
@@ -48,6 +48,9 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer, Wrapper):
             count_before = len(self._variables)
             super().build(list(var_list))
             self._finish_build(count_before)
+
+    def get_config(self) -> dict[str, Any]:
+        return portable(super().get_config())
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         return self._watched(super().scale_loss(loss))

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_sparse_opt.optimizers.base import Optimizer
-from keras_sparse_opt.optimizers.config import register
+from keras_sparse_opt.optimizers.config import portable, register
 from keras_sparse_opt.optimizers.wrapping import Wrapper
 from keras_sparse_opt.tensors import Tensor, Variable
 
@@ -43,6 +43,9 @@ class MultiOptimizer(keras.optimizers.MultiOptimizer, Wrapper):
             count_before = len(self._variables)
             super().build(list(var_list))
             self._finish_build(count_before)
+
+    def get_config(self) -> dict[str, Any]:
+        return portable(super().get_config())
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         return self._watched(super().scale_loss(loss))

@@ -193,3 +193,15 @@ def test_the_step_lowers_for_cuda(optimizer):
     as_cpu = dataclasses.replace(exported, platforms=("cpu",))
     program = jax.jit(as_cpu.call, donate_argnums=0).lower(train_state(model), data).compile()
     assert hlo.large_results(program.as_text(), 100_003) == []
+
+
+def test_a_single_id_copies_no_table(force):
+    force("native")
+    variable, optimizer = table(np.ones((100_003, 8))), kso.Adam()
+    optimizer.build([variable])
+    gradient = kso.RowGradient(jnp.array([1]), jnp.ones((1, 8)))
+    step = jax.jit(
+        lambda w, state, g: optimizer.stateless_apply(state, [g], w), donate_argnums=(0, 1)
+    )
+    program = step.lower([variable.value], [v.value for v in optimizer.variables], gradient)
+    assert hlo.large_results(program.compile().as_text(), 100_003) == []

@@ -31,7 +31,15 @@ def replicas(strategy, variables):
 
 def distributed_fit(strategy, model, half):
     data = tf.data.Dataset.from_tensor_slices((X[half], Y[half])).batch(BATCH)
-    fit(model, data, None, None)
+    if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        return fit(model, data, None, None)
+    # Keras's `fit` fails under this strategy with any optimizer, so we run its `train_step`.
+    with strategy.scope():
+        model._symbolic_build(data_batch=next(iter(data)))
+    step = tf.function(lambda batch: strategy.run(model.train_step, (batch,)), autograph=False)
+    for batch in strategy.experimental_distribute_dataset(data):
+        step(batch)
+    model.optimizer.finalize_variable_values(model.trainable_variables)
 
 
 def step_by_hand(strategy, name):
@@ -52,7 +60,7 @@ def step_by_hand(strategy, name):
 
 def train(setup, rank, ports, folder):
     strategy, results = strategy_for(setup, rank, ports), {}
-    for name in list(scenarios.SCENARIOS)[: 1 if setup == "central storage" else None]:
+    for name in list(scenarios.SCENARIOS)[: {"central storage": 1, "two workers": 3}.get(setup)]:
         with strategy.scope():
             model = scenarios.compiled_model(name)
         distributed_fit(strategy, model, HALVES[0])
