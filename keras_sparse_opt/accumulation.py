@@ -21,6 +21,7 @@ def _add(mean: Tensor, seen: Tensor, gradient: Tensor, steps: Tensor) -> tuple[T
 
 # Stated as a rule, a micro-step gets every path, and so costs O(batch).
 _RULE = Rule(_add, [State(SEEN, per="row")])
+_FORMULAS = {dtype: Formula(_RULE, dtype, row_wise=True) for dtype in ("float32", "float64")}
 
 
 class Accumulator:
@@ -35,7 +36,7 @@ class Accumulator:
         updates = []
         for index, gradient in gradients.items():
             plan = self.plans[index]
-            formula = Formula(_RULE, plan.formula.dtype, row_wise=True)
+            formula = _FORMULAS[plan.formula.dtype]
             variables = [plan.extra[BUFFER], plan.extra[SEEN]]
             updates.append(Update(formula, variables, gradient, scalars, table=plan.table))
         for index, path in zip(gradients, paths.run(self.backend, updates), strict=True):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import math
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -48,8 +49,9 @@ class Backend:
 
     row_access = RowAccess
 
-    # The size, in elements, from which a table is worth a call to the CPU kernel.
-    kernel_threshold = 2**17
+    # The sizes, in elements, from which a table and any other variable are worth the CPU kernel.
+    kernel_threshold: float = 2**17
+    dense_kernel_threshold: float = math.inf
 
     def __init__(self) -> None:
         self.rows = self.row_access(self)

@@ -13,7 +13,7 @@ from keras_sparse_opt.rule import Rule
 from keras_sparse_opt.tensors import Tensor, Variable
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Formula:
     """A rule with the options that act element by element. Every path evaluates this.
 
@@ -57,7 +57,7 @@ class Formula:
         return not (self.decays or self.catches_up or self.rounding)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)
 class Update:
     """One variable's step, ready for any path.
 

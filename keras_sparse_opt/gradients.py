@@ -28,7 +28,7 @@ class RowGradient(NamedTuple):
     values: Tensor
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)
 class Rows:
     """A row gradient whose shapes have been checked.
 
@@ -45,7 +45,7 @@ class Rows:
     cause: str = ""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)
 class Dense:
     """A gradient shaped like its variable.
 
@@ -65,4 +65,4 @@ Gradient: TypeAlias = Rows | Dense
 
 
 def with_values(gradient: Gradient, values: Tensor) -> Gradient:
-    return dataclasses.replace(gradient, values=values)
+    return gradient if values is gradient.values else dataclasses.replace(gradient, values=values)

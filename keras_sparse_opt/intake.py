@@ -1,6 +1,5 @@
 """Turns what a caller passes as a gradient into a checked `Rows` or `Dense`."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ from keras import ops
 
 from keras_sparse_opt import causes
 from keras_sparse_opt.backend import Backend, forced_path
-from keras_sparse_opt.gradients import Dense, Gradient, RowGradient, Rows
+from keras_sparse_opt.gradients import Dense, Gradient, RowGradient, Rows, with_values
 from keras_sparse_opt.tensors import Tensor, Variable, compute_dtype, dtype_of, path_of
 
 
@@ -29,21 +28,21 @@ def take_in(backend: Backend, gradient: Any, variable: Variable) -> Gradient | N
     values = backend.tensor(taken.values, dtype)
     if isinstance(taken, Dense):
         _check_shape(values, tuple(variable.shape), variable, "The gradient")
-        return dataclasses.replace(taken, values=values)
-    rows = _checked_rows(backend, dataclasses.replace(taken, values=values), variable)
+        return with_values(taken, values)
+    rows = _checked_rows(backend, taken, values, variable)
     if forced_path() == "dense" and not isinstance(gradient, RowGradient):
         return Dense(backend.rows.densify(rows, variable), cause=causes.TURNED_OFF)
     return rows
 
 
-def _checked_rows(backend: Backend, rows: Rows, variable: Variable) -> Rows:
+def _checked_rows(backend: Backend, rows: Rows, values: Tensor, variable: Variable) -> Rows:
     if len(variable.shape) == 0:
         raise ValueError(
             "A row gradient needs a variable of rank 1 or more. Received: the scalar "
             f"'{path_of(variable)}'. Pass its gradient as a plain tensor."
         )
-    ids, values, inside = rows.ids, rows.values, rows.inside
-    if not ops.is_tensor(ids) and not hasattr(ids, "dtype"):
+    ids, inside = rows.ids, rows.inside
+    if not hasattr(ids, "dtype"):
         ids = np.asarray(ids) if np.size(ids) else np.zeros(np.shape(ids), "int32")
     dtype = ids.dtype.name if isinstance(ids, np.ndarray) else dtype_of(ids)
     if len(ids.shape) != 1 or dtype not in ("int32", "int64"):
@@ -68,6 +67,8 @@ def _check_shape(values: Tensor, expected: tuple[Any, ...], variable: Variable, 
     if getattr(values.shape, "rank", 0) is None:  # a TensorFlow graph may not know it
         return
     received = tuple(values.shape)
+    if received == expected:
+        return
     if len(received) != len(expected) or any(
         None not in (a, b) and a != b for a, b in zip(received, expected, strict=True)
     ):
@@ -80,7 +81,7 @@ def _check_shape(values: Tensor, expected: tuple[Any, ...], variable: Variable, 
 
 def _check_range(ids: np.ndarray, variable: Variable) -> None:
     size = variable.shape[0]
-    if ids.size and (ids.min() < 0 or ids.max() >= size):
+    if ids.size and ids.view(f"u{ids.itemsize}").max() >= size:  # a negative id reads as huge
         bad = ids[(ids < 0) | (ids >= size)][0]
         raise ValueError(
             f"The indices for '{path_of(variable)}' must be in [0, {size}), as it has {size} rows. "

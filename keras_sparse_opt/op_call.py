@@ -48,7 +48,7 @@ def call(
         if gradient is None:
             raise ValueError("`grad` must be a tensor. Received: None")
         present = tuple(name if value is not ABSENT else None for name, value in state.items())
-        formula = Formula(_rule(update, present), dtype, tuple(flags.items()))
+        formula = _formula(update, present, dtype, tuple(flags.items()))
 
         def step() -> None:
             paths.run(own, [Update(formula, variables, gradient, scalars)])
@@ -63,8 +63,14 @@ def call(
 
 
 @functools.cache
-def _rule(update: Callable[..., Any], state: tuple[str | None, ...]) -> Rule:
-    return Rule(update, [State(name) if name else None for name in state])
+def _formula(
+    update: Callable[..., Any],
+    state: tuple[str | None, ...],
+    dtype: str,
+    flags: tuple[tuple[str, Any], ...],
+) -> Formula:
+    """Cached, as the kernel traces each formula object once."""
+    return Formula(Rule(update, [State(name) if name else None for name in state]), dtype, flags)
 
 
 def _checked_variables(var: Variable, state: Mapping[str, Variable]) -> list[Variable]:

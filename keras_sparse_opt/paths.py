@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -38,43 +39,50 @@ def merged(backend: Backend, gradient: Gradient, variable: Variable) -> Gradient
 
 def run(backend: Backend, updates: Sequence[Update]) -> list[Path]:
     """Runs the updates, and returns the path that each took."""
-    paths = _choose(backend, updates)
-    fused = [u for u, path in zip(updates, paths, strict=True) if path.name == "fused"]
-    others = [u for u, path in zip(updates, paths, strict=True) if path.name != "fused"]
-    _run_tensors(backend, others)
-    if fused:
-        kernel.run(backend, fused, lambda: _run_tensors(backend, fused))
-    return paths
-
-
-def _choose(backend: Backend, updates: Sequence[Update]) -> list[Path]:
     forced = forced_path()
-    if forced in ("native", "portable"):
-        return [Path(forced)] * len(updates)
-    if backend.rows is backend.portable_rows:
-        return [Path("portable")] * len(updates)
-    wanted = [update.table or isinstance(update.gradient, Rows) for update in updates]
-    # One call serves all tables, so small ones ride along with a large one.
-    worthwhile = forced == "fused" or any(
-        wants and size_of(update.variables[0]) >= backend.kernel_threshold
-        for wants, update in zip(wanted, updates, strict=True)
-    )
-    paths = []
-    for wants, update in zip(wanted, updates, strict=True):
-        if not wants:
-            paths.append(Path("native"))
-        elif not worthwhile:
-            paths.append(Path("native", "too small to gain from the CPU kernel"))
-        elif obstacle := backend.kernel_obstacle(update) or kernel.obstacle(update):
-            paths.append(Path("native", obstacle))
+    name = "portable" if row_access(backend) is backend.portable_rows else "native"
+    paths, fused, steps, others = [], [], [], []
+    choices = _kernel_steps(backend, updates, forced if name == "native" else name)
+    for update, choice in zip(updates, choices, strict=True):
+        if isinstance(choice, str):
+            paths.append(Path(name, choice))
+            others.append(update)
         else:
             paths.append(Path("fused"))
+            fused.append(update)
+            steps.append(choice)
+    _run_tensors(backend, others, forced)
+    if fused:
+        kernel.run(backend, fused, steps, lambda: _run_tensors(backend, fused, forced))
     return paths
 
 
-def _run_tensors(backend: Backend, updates: Sequence[Update]) -> None:
+def _kernel_steps(backend: Backend, updates: Sequence[Update], forced: str) -> list[int | str]:
+    """For each update, the kernel's function for it, or why the kernel isn't to run it."""
+    if forced in ("native", "portable"):
+        return [""] * len(updates)
+    sizes = [size_of(update.variables[0]) for update in updates]
+    wanted = [
+        update.table
+        or isinstance(update.gradient, Rows)
+        or (size >= backend.dense_kernel_threshold and len(update.variables[0].shape) > 1)
+        for update, size in zip(updates, sizes, strict=True)
+    ]
+    # One call serves all tables, so small ones ride along with a large one.
+    largest = max(itertools.compress(sizes, wanted), default=0)
+    is_worthwhile = forced == "fused" or largest >= backend.kernel_threshold
+
+    def choose(update: Update) -> int | str:
+        if not is_worthwhile:
+            return "too small to gain from the CPU kernel"
+        return backend.kernel_obstacle(update) or kernel.row_step(update)
+
+    return [choose(update) if wants else "" for update, wants in zip(updates, wanted, strict=True)]
+
+
+def _run_tensors(backend: Backend, updates: Sequence[Update], forced: str) -> None:
     access = row_access(backend)
-    updates = [dataclasses.replace(u, gradient=_summed(backend, u)) for u in updates]
+    updates = [_summed(backend, update, forced) for update in updates]
     step = functools.partial(tensor_step.step, access)
     if access is backend.portable_rows:
         for update in updates:
@@ -83,11 +91,13 @@ def _run_tensors(backend: Backend, updates: Sequence[Update]) -> None:
         backend.run_own(updates, step)
 
 
-def _summed(backend: Backend, update: Update) -> Gradient:
-    gradient, variable = update.gradient, update.variables[0]
-    is_small = forced_path() == "auto" and size_of(variable) <= _SMALL_TABLE
-    if isinstance(gradient, Rows) and not gradient.distinct and is_small:
-        ones = ops.ones_like(gradient.ids, "float32")
-        uses = backend.rows.sum_into(ones, gradient.ids, variable.shape[0])
-        return Dense(backend.rows.densify(gradient, variable), uses > 0)
-    return merged(backend, gradient, variable)
+def _summed(backend: Backend, update: Update, forced: str) -> Update:
+    rows, variable = update.gradient, update.variables[0]
+    if isinstance(rows, Dense) or rows.distinct:
+        return update
+    if forced != "auto" or size_of(variable) > _SMALL_TABLE:
+        return dataclasses.replace(update, gradient=merged(backend, rows, variable))
+    uses = backend.rows.sum_into(ops.ones_like(rows.ids, "float32"), rows.ids, variable.shape[0])
+    return dataclasses.replace(
+        update, gradient=Dense(backend.rows.densify(rows, variable), uses > 0)
+    )

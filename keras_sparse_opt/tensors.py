@@ -1,5 +1,6 @@
 """Names and small facts about tensors and variables, the same on every backend."""
 
+import functools
 import math
 from typing import Any, TypeAlias
 
@@ -14,7 +15,14 @@ ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "int32": 
 
 
 def dtype_of(value: Tensor) -> str:
-    return keras.backend.standardize_dtype(value.dtype)
+    # A variable's `dtype` is slow, and inside a mixed-precision layer it isn't the stored one.
+    stored = getattr(value, "_dtype", None)
+    return stored if isinstance(stored, str) else _standardized(value.dtype)
+
+
+@functools.lru_cache(typed=True)
+def _standardized(dtype: Any) -> str:
+    return keras.backend.standardize_dtype(dtype)
 
 
 def compute_dtype(variable: Variable) -> str:

@@ -104,7 +104,7 @@ def test_an_id_past_the_end_raises_when_eager(path):
     optimizer.build(variables)
     before = snapshot(*variables, *optimizer.variables)
     with pytest.raises(ValueError, match=r"5 rows.*index 5"):
-        optimizer.apply([rows([1], [1]), rows([1, 5], [1, 1])])
+        optimizer.apply([rows([1], [1]), kso.RowGradient([1, 5], [[1.0], [1.0]])])
     assert_same(before, [*variables, *optimizer.variables])
 
 

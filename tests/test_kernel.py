@@ -12,7 +12,7 @@ from catalog import make
 from helpers import array, assert_close, finish, lines, start_python, stepper, table
 from keras_sparse_opt.formula import Formula, Update
 from keras_sparse_opt.gradients import Rows
-from keras_sparse_opt.kernel import _row_step, launch, pages, threads
+from keras_sparse_opt.kernel import launch, pages, row_step, threads
 from oracle import Oracle
 
 
@@ -70,7 +70,7 @@ def launch_for(variable, ids):
     """The kernel's call for SGD at a rate of 1, to be made on any memory."""
     formula = Formula(kso.SGD().rule(), "float32")
     update = Update(formula, [variable], Rows(ids, None), {"learning_rate": 1.0})
-    return launch.plan([update], [_row_step(update)])[0]
+    return launch.plan([update], [row_step(update)])[0]
 
 
 def test_bad_ids_touch_no_memory():

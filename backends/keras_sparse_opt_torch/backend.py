@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from keras_sparse_opt import backend, causes
 from keras_sparse_opt.formula import Update
 from keras_sparse_opt.gradients import Dense, Gradient, Rows
 from keras_sparse_opt.tensors import Tensor, Variable, path_of
 from keras_sparse_opt_torch import capture, exchange, grouping
-from keras_sparse_opt_torch.rows import TorchRows, is_on_host, writable
+from keras_sparse_opt_torch.rows import TorchRows
+from keras_sparse_opt_torch.team import team
+from keras_sparse_opt_torch.variables import is_on_host, read, writable
 
 if TYPE_CHECKING:
     from keras_sparse_opt.kernel.launch import Launch, Operands
@@ -24,17 +25,18 @@ class Backend(backend.Backend):
 
     # Here the kernel is one cheap call, where the native path is dozens.
     kernel_threshold = 2**12
+    dense_kernel_threshold = 2**15
 
     def __init__(self) -> None:
         super().__init__()
-        self._causes = WeakIdKeyDictionary()  # what `watch` last found for each parameter
+        self._causes: dict[int, str] = {}  # by `id`, what `watch` found for each parameter
         self._watched_unbuilt = False
 
     def watch(self, loss: Tensor, variables: Sequence[Variable] | None) -> Tensor:
         self._watched_unbuilt = variables is None
         if variables is None or getattr(loss, "grad_fn", None) is None:
             return loss
-        parameters = [variable.value for variable in variables]
+        parameters = [read(variable) for variable in variables]
         found = dict.fromkeys(map(id, parameters), exchange.NOT_SET_UP)
         capturable = parameters
         if exchange.is_distributed():  # DDP takes no sparse gradient
@@ -44,15 +46,14 @@ class Backend(backend.Backend):
         else:
             loss, captured = capture.watch(loss, capturable)
             found.update(captured)
-        for parameter in parameters:
-            self._causes[parameter] = found[id(parameter)]
+        self._causes.update(found)
         return loss
 
     def capture(self, gradient: Any, variable: Variable) -> Gradient:
         if not isinstance(gradient, torch.Tensor):
             return Dense(gradient)
         unwatched = causes.NOT_BUILT if self._watched_unbuilt else causes.NO_SCALE_LOSS
-        cause = self._causes.pop(variable.value, unwatched)
+        cause = self._causes.pop(id(read(variable)), unwatched)
         if gradient.layout == torch.strided:
             return Dense(gradient, cause=cause)
         if gradient.is_sparse and gradient.sparse_dim() == 1 and gradient.shape == variable.shape:
@@ -62,7 +63,8 @@ class Backend(backend.Backend):
 
     def tensor(self, value: Any, dtype: str | None = None) -> Tensor:
         if isinstance(value, torch.Tensor):
-            return value.to(getattr(torch, dtype)) if dtype else value
+            kind = getattr(torch, dtype) if dtype else value.dtype
+            return value if value.dtype == kind else value.to(kind)
         return super().tensor(value, dtype)
 
     def at_hand(self, tensor: Tensor) -> np.ndarray | None:
@@ -77,6 +79,9 @@ class Backend(backend.Backend):
                 "table on the JAX backend."
             )
 
+    def read(self, variable: Variable) -> Tensor:
+        return read(variable)
+
     def write(self, variable: Variable, value: Tensor) -> None:
         writable(variable).copy_(value)
 
@@ -84,7 +89,7 @@ class Backend(backend.Backend):
         writable(variable).zero_()
 
     def kernel_obstacle(self, update: Update) -> str:
-        tensors = [self.read(variable) for variable in update.variables]
+        tensors = [read(variable) for variable in update.variables]
         if not all(map(is_on_host, (*tensors, update.gradient.values))):
             return "the CPU kernel serves the CPU alone"
         if not all(tensor.is_contiguous() for tensor in tensors):
@@ -95,11 +100,12 @@ class Backend(backend.Backend):
         self, launch: "Launch", operands: "Operands", native: Callable[[], None]
     ) -> None:
         tensors = [writable(variable) for variable in operands.variables]
-        inputs = [tensor.cpu().resolve_neg().contiguous() for tensor in operands.inputs]
+        inputs = [tensor.cpu().contiguous() for tensor in operands.inputs]
         launch(
             [(tensor.data_ptr(), tensor.nbytes) for tensor in tensors],
             [(tensor.data_ptr(), tensor.nbytes) for tensor in inputs],
             [float(scalar) for scalar in operands.scalars],
+            team(),
         )
         # Autograd must see the write, to refuse a stale graph that saved these tensors.
         torch.autograd.graph.increment_version(tensors)
@@ -124,7 +130,7 @@ class Backend(backend.Backend):
     def run_if_all(
         self, flag: Tensor, function: Callable[[], None], variables: Sequence[Variable]
     ) -> Tensor:
-        flag = exchange.on_all_ranks(flag, [variable.value for variable in variables])
+        flag = exchange.on_all_ranks(flag, [read(variable) for variable in variables])
         return super().run_if_all(flag, function, variables)
 
     def exchange_rows(self, model: keras.Model, tables: Sequence[Variable]) -> None:

@@ -12,7 +12,7 @@ import torch
 from keras_sparse_opt.formula import Update
 from keras_sparse_opt.gradients import Dense
 from keras_sparse_opt.tensor_step import new_values
-from keras_sparse_opt_torch.rows import writable
+from keras_sparse_opt_torch.variables import writable
 
 _SMALL = 2**15  # elements; above this, the extra copy costs more than the launches
 

@@ -1,24 +1,11 @@
 """Rows on any torch device: in place, with static shapes, and without waiting for the device."""
 
 import torch
-from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 from keras_sparse_opt.gradients import Rows
 from keras_sparse_opt.row_access import RowAccess, is_inside, redirect_outside_ids
 from keras_sparse_opt.tensors import Variable, as_column
-
-
-def is_on_host(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's values can be read for free. A subclass may have none."""
-    return tensor.device.type == "cpu" and type(tensor) in (torch.Tensor, torch.nn.Parameter)
-
-
-def writable(variable: Variable) -> torch.Tensor:
-    """The tensor to write the variable's new value into."""
-    scope = get_stateless_scope()
-    if scope is not None:  # the value belongs to the caller of `stateless_apply`
-        scope.add_update((variable, variable.value.clone()))
-    return variable.value
+from keras_sparse_opt_torch.variables import is_on_host, read, writable
 
 
 class TorchRows(RowAccess):
@@ -46,10 +33,10 @@ class TorchRows(RowAccess):
 
     def gather(self, variable: Variable, rows: Rows) -> torch.Tensor:
         ids = rows.ids if rows.inside else rows.ids.clamp(0, variable.shape[0] - 1)
-        return self.backend.read(variable).index_select(0, ids)
+        return read(variable).index_select(0, ids)
 
     def scatter(self, variable: Variable, rows: Rows, values: torch.Tensor) -> None:
-        ids, values = redirect_outside_ids(self.backend.read(variable), rows, values)
+        ids, values = redirect_outside_ids(read(variable), rows, values)
         writable(variable).index_copy_(0, ids.long(), values)
 
 

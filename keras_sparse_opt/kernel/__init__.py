@@ -15,29 +15,24 @@ from keras_sparse_opt.kernel.trace import trace
 from keras_sparse_opt.tensors import dtype_of, size_of
 
 
-def obstacle(update: Update) -> str:
-    """Why the kernel can't run this update on any backend; empty if it can."""
+def row_step(update: Update) -> int | str:
+    """The address of the function that steps one row, or the reason that there is none."""
     if size_of(update.variables[0]) == 0:
         return "the variable is empty"
-    step = _row_step(update)
-    return step if isinstance(step, str) else ""
+    return _compiled(update.formula, tuple(map(dtype_of, update.variables)))
 
 
-def run(backend: Backend, updates: Sequence[Update], native: Callable[[], None]) -> None:
-    """Runs updates that have no obstacle, in one call."""
+def run(
+    backend: Backend, updates: Sequence[Update], steps: Sequence[int], native: Callable[[], None]
+) -> None:
+    """Runs the updates, each by its `row_step`, in one call."""
     from keras_sparse_opt.kernel.launch import plan
 
-    launch, operands = plan(updates, [int(_row_step(update)) for update in updates])
-    backend.run_kernel(launch, operands, native)
-
-
-def _row_step(update: Update) -> int | str:
-    return _compiled(update.formula, tuple(dtype_of(variable) for variable in update.variables))
+    backend.run_kernel(*plan(updates, steps), native)
 
 
 @functools.lru_cache(maxsize=1024)
 def _compiled(formula: Formula, dtypes: tuple[str, ...]) -> int | str:
-    """The address of the function that steps one row, or the reason that there is none."""
     try:
         emit = importlib.import_module("keras_sparse_opt.kernel.emit")
     except (ImportError, OSError) as error:

@@ -2,7 +2,6 @@
 
 import functools
 import platform
-from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -14,7 +13,6 @@ from keras_sparse_opt.kernel import skeleton
 from keras_sparse_opt.kernel.lanes import DOUBLE, INT32, INT64, Lanes, Value, kind_of, shaped
 from keras_sparse_opt.kernel.trace import Program
 
-_LANES = 8
 _SIGNATURE = numba.void(numba.int64, numba.int64, numba.int64)
 
 
@@ -80,15 +78,8 @@ class _RowStep:
             for i, value in zip(chosen, values, strict=True):
                 self.lanes.store(value, self.addresses[i], column, self.dtypes[i], count)
 
-        self.along_row(functools.partial(store, False))
+        skeleton.along_row(self.builder, self.width, functools.partial(store, False))
         store(True, INT64(0), 0)
-
-    def along_row(self, body: Callable[[Value, int], None]) -> None:
-        """Emits `body(column, lanes)` for whole vectors, then for the columns left over."""
-        whole = self.builder.and_(self.width, INT64(-_LANES))
-        for start, stop, count in ((INT64(0), whole, _LANES), (whole, self.width, 1)):
-            with cgutils.for_range_slice(self.builder, start, stop, INT64(count)) as (column, _):
-                body(column, count)
 
     def uniform_value(self, index: int) -> Value | None:
         builder = self.builder
@@ -145,7 +136,7 @@ class _RowStep:
         builder, lanes = self.builder, self.lanes
         totals = {
             count: cgutils.alloca_once_value(builder, lanes.spread(lanes.real(0), count))
-            for count in (_LANES, 1)
+            for count in (skeleton.LANES, 1)
         }
 
         def add(column: Value, count: int) -> None:
@@ -153,7 +144,7 @@ class _RowStep:
             total = builder.fadd(builder.load(totals[count]), lanes.spread(term, count))
             builder.store(total, totals[count])
 
-        self.along_row(add)
+        skeleton.along_row(self.builder, self.width, add)
         terms = [
             builder.extract_element(builder.load(total), INT32(lane))
             for count, total in totals.items()

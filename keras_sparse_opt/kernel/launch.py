@@ -11,10 +11,8 @@ from keras import ops
 from keras_sparse_opt.formula import Update
 from keras_sparse_opt.gradients import Rows
 from keras_sparse_opt.kernel import pages, skeleton, threads
+from keras_sparse_opt.kernel.team import Team
 from keras_sparse_opt.tensors import ITEM_BYTES, Tensor, Variable, dtype_of
-
-_CHUNK = 2**14  # distinct ids in one task
-
 
 # The address and the bytes of contiguous memory, which the caller keeps alive during the call.
 Memory: TypeAlias = tuple[int, int]
@@ -30,7 +28,7 @@ class Operands(NamedTuple):
 
 class _Job(NamedTuple):
     step: int
-    dtype: str
+    value_bytes: int
     salt: int
     rows: int
     width: int
@@ -54,21 +52,26 @@ class Launch:
     fills: list[int]
 
     def __call__(
-        self, variables: Sequence[Memory], inputs: Sequence[Memory], scalars: Sequence[float]
+        self,
+        variables: Sequence[Memory],
+        inputs: Sequence[Memory],
+        scalars: Sequence[float],
+        team: Team | None = None,
     ) -> None:
-        values = np.array(self.constants, "float64")
-        values[self.fills] = scalars
+        constants = self.constants.copy()
+        for place, scalar in zip(self.fills, scalars, strict=True):
+            constants[place] = scalar
+        values = np.array(constants, "float64")
         scalars_address = values.ctypes.data
         columns = skeleton.FIRST_ARRAY + 2 * max(len(job.row_bytes) for job in self.jobs)
         arrays = iter(variables)
-        by_dtype: dict[str, list[tuple[_Job, list[int]]]] = {}
+        tasks = []
         for job, ids, gradient in zip(self.jobs, inputs[::2], inputs[1::2], strict=True):
             own = [next(arrays) for _ in job.row_bytes]
-            row = _task(job, own, ids, gradient, scalars_address + 8 * job.first_scalar)
-            by_dtype.setdefault(job.dtype, []).append((job, row + [0] * (columns - len(row))))
+            task = _task(job, own, ids, gradient, scalars_address + 8 * job.first_scalar)
+            tasks.append(task + [0] * (columns - len(task)))
         pages.enlarge(variables)
-        for dtype, jobs in by_dtype.items():
-            _run(jobs, dtype)
+        threads.run(tasks, [job.distinct for job in self.jobs], team)
 
     def on_arrays(
         self,
@@ -86,7 +89,7 @@ class Launch:
 
 def _task(job: _Job, arrays: list[Memory], ids: Memory, values: Memory, scalars: int) -> list[int]:
     count = ids[1] // job.id_bytes
-    expected = [count * job.width * ITEM_BYTES[job.dtype], *(job.rows * n for n in job.row_bytes)]
+    expected = [count * job.width * job.value_bytes, *(job.rows * n for n in job.row_bytes)]
     received = [values[1], *(size for _, size in arrays)]
     if received != expected or count >= 2**31:
         raise ValueError(
@@ -94,37 +97,10 @@ def _task(job: _Job, arrays: list[Memory], ids: Memory, values: Memory, scalars:
             f"{expected} bytes. Received: {received}. Pass one row of values for each index."
         )
     row = [job.step, scalars, job.salt, job.rows, job.width]
-    row += [ids[0], job.id_bytes, values[0], count, 0, 1, len(arrays)]
+    row += [ids[0], job.id_bytes, values[0], job.value_bytes, count, 0, 1, len(arrays)]
     for array, row_bytes in zip(arrays, job.row_bytes, strict=True):
         row += [array[0], row_bytes]
     return row
-
-
-def _run(jobs: list[tuple[_Job, list[int]]], dtype: str) -> None:
-    # A narrow row costs a cache line all the same.
-    costs = [row[skeleton.COUNT] * max(job.width, 16) for job, row in jobs]
-    thread_count = threads.count_for(sum(costs))
-    # Two tasks a thread even out uneven shares and late starts.
-    task_cost = max(1, sum(costs)) / (2 * thread_count if thread_count > 1 else 1)
-    tasks = []
-    for (job, row), cost in zip(jobs, costs, strict=True):
-        count, parts = row[skeleton.COUNT], math.ceil(cost / task_cost)
-        if job.distinct and count:
-            chunk = min(_CHUNK, math.ceil(count / parts))
-            for start in range(0, count, chunk):
-                tasks.append(row.copy())
-                tasks[-1][skeleton.IDS] += start * job.id_bytes
-                tasks[-1][skeleton.VALUES] += start * job.width * ITEM_BYTES[dtype]
-                tasks[-1][skeleton.COUNT] = min(chunk, count - start)
-        else:
-            for part in range(parts):
-                tasks.append(row.copy())
-                tasks[-1][skeleton.PART], tasks[-1][skeleton.PARTS] = part, parts
-    if tasks:
-        scratch = max(
-            skeleton.scratch_bytes(row[skeleton.COUNT], row[skeleton.WIDTH]) for row in tasks
-        )
-        threads.run(np.array(tasks, "int64"), dtype, scratch, thread_count)
 
 
 def plan(updates: Sequence[Update], steps: Sequence[int]) -> tuple[Launch, Operands]:
@@ -157,7 +133,7 @@ def plan(updates: Sequence[Update], steps: Sequence[int]) -> tuple[Launch, Opera
             for variable, per_row in zip(update.variables, formula.per_row, strict=True)
         )
         sizes = (rows, width, ITEM_BYTES[dtype_of(ids)], distinct, row_bytes)
-        launch.jobs.append(_Job(step, formula.dtype, update.salt, *sizes, offsets[key]))
+        launch.jobs.append(_Job(step, ITEM_BYTES[formula.dtype], update.salt, *sizes, offsets[key]))
         operands.variables.extend(update.variables)
         operands.inputs.extend([ids, gradient.values])
     return launch, operands

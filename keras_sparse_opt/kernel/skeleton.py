@@ -1,9 +1,11 @@
 """The kernel's loop: check ids, group repeats, prefetch, sum, and call the row's step.
 
-It knows no rule, so it is compiled once for each dtype and cached on disk. Its intrinsics and
+It knows no rule, so it is compiled once and cached on disk. Its intrinsics and
 constants live in this file because numba's cache notices changes to this file alone.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -12,7 +14,11 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-# The columns of a task: one int64 row that tells the kernel where everything is.
+# The fields of a call, in int64: the tasks' address, number and size, the address of the working
+# memory and each thread's share of it, and two counters.
+TASKS, TASK_COUNT, TASK_BYTES, SCRATCH, SCRATCH_BYTES, NEXT_TASK, NEXT_THREAD = range(7)
+
+# The fields of a task, in int64.
 STEP = 0  # address of the function that steps one row
 SCALARS = 1  # address of the formula's scalars, in float64
 SALT = 2
@@ -21,12 +27,14 @@ WIDTH = 4  # elements in a row
 IDS = 5  # address of the ids
 ID_BYTES = 6
 VALUES = 7  # address of the gradient's rows
-COUNT = 8  # number of ids
-PART = 9  # the task takes the ids that hash to PART, out of PARTS
-PARTS = 10
-ARRAYS = 11  # number of arrays: the weight and its state
-FIRST_ARRAY = 12  # from here on, each array's address and the bytes in one of its rows
+VALUE_BYTES = 8
+COUNT = 9  # number of ids
+PART = 10  # the task takes the ids that hash to PART, out of PARTS
+PARTS = 11
+ARRAYS = 12  # number of arrays: the weight and its state
+FIRST_ARRAY = 13  # from here on, each array's address and the bytes in one of its rows
 
+LANES = 8
 _AHEAD = 8  # rows between a prefetch and its use
 _LINE = 64
 _MOST_PREFETCHED = 512  # bytes of a row; the processor's own prefetcher follows longer ones
@@ -37,7 +45,15 @@ _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
 def scratch_bytes(count: int, width: int) -> int:
     """The working memory that a thread needs for a task of `count` ids."""
-    return 8 * width + 56 * (count + 16)
+    return (8 * width + 56 * (count + 2 * _AHEAD)) // _LINE * _LINE + 2 * _LINE
+
+
+def along_row(builder: ir.IRBuilder, width: Any, body: Callable[[Any, int], None]) -> None:
+    """Emits `body(column, lanes)` for whole vectors, then for the columns left over."""
+    whole = builder.and_(width, _INT64(-LANES))
+    for start, stop, lanes in ((_INT64(0), whole, LANES), (whole, width, 1)):
+        with cgutils.for_range_slice(builder, start, stop, _INT64(lanes)) as (column, _):
+            body(column, lanes)
 
 
 @intrinsic
@@ -48,6 +64,26 @@ def _pointer(typing: Any, address: Any, kind: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(result))
 
     return result(numba.int64, kind), generate
+
+
+@intrinsic
+def _add(typing: Any, target: Any, first: Any, second: Any, width: Any, item_bytes: Any) -> Any:
+    """Adds two rows of float32 or float64. As a Python loop, it would double the compile time."""
+
+    def add(builder: Any, rows: list[Any], kind: Any, column: Any, lanes: int) -> None:
+        starts = [builder.gep(builder.inttoptr(row, kind.as_pointer()), [column]) for row in rows]
+        out, *terms = (builder.bitcast(p, ir.VectorType(kind, lanes).as_pointer()) for p in starts)
+        builder.store(builder.fadd(*(builder.load(p, align=1) for p in terms)), out, align=1)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        *rows, width, item_bytes = args
+        with builder.if_else(builder.icmp_signed("==", item_bytes, _INT64(4))) as branches:
+            for branch, kind in zip(branches, (ir.FloatType(), ir.DoubleType()), strict=True):
+                with branch:
+                    along_row(builder, width, functools.partial(add, builder, rows, kind))
+        return context.get_dummy_value()
+
+    return numba.void(*[numba.int64] * 5), generate
 
 
 @intrinsic
@@ -144,16 +180,17 @@ def _prefetch_row(address: int, length: int) -> None:
         line += _LINE
 
 
-def _work(tasks: Any, next_task: Any, scratch: Any) -> None:
-    """Runs tasks until none is left. `scratch` has the dtype of the gradients."""
-    total = np.int64(scratch.ctypes.data)
+def _work(call_address: Any) -> None:
+    """Runs the call's tasks until none is left. Any number of threads may do so at once."""
+    call = _pointer(call_address, np.int64)
+    total = call[SCRATCH] + call[SCRATCH_BYTES] * _increment(call_address + 8 * NEXT_THREAD)
     while True:
-        index = _increment(next_task.ctypes.data)
-        if index >= tasks.shape[0]:
+        index = _increment(call_address + 8 * NEXT_TASK)
+        if index >= call[TASK_COUNT]:
             return
-        address = np.int64(tasks.ctypes.data) + index * tasks.strides[0]
+        address = call[TASKS] + index * call[TASK_BYTES]
         task = _pointer(address, np.int64)
-        room, width, values = task[COUNT] + 2, task[WIDTH], task[VALUES]
+        room, width, values = task[COUNT] + 2 * _AHEAD, task[WIDTH], task[VALUES]
         base = total + 8 * width
         rows = _pointer(base, np.int64)
         positions = _pointer(base + 8 * room, np.int32)
@@ -161,34 +198,27 @@ def _work(tasks: Any, next_task: Any, scratch: Any) -> None:
         order = _pointer(base + 16 * room, np.int32)
         taken = _select(task, rows, positions)
         distinct = _group(taken, rows, positions, ends, order, base + 20 * room)
+        for i in range(_AHEAD):  # so that looking ahead needs no test
+            rows[distinct + i] = order[taken + i] = 0
 
-        stride, sums = width * scratch.itemsize, _pointer(total, scratch)
-        last_array = FIRST_ARRAY + 2 * task[ARRAYS]
+        stride, last_array = width * task[VALUE_BYTES], FIRST_ARRAY + 2 * task[ARRAYS]
         start = 0
         for i in range(distinct):
-            if i + _AHEAD < distinct:
-                for column in range(FIRST_ARRAY, last_array, 2):
-                    length = task[column + 1]
-                    _prefetch_row(task[column] + rows[i + _AHEAD] * length, length)
+            for column in range(FIRST_ARRAY, last_array, 2):
+                length = task[column + 1]
+                _prefetch_row(task[column] + rows[i + _AHEAD] * length, length)
             gradient = values + order[start] * stride
             for j in range(start, ends[i]):
-                if j + _AHEAD < taken:
-                    _prefetch_row(values + order[j + _AHEAD] * stride, stride)
+                _prefetch_row(values + order[j + _AHEAD] * stride, stride)
                 if j > start:
-                    term = _pointer(values + order[j] * stride, scratch)
-                    if j == start + 1:
-                        first = _pointer(gradient, scratch)
-                        for k in range(width):
-                            sums[k] = first[k] + term[k]
-                        gradient = total
-                    else:
-                        for k in range(width):
-                            sums[k] += term[k]
+                    _add(total, gradient, values + order[j] * stride, width, task[VALUE_BYTES])
+                    gradient = total
             _call(task[STEP], address, rows[i], gradient)
             start = ends[i]
 
 
+_compile = functools.partial(numba.cfunc, numba.void(numba.int64), error_model="numpy")
 try:
-    work = numba.njit(nogil=True, error_model="numpy", cache=True)(_work)
+    work = _compile(cache=True)(_work)
 except RuntimeError:  # there is no directory that the cache can be written to
-    work = numba.njit(nogil=True, error_model="numpy")(_work)
+    work = _compile()(_work)

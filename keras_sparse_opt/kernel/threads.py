@@ -1,57 +1,64 @@
-"""Spreads the kernel's tasks over threads.
+"""Splits the kernel's work into tasks, and runs them on a team of threads."""
 
-numba's own thread pools either break in a forked process or when two threads call at once, so the
-skeleton releases the GIL and plain Python threads run it.
-"""
-
-import contextlib
-import os
+import math
 import threading
-from concurrent import futures
+from collections.abc import Sequence
 
 import numba
 import numpy as np
 
 from keras_sparse_opt.kernel import skeleton
+from keras_sparse_opt.kernel.skeleton import COUNT, WIDTH
+from keras_sparse_opt.kernel.team import Team, run_in_python_threads
 
 _ELEMENTS_PER_THREAD = 2**17  # less than this isn't worth waking a thread for
+_CHUNK = 2**14  # distinct ids in one task
 
 _local = threading.local()
-_pool: futures.ThreadPoolExecutor
 
 
-def _new_pool() -> None:
-    global _pool
-    _pool = futures.ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "keras_sparse_opt")
-
-
-_new_pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_new_pool)
-
-
-def count_for(elements: int) -> int:
-    return max(1, min(numba.config.NUMBA_NUM_THREADS, elements // _ELEMENTS_PER_THREAD))
-
-
-def run(tasks: np.ndarray, dtype: str, scratch_bytes: int, threads: int) -> None:
-    """Returns when all tasks are done. Threads claim them one by one, so a late one is harmless."""
-    arguments = (tasks, np.zeros(1, "int64"), dtype, scratch_bytes)
-    helpers: list[futures.Future[None]] = []
-    try:
-        with contextlib.suppress(RuntimeError):  # no new threads while the interpreter exits
-            helpers.extend(_pool.submit(_work, *arguments) for _ in range(threads - 1))
-        _work(*arguments)
-    finally:
-        started = [helper for helper in helpers if not helper.cancel()]
-        for helper in started:
-            helper.exception()  # the memory must outlive every thread that writes to it
-    for helper in started:
-        helper.result()
-
-
-def _work(tasks: np.ndarray, next_task: np.ndarray, dtype: str, scratch_bytes: int) -> None:
+def run(tasks: Sequence[list[int]], distinct: Sequence[bool], team: Team | None) -> None:
+    """Takes one task a table, and for each whether its ids are known to be distinct."""
+    team = team or Team(numba.config.NUMBA_NUM_THREADS, run_in_python_threads)
+    costs = [task[COUNT] * max(task[WIDTH], 16) for task in tasks]  # a cache line at least
+    if not (total := sum(costs)):
+        return
+    count = max(1, min(team.size, total // _ELEMENTS_PER_THREAD))
+    # Two tasks a thread even out uneven shares and late starts.
+    task_cost = total / (2 * count if count > 1 else 1)
+    pieces = [
+        piece
+        for task, cost, is_distinct in zip(tasks, costs, distinct, strict=True)
+        if cost
+        for piece in (_by_range if is_distinct else _by_hash)(task, math.ceil(cost / task_cost))
+    ]
+    share = max(skeleton.scratch_bytes(piece[COUNT], piece[WIDTH]) for piece in pieces)
     scratch = getattr(_local, "scratch", None)
-    if scratch is None or scratch.nbytes < scratch_bytes:
-        scratch = _local.scratch = np.empty(scratch_bytes // 8 + 1, "int64")
-    skeleton.work(tasks, next_task, scratch.view(dtype))
+    if scratch is None or scratch.nbytes < share * team.size:
+        scratch = _local.scratch = np.empty(share * team.size // 8, "int64")
+    table = np.array(pieces, "int64")
+    fields = [table.ctypes.data, len(table), table.strides[0], scratch.ctypes.data, share, 0, 0]
+    call = np.array(fields, "int64")
+    if count == 1:
+        skeleton.work.ctypes(call.ctypes.data)
+    else:
+        team.run(skeleton.work.address, call.ctypes.data, count)
+
+
+def _by_hash(task: list[int], parts: int) -> list[list[int]]:
+    """All repeats of an id go to one piece, so no two threads write to one row."""
+    pieces = [task.copy() for _ in range(parts)]
+    for part, piece in enumerate(pieces):
+        piece[skeleton.PART], piece[skeleton.PARTS] = part, parts
+    return pieces
+
+
+def _by_range(task: list[int], parts: int) -> list[list[int]]:
+    chunk = min(_CHUNK, math.ceil(task[COUNT] / parts))
+    pieces = []
+    for start in range(0, task[COUNT], chunk):
+        pieces.append(piece := task.copy())
+        piece[skeleton.IDS] += start * task[skeleton.ID_BYTES]
+        piece[skeleton.VALUES] += start * task[WIDTH] * task[skeleton.VALUE_BYTES]
+        piece[COUNT] = min(chunk, task[COUNT] - start)
+    return pieces

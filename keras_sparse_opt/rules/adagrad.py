@@ -32,7 +32,7 @@ def rowwise_adagrad(
 ) -> Step:
     if update_slots:
         accumulator = accumulator + row_mean
-    rate = divide_or_zero(learning_rate, ops.sqrt(accumulator + epsilon))
+    rate = divide_or_zero(learning_rate, ops.sqrt(accumulator + epsilon), epsilon)
     return weight - rate * gradient, accumulator
 
 

@@ -43,7 +43,7 @@ def rowwise_adam(
         v_max = ops.maximum(v_max, v)
     direction = blend(m, gradient, beta_1) if nesterov else m
     scale = ops.sqrt(v if v_max is None else v_max) + epsilon
-    return weight - divide_or_zero(rate, scale) * direction, m, v, v_max
+    return weight - divide_or_zero(rate, scale, epsilon) * direction, m, v, v_max
 
 
 def corrected_rate(learning_rate: Tensor, beta_1_power: Tensor, beta_2_power: Tensor) -> Tensor:
@@ -67,7 +67,7 @@ def adamax(
     epsilon: Tensor,
 ) -> Step:
     m, norm = blend(m, gradient, beta_1), ops.maximum(beta_2 * norm, ops.abs(gradient))
-    return weight - divide_or_zero(rate * m, norm + epsilon), m, norm
+    return weight - divide_or_zero(rate * m, norm + epsilon, epsilon), m, norm
 
 
 def adamax_scalars(learning_rate: Tensor, step: Tensor, beta_1: Tensor) -> dict[str, Tensor]:
@@ -88,7 +88,7 @@ def nadam(
 ) -> Step:
     m, v = blend(m, gradient, beta_1), blend(v, gradient * gradient, beta_2)
     change = m_rate * m + gradient_rate * gradient
-    return weight - divide_or_zero(change, ops.sqrt(v * v_scale) + epsilon), m, v
+    return weight - divide_or_zero(change, ops.sqrt(v * v_scale) + epsilon, epsilon), m, v
 
 
 def nadam_scalars(

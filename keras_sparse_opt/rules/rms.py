@@ -16,7 +16,9 @@ def adadelta(
     epsilon: Tensor,
 ) -> Step:
     squares = blend(squares, gradient * gradient, rho)
-    delta = divide_or_zero(gradient * ops.sqrt(updates + epsilon), ops.sqrt(squares + epsilon))
+    delta = gradient * divide_or_zero(
+        ops.sqrt(updates + epsilon), ops.sqrt(squares + epsilon), epsilon
+    )
     return weight - learning_rate * delta, squares, blend(updates, delta * delta, rho)
 
 
@@ -37,7 +39,7 @@ def rmsprop(
         mean = blend(mean, gradient, rho)
         # Rounding can take the difference below zero when the gradient is steady.
         variance = ops.maximum(squares - mean * mean, 0.0)
-    change = divide_or_zero(learning_rate * gradient, ops.sqrt(variance + epsilon))
+    change = divide_or_zero(learning_rate * gradient, ops.sqrt(variance + epsilon), epsilon)
     if velocity is not None:
         velocity = change = momentum * velocity + change
     return weight - change, squares, velocity, mean

@@ -1,0 +1,86 @@
+"""The models, their data, and a clock around the steps of a real `fit`."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+from benchmarks.ids import draw_ids
+
+DLRM_SIZES = [int(size) for size in np.geomspace(10, 5_000_000, 26).round()]
+
+
+class Fit:
+    """A `timing.Runner`. Each run draws new ids, so no row is in the cache from the last."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        optimizer: keras.Optimizer | None,
+        batch: int,
+        draw: Callable[[int], Any],
+        **options: Any,
+    ) -> None:
+        """With no optimizer, the tables are frozen and stock Adagrad trains the rest."""
+        for layer in model.layers if optimizer is None else ():
+            layer.trainable = not isinstance(layer, layers.Embedding)
+        model.compile(optimizer or keras.optimizers.Adagrad(), "mse", **options)
+        self.model, self.batch, self.draw = model, batch, draw
+
+    def __call__(self, steps: int) -> list[float]:
+        ticks = []
+
+        def tick(batch: int, logs: dict[str, Any]) -> None:
+            float(logs["loss"])  # JAX returns before the step is done
+            ticks.append(time.perf_counter())
+
+        count = (steps + 1) * self.batch
+        targets = np.random.default_rng().random((count, 1), "float32")
+        clock = keras.callbacks.LambdaCallback(on_train_batch_end=tick)
+        self.model.fit(
+            self.draw(count), targets, self.batch, shuffle=False, verbose=0, callbacks=[clock]
+        )
+        return list(np.diff(ticks))
+
+
+def bag_model(rows: int, **layer: Any) -> keras.Model:
+    stack = [layers.Embedding(rows, 64, **layer), layers.GlobalAveragePooling1D(), layers.Dense(1)]
+    return keras.Sequential([keras.Input((8,), dtype="int32"), *stack])
+
+
+def bags(optimizer: Any, rows: int = 1_000_000, options: Any = (), **layer: Any) -> Fit:
+    """The reference workload: 1,024 bags of 8 uniform ids, width 64, a mean and `Dense(1)`."""
+    model = bag_model(rows, **layer)
+    return Fit(model, optimizer, 1024, lambda n: draw_ids(rows, (n, 8)), **dict(options))
+
+
+def no_table(optimizer: Any, units: int = 64) -> Fit:
+    stack = [layers.Dense(units, "relu"), layers.Dense(units, "relu"), layers.Dense(1)]
+    model = keras.Sequential([keras.Input((32,)), *stack])
+    return Fit(model, optimizer, 256, lambda n: np.random.default_rng().random((n, 32), "float32"))
+
+
+def linear(optimizer: Any) -> Fit:
+    """A width-1 model: 2,048 examples of 32 Zipf features, out of 10M."""
+    ids = keras.Input((32,), dtype="int32")
+    model = keras.Model(ids, layers.Dense(1)(ops.sum(layers.Embedding(10_000_000, 1)(ids), axis=1)))
+    return Fit(model, optimizer, 2048, lambda n: draw_ids(10_000_000, (n, 32), zipf=True))
+
+
+def dlrm(optimizer: Any) -> Fit:
+    """26 tables of 10 to 5M rows and width 16, dot interactions, 2,048 examples of Zipf ids."""
+    ids, numbers = keras.Input((26,), dtype="int32"), keras.Input((13,))
+    bottom = layers.Dense(16, "relu")(layers.Dense(64, "relu")(numbers))
+    vectors = [layers.Embedding(size, 16)(ids[:, i]) for i, size in enumerate(DLRM_SIZES)]
+    stacked = ops.stack([bottom, *vectors], axis=1)
+    dots = layers.Flatten()(ops.matmul(stacked, ops.transpose(stacked, (0, 2, 1))))
+    top = layers.Dense(64, "relu")(layers.concatenate([bottom, dots]))
+
+    def draw(count: int) -> list[np.ndarray]:
+        columns = [draw_ids(size, count, zipf=True) for size in DLRM_SIZES]
+        return [np.stack(columns, 1), np.random.default_rng().random((count, 13), "float32")]
+
+    return Fit(keras.Model([ids, numbers], layers.Dense(1)(top)), optimizer, 2048, draw)
