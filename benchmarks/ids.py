@@ -2,6 +2,8 @@
 
 import numpy as np
 
+DLRM_SIZES = [int(size) for size in np.geomspace(10, 5_000_000, 26).round()]
+
 _random = np.random.default_rng(0)
 
 

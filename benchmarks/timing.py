@@ -1,6 +1,10 @@
 """Clocks. Rivals take turns, so that a change in the machine's load falls on all of them."""
 
+import json
+import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,13 +13,15 @@ from typing import Any
 Runner = Callable[[int], list[float]]
 
 
-def race(runners: Mapping[str, Runner], rounds: int = 5, seconds: float = 0.4) -> dict[str, float]:
-    """The median milliseconds a step of each, over turns of about `seconds`."""
-    steps = {name: min(100, max(3, int(seconds / min(run(4))))) for name, run in runners.items()}
+def race(
+    runners: Mapping[str, Runner], rounds: int = 5, seconds: float = 0.4, steps: int | None = None
+) -> dict[str, float]:
+    """The median milliseconds a step of each. A turn is `steps`, or about `seconds`."""
+    warm = {name: min(run(3)) for name, run in runners.items()}
     times: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(rounds):
         for name, run in runners.items():
-            times[name] += run(steps[name])
+            times[name] += run(steps or min(100, max(2, int(seconds / warm[name]))))
     return {name: 1e3 * statistics.median(values) for name, values in times.items()}
 
 
@@ -32,3 +38,21 @@ def repeating(step: Callable[[Any], object], prepare: Callable[[], Any]) -> Runn
         return times
 
     return run
+
+
+def serve(sections: Mapping[str, Any]) -> None:
+    """Runs the section that the command line names, for `measure`."""
+    print(json.dumps(sections[sys.argv[1]](*map(int, sys.argv[2:]))))
+
+
+def measure(
+    backend: str, module: str, *arguments: object, timeout: float | None = None, **environment: str
+) -> dict[str, float]:
+    """Runs a section in a process of its own, since Keras has one backend a process."""
+    print(f"{backend}: {module}", *arguments, file=sys.stderr, flush=True)
+    command = [sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)]
+    environment = {**os.environ, "KERAS_BACKEND": backend, **environment}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
+    return json.loads(done.stdout.splitlines()[-1])

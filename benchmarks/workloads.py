@@ -8,9 +8,7 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-from benchmarks.ids import draw_ids
-
-DLRM_SIZES = [int(size) for size in np.geomspace(10, 5_000_000, 26).round()]
+from benchmarks.ids import DLRM_SIZES, draw_ids
 
 
 class Fit:
@@ -51,14 +49,14 @@ def bag_model(rows: int, **layer: Any) -> keras.Model:
     return keras.Sequential([keras.Input((8,), dtype="int32"), *stack])
 
 
-def bags(optimizer: Any, rows: int = 1_000_000, options: Any = (), **layer: Any) -> Fit:
+def bags(optimizer: Any, rows: int = 1_000_000, **layer: Any) -> Fit:
     """The reference workload: 1,024 bags of 8 uniform ids, width 64, a mean and `Dense(1)`."""
     model = bag_model(rows, **layer)
-    return Fit(model, optimizer, 1024, lambda n: draw_ids(rows, (n, 8)), **dict(options))
+    return Fit(model, optimizer, 1024, lambda n: draw_ids(rows, (n, 8)))
 
 
-def no_table(optimizer: Any, units: int = 64) -> Fit:
-    stack = [layers.Dense(units, "relu"), layers.Dense(units, "relu"), layers.Dense(1)]
+def no_table(optimizer: Any) -> Fit:
+    stack = [layers.Dense(64, "relu"), layers.Dense(64, "relu"), layers.Dense(1)]
     model = keras.Sequential([keras.Input((32,)), *stack])
     return Fit(model, optimizer, 256, lambda n: np.random.default_rng().random((n, 32), "float32"))
 

@@ -89,6 +89,9 @@ class Backend:
         """The layout for state that has the first `rank` axes of a variable."""
         return None
 
+    def settle(self, variables: Sequence[Variable]) -> None:
+        """Sees a table and its state once they have been built."""
+
     def eagerly(self) -> contextlib.AbstractContextManager[Any]:
         """A scope whose assignments happen at once, even during tracing."""
         return contextlib.nullcontext()

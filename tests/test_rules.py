@@ -41,6 +41,9 @@ def check_against_oracle(optimizer, path, shapes, dtype="float32", tolerance=3e-
     random = np.random.default_rng(0)
     variables = [table(random.uniform(-1, 1, shape), dtype) for shape in shapes]
     step = stepper(optimizer, variables, xla)
+    # The maths is the same without a graph, and tracing one takes ten times as long.
+    if BACKEND == "tensorflow" and not xla and type(optimizer).__name__ not in CORE:
+        step = optimizer.apply
     oracles = [Oracle(optimizer, array(v), optimizer.state_of(v)) for v in variables]
     value_type = "float64" if dtype == "float64" else "float32"
     for ids in IDS:

@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from keras_sparse_opt import backend, causes
 from keras_sparse_opt.formula import Update
 from keras_sparse_opt.gradients import Dense, Gradient, Rows
+from keras_sparse_opt.kernel import pages
 from keras_sparse_opt.tensors import Tensor, Variable, compute_dtype
 from keras_sparse_opt_jax import capture
 from keras_sparse_opt_jax.rows import JaxRows
@@ -59,6 +60,13 @@ class Backend(backend.Backend):
         if not isinstance(sharding, NamedSharding):
             return None
         return NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[:rank]))
+
+    def settle(self, variables: Sequence[Variable]) -> None:
+        """The kernel asks for huge pages itself, but it doesn't run on a mesh."""
+        for value in map(self.read, variables):
+            if jax.default_backend() == "cpu" and not _is_traced(value) and _mesh(variables[0]):
+                shards = [shard.data for shard in value.addressable_shards]
+                pages.enlarge((shard.unsafe_buffer_pointer(), shard.nbytes) for shard in shards)
 
     def kernel_obstacle(self, update: Update) -> str:
         table = self.read(update.variables[0])

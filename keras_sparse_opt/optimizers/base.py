@@ -139,6 +139,8 @@ class Optimizer(Common):
         if self.gradient_accumulation_steps:
             plan.extra[accumulation.BUFFER] = self._accumulated_gradients[index]
             plan.extra[accumulation.SEEN] = add_state(accumulation.SEEN, 1, 0.0, "float32")
+        if plan.table:
+            self._backend.settle([variable, *plan.state.values()])
         return plan
 
     def _is_table(self, variable: Variable) -> bool:

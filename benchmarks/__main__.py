@@ -1,0 +1,176 @@
+"""Runs the CPU benchmarks, and writes their tables and plot into the docs.
+
+`python -m benchmarks headline update` runs some of them.
+"""
+
+import importlib.metadata
+import os
+import platform
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+from matplotlib.figure import Figure
+
+from benchmarks.publish import ROOT, publish, table
+from benchmarks.timing import measure
+
+BACKENDS = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "torch"}
+Results = dict[str, float]
+
+
+def on_each(section: str) -> list[Results]:
+    return [measure(backend, "steps", section) for backend in BACKENDS]
+
+
+def by_backend(
+    title: str, results: list[Results], rows: dict[str, Callable[[Results], str]]
+) -> str:
+    cells = [[label, *map(cell, results)] for label, cell in rows.items()]
+    return table([title, *BACKENDS.values()], cells)
+
+
+def ratio(first: str, second: str) -> Callable[[Results], str]:
+    return lambda r: f"{r[first]:.1f} / {r[second]:.1f} ms = {r[first] / r[second]:.2f}x"
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    names = ("keras", "tensorflow", "jax", "torch", "numba", "fbgemm-gpu-cpu")
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
+    return (
+        f"{found[1] if found else platform.processor()}, {os.cpu_count()} cores, "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}, "
+        f"Python {platform.python_version()};\n{versions}."
+    )
+
+
+def headline() -> str:
+    rows: dict[str, Callable[[Results], str]] = {
+        "`keras.optimizers.Adagrad`": lambda r: f"{r['stock']:.0f} ms",
+        "`kso.Adagrad`": lambda r: f"{r['ours']:.1f} ms",
+        "**Speed-up**": lambda r: f"**{r['stock'] / r['ours']:.0f}x**",
+        "Speed-up without the CPU kernel": lambda r: f"{r['stock'] / r['native']:.0f}x",
+    }
+    return by_backend("One `fit` step, 1M x 64 table", on_each("headline"), rows)
+
+
+def sizes() -> str:
+    results = on_each("sizes")
+    figure = Figure((9, 3), layout="constrained")
+    panels = figure.subplots(1, 3, sharey=True)
+    for axes, name, times in zip(panels, BACKENDS.values(), results, strict=True):
+        for who, label in (("stock", "keras.optimizers.Adagrad"), ("ours", "kso.Adagrad")):
+            points = {int(key.split()[1]): t for key, t in times.items() if key.startswith(who)}
+            axes.loglog(list(points), list(points.values()), "o-", label=label)
+        axes.set(title=name, xlabel="rows in the table")
+        axes.grid(alpha=0.3)
+    panels[0].set_ylabel("ms a step")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    figure.savefig(ROOT / "docs" / "step_time.png", dpi=100)
+    rows = {
+        "10M rows / 1M rows": ratio(f"ours {10**7}", f"ours {10**6}"),
+        "Memory gained in 1,000 steps": lambda r: f"{r['growth']:.1f} MB",
+    }
+    return by_backend("`kso.Adagrad`", results, rows)
+
+
+def ratios(section: str, title: str) -> str:
+    results = on_each(section)
+    return table(
+        [title, *BACKENDS.values()], [[n, *(f"{r[n]:.2f}x" for r in results)] for n in results[0]]
+    )
+
+
+def small() -> str:
+    results = on_each("small")
+    for backend, own in zip(BACKENDS, results, strict=True):
+        with tempfile.TemporaryDirectory() as empty:
+            own.update(measure(backend, "steps", "first_step", NUMBA_CACHE_DIR=empty))
+    rows = {
+        "1,000-row table, ours / stock": ratio("table ours", "table stock"),
+        "No table, ours / stock": ratio("none ours", "none stock"),
+        "Added to the first step by the kernel": lambda r: f"{r['added']:.1f} s",
+    }
+    return by_backend("Adagrad", results, rows)
+
+
+def frozen() -> str:
+    models = {"bags": "Reference", "dlrm": "DLRM-like", "linear": "Width-1 linear"}
+    rows = {label: ratio(f"{name} ours", f"{name} frozen") for name, label in models.items()}
+    return by_backend("Ours / tables frozen", on_each("frozen"), rows)
+
+
+def update() -> str:
+    results = measure("torch", "updates", "update")
+    rivals = [
+        ("`kso.Adagrad`", "ours", "ours"),
+        ("FBGEMM `EXACT_ADAGRAD` backward", "fbgemm", "ours"),
+        ("`torch.optim.Adagrad`", "torch", "ours"),
+        ("TensorFlow's op, after merging repeats", "tensorflow", "ours"),
+        ("`kso.RowwiseAdagrad`", "ours row-wise", "ours row-wise"),
+        ("FBGEMM `EXACT_ROWWISE_ADAGRAD` backward", "fbgemm row-wise", "ours row-wise"),
+    ]
+
+    def cell(name: str, ours: str, kind: str) -> str:
+        time, base = results[f"{name} {kind}"], results[f"{ours} {kind}"]
+        return f"{time:.1f} ms" + (f" ({time / base:.1f}x ours)" if name != ours else "")
+
+    rows = [
+        [label, *(cell(*names, kind) for kind in ("uniform", "Zipf", "fixed"))]
+        for label, *names in rivals
+    ]
+    return table(["32,768 ids, 1M x 64", "Uniform ids", "Zipf ids", "Same ids each step"], rows)
+
+
+def tuning() -> str:
+    results = measure("torch", "updates", "tuning")
+    rows = {
+        f"`apply` / moving its bytes once at the measured {results['GB/s']:.0f} GB/s": ratio(
+            "ours", "floor"
+        ),
+        "4 KiB pages / huge pages": ratio("small pages", "ours"),
+        "26 tables: a kernel call each / one for all": ratio("a call each", "one call"),
+    }
+    return table(
+        ["`kso.Adagrad` on torch", "Ratio"], [[k, cell(results)] for k, cell in rows.items()]
+    )
+
+
+def quality() -> str:
+    results = measure("torch", "updates", "quality")
+    results["predict the mean"] = results.pop("baseline")
+    return table(["Table", "Held-out RMSE"], [[k, f"{v:.4f}"] for k, v in results.items()])
+
+
+def replicas() -> str:
+    setups = {
+        "JAX `DataParallel`": ("jax", "jax_data"),
+        "JAX `ModelParallel`, by rows": ("jax", "jax_rows"),
+        "TensorFlow `MirroredStrategy`": ("tensorflow", "mirrored"),
+        "torch DDP with `exchange_rows`": ("torch", "ddp"),
+    }
+    rows, dense = [], 5_000_000 * 64 * 4
+    for label, (backend, section) in setups.items():
+        r = measure(backend, "replicas", section)
+        sizes = [f"{r['bytes'] / 1e6:.1f} MB", f"{dense / 1e6:,.0f} MB"]
+        rows.append([label, ratio("5000000", "500000")(r), *sizes])
+    return table(["Two devices", "5M rows / 500k rows", "Rows exchanged", "Dense, at 5M"], rows)
+
+
+SECTIONS: dict[str, Callable[[], str]] = {
+    **{f.__name__: f for f in (machine, headline, sizes, small, frozen, update, tuning, quality)},
+    "rules": lambda: ratios("rules", "Step / `kso.Adagrad`'s"),
+    "options": lambda: ratios("options", "Step / a plain one, 2M rows"),
+    "replicas": replicas,
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - SECTIONS.keys():
+        sys.exit(f"Expected some of {list(SECTIONS)}. Received: {sorted(unknown)}")
+    for name in sys.argv[1:] or SECTIONS:
+        publish(name, SECTIONS[name]())

@@ -1,0 +1,91 @@
+"""The reference step on two CPU devices, at two table sizes, and the bytes that they exchange."""
+
+import contextlib
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from typing import Any
+from unittest import mock
+
+import keras
+
+import keras_sparse_opt as kso
+from benchmarks.ids import draw_ids
+from benchmarks.timing import race, serve
+from benchmarks.workloads import Fit, bag_model
+from keras_sparse_opt import backend
+from keras_sparse_opt.gradients import Rows
+from keras_sparse_opt.tensors import ITEM_BYTES, dtype_of
+
+SIZES = (500_000, 5_000_000)
+
+
+def _measure(scope: Any = contextlib.nullcontext, batch: int = 1024, **eagerly: Any) -> dict:
+    def fit(rows: int, **options: Any) -> Fit:
+        with scope():
+            runner = Fit(
+                bag_model(rows), kso.Adagrad(), batch, lambda n: draw_ids(rows, (n, 8)), **options
+            )
+            kso.exchange_rows(runner.model)
+        return runner
+
+    times = race({str(rows): fit(rows) for rows in SIZES}, rounds=4, steps=30)
+    own, received = backend.current(), []
+
+    def spy(*arguments: Any) -> Any:
+        gradients = type(own).exchange(own, *arguments)
+        tensors = [t for g in gradients if isinstance(g, Rows) for t in (g.ids, g.values)]
+        received.append(sum(math.prod(t.shape) * ITEM_BYTES[dtype_of(t)] for t in tensors))
+        return gradients
+
+    with mock.patch.object(own, "exchange", spy):
+        fit(SIZES[0], **eagerly)(1)
+    return {**times, "bytes": received[-1]}
+
+
+def jax_data() -> dict:
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 2)
+    keras.distribution.set_distribution(keras.distribution.DataParallel())
+    return _measure()
+
+
+def jax_rows() -> dict:
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 2)
+    layouts = keras.distribution.LayoutMap(keras.distribution.DeviceMesh((1, 2), ["batch", "rows"]))
+    layouts[".*embeddings"] = ("rows", None)
+    keras.distribution.set_distribution(keras.distribution.ModelParallel(layout_map=layouts))
+    return _measure()
+
+
+def mirrored() -> dict:
+    import tensorflow as tf
+
+    devices = [tf.config.LogicalDeviceConfiguration()] * 2
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], devices)
+    # The number of rows is known only when the step runs, so the count is taken eagerly.
+    return _measure(tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope, run_eagerly=True)
+
+
+def ddp() -> dict:
+    import torch
+    import torch.distributed as dist
+
+    with contextlib.ExitStack() as stack:
+        if not (rank := int("BENCHMARK_STORE" in os.environ)):
+            os.environ["BENCHMARK_STORE"] = stack.enter_context(tempfile.TemporaryDirectory())
+            stack.enter_context(subprocess.Popen(sys.orig_argv, stdout=subprocess.DEVNULL))
+        torch.set_num_threads(max(1, torch.get_num_threads() // 2))
+        store = f"file://{os.environ['BENCHMARK_STORE']}/store"
+        dist.init_process_group("gloo", store, rank=rank, world_size=2)
+        stack.callback(dist.destroy_process_group)
+        return _measure(batch=512)
+
+
+if __name__ == "__main__":
+    serve(globals())

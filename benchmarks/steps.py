@@ -1,0 +1,123 @@
+"""Whole `fit` steps on the current backend. Each section returns milliseconds, unless it says."""
+
+import gc
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import keras
+import psutil
+
+import keras_sparse_opt as kso
+from benchmarks.timing import race, serve
+from benchmarks.workloads import Fit, bags, dlrm, linear, no_table
+
+Stock = keras.optimizers.Adagrad
+
+RULES = [
+    "KerasMomentum", "ProximalAdagrad", "Adadelta", "AddSign", "SGD", "Momentum", "ProximalSGD",
+    "AdagradDA", "Ftrl", "RMSprop", "Adam", "AdamW", "Adamax", "PowerSign", "Nadam", "Lion",
+    "RowwiseAdagrad", "RowwiseAdam",
+]  # fmt: skip
+
+
+def headline() -> dict[str, float]:
+    native = mock.patch.dict(os.environ, KERAS_SPARSE_OPT_PATH="native")(
+        bags(kso.Adagrad()).__call__
+    )
+    return race({"stock": bags(Stock()), "ours": bags(kso.Adagrad()), "native": native})
+
+
+def sizes() -> dict[str, float]:
+    """Also the megabytes by which the process grows over 1,000 steps at 10M rows."""
+    ours = {f"ours {n}": bags(kso.Adagrad(), n) for n in (10**4, 10**5, 10**6, 10**7)}
+    stock = {f"stock {n}": bags(Stock(), n) for n in (10**4, 10**5, 10**6)}
+    results = race({**ours, **stock}, rounds=3)
+    readings = []
+    for _ in range(11):
+        ours[f"ours {10**7}"](100)
+        gc.collect()
+        readings.append(psutil.Process().memory_info().rss / 1e6)
+    return {**results, "growth": readings[-1] - readings[0]}
+
+
+def _against_plain(makers: dict[str, Callable[[], Fit]], plain: Fit) -> dict[str, float]:
+    """Ratios. A few at a time, to fit in memory."""
+    names, ratios = list(makers), {}
+    for start in range(0, len(names), 5):
+        rivals = {name: makers[name]() for name in names[start : start + 5]}
+        times = race({"plain": plain, **rivals}, rounds=3, seconds=0.2)
+        ratios.update({name: times[name] / times["plain"] for name in rivals})
+        del rivals
+        gc.collect()
+    return ratios
+
+
+def rules() -> dict[str, float]:
+    makers = {name: lambda name=name: bags(getattr(kso, name)()) for name in RULES}
+    makers["Adagrad, bfloat16 table"] = lambda: bags(kso.Adagrad(), dtype="bfloat16")
+    return _against_plain(makers, bags(kso.Adagrad()))
+
+
+def options() -> dict[str, float]:
+    def fit(optimizer: Any, policy: str = "float32", **layer: Any) -> Fit:
+        keras.config.set_dtype_policy(policy)
+        try:
+            return bags(optimizer, 2_000_000, dtype="float32", **layer)
+        finally:
+            keras.config.set_dtype_policy("float32")
+
+    def multi() -> kso.MultiOptimizer:
+        routes = {".*embeddings": kso.Adagrad()}
+        return kso.MultiOptimizer(keras.optimizers.OptimizerMap(keras.optimizers.Adam(), routes))
+
+    by_row = keras.constraints.MaxNorm(axis=1)
+    makers = {
+        "`clipvalue`": lambda: fit(kso.Adagrad(clipvalue=1.0)),
+        "`clipnorm`": lambda: fit(kso.Adagrad(clipnorm=1.0)),
+        "`global_clipnorm`": lambda: fit(kso.Adagrad(global_clipnorm=1.0)),
+        "`weight_decay`, lazy": lambda: fit(kso.Adagrad(weight_decay=0.01)),
+        "`MaxNorm(axis=1)`": lambda: fit(kso.Adagrad(), embeddings_constraint=by_row),
+        "`mixed_bfloat16`": lambda: fit(kso.Adagrad(), "mixed_bfloat16"),
+        "`mixed_float16`": lambda: fit(kso.LossScaleOptimizer(kso.Adagrad()), "mixed_float16"),
+        "`kso.LossScaleOptimizer`": lambda: fit(kso.LossScaleOptimizer(kso.Adagrad())),
+        "`kso.MultiOptimizer`": lambda: fit(multi()),
+        "accumulation micro-step": lambda: fit(kso.Adagrad(gradient_accumulation_steps=10**6)),
+    }
+    return _against_plain(makers, fit(kso.Adagrad()))
+
+
+def small() -> dict[str, float]:
+    runners = {}
+    for name, optimizer in (("ours", kso.Adagrad), ("stock", Stock)):
+        runners[f"table {name}"] = bags(optimizer(), 1000)
+        runners[f"none {name}"] = no_table(optimizer())
+    return race(runners, rounds=10, seconds=0.2)
+
+
+def first_step() -> dict[str, float]:
+    """Seconds that the kernel adds to a first step. The caller gives numba an empty cache."""
+
+    def seconds(path: str) -> float:
+        fit = bags(kso.Adagrad())
+        with mock.patch.dict(os.environ, KERAS_SPARSE_OPT_PATH=path):
+            start = time.perf_counter()
+            fit(1)
+            return time.perf_counter() - start
+
+    seconds("native")  # the framework's own start-up
+    return {"added": seconds("auto") - seconds("native")}
+
+
+def frozen() -> dict[str, float]:
+    results = {}
+    for make in (bags, dlrm, linear):
+        times = race({"ours": make(kso.Adagrad()), "frozen": make(None)}, rounds=6)
+        results.update({f"{make.__name__} {name}": value for name, value in times.items()})
+    return results
+
+
+if __name__ == "__main__":
+    serve(globals())
