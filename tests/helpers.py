@@ -1,5 +1,6 @@
 """Ways to take steps on any backend."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -10,6 +11,9 @@ import numpy as np
 from keras import ops
 
 import keras_sparse_opt as kso
+
+# Tracing makes millions of objects, which the collector would otherwise keep walking.
+gc.set_threshold(100_000, 20, 20)
 
 BACKEND = keras.backend.backend()
 ROOT = Path(__file__).parent.parent

@@ -11,7 +11,7 @@ from helpers import BACKEND, ROOT, finish, start_python
 # The number of processes in each set-up.
 SETUPS = {
     "jax": {"data": 1, "rows": 1, "columns": 1, "two processes": 2},
-    "tensorflow": {"mirrored": 1, "two workers": 2, "central storage": 1},
+    "tensorflow": {"mirrored": 1, "two workers": 2},
     "torch": {"ddp": 2, "exchange": 2},
 }[BACKEND]
 

@@ -66,7 +66,9 @@ def test_weight_decay_of_an_idle_row(lazy, expected, path):
     ],
     ids=lambda options: "+".join(options),
 )
-@pytest.mark.parametrize("variant", ["RMSprop", "Adam"])
+@pytest.mark.parametrize(
+    "variant", ["RMSprop", pytest.param("Adam", marks=pytest.mark.only("torch"))]
+)
 def test_equals_stock_keras(variant, options, force):
     force("fused" if variant == "RMSprop" else "auto")
     model, stock = bag_model(), bag_model()

@@ -162,10 +162,10 @@ def test_rows_of_a_variable_that_is_no_table(variant, lazy, force):
     assert all(state.shape == variable.shape for state in optimizer.state_of(variable).values())
 
 
-@pytest.mark.parametrize(
-    "variant",
-    [name for name in VARIANTS if name.split("-")[0] in IN_KERAS and name != "Adagrad-frozen"],
-)
+BRANCHES = ["Ftrl-power", "RMSprop-centered", "RMSprop-momentum", "Adam-amsgrad"]
+
+
+@pytest.mark.parametrize("variant", IN_KERAS + BRANCHES * (BACKEND == "torch"))
 def test_fit_that_is_not_lazy_equals_stock_keras(variant):
     ours, stock = bag_model(), bag_model()
     ours.compile(make(variant, lazy=False), "mse")

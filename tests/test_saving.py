@@ -12,6 +12,7 @@ import pytest
 import keras_sparse_opt as kso
 from catalog import VARIANTS, every_variant, make
 from helpers import (
+    BACKEND,
     array,
     assert_close,
     assert_same,
@@ -121,6 +122,7 @@ def test_files_of_format_1_resume_on_any_backend(name):
         model = keras.saving.load_model(file)
     assert type(model.optimizer) is type(layouts.LAYOUTS[name]())
     assert array(model.optimizer.iterations) > 0
+    model.jit_compile = BACKEND == "jax"  # the file has the choice of the backend that saved it
     layouts.second_half(model)
     with np.load(file.with_suffix(".npz")) as expected:
         for variable, values in zip(model.weights, expected.values(), strict=True):

@@ -19,10 +19,10 @@ X, Y = bag_data(4, SIZE)
 makes_a_table = importlib.import_module(f"on_{BACKEND}.allocations").makes_a_table
 
 
-def multi():
+def multi(library=kso):
     rules = keras.optimizers.OptimizerMap(keras.optimizers.Adam())
     rules[".*embeddings"] = kso.Adagrad()
-    return kso.MultiOptimizer(rules)
+    return library.MultiOptimizer(rules)
 
 
 OPTIONS = {
@@ -74,11 +74,26 @@ def test_no_table_is_allocated(option, path, policy):
         (lambda: kso.Adam(lazy=False), {}),
         (kso.Adagrad, {"embeddings_regularizer": "l2"}),
         (lambda: keras.optimizers.LossScaleOptimizer(kso.Adagrad()), {}),
+        (kso.Adagrad, {"embeddings_constraint": keras.constraints.UnitNorm(axis=0)}),
     ],
-    ids=["stock", "not lazy", "regularizer", "stock wrapper"],
+    ids=["stock", "not lazy", "regularizer", "stock wrapper", "constraint"],
 )
 def test_a_whole_pass_is_seen(optimizer, layer):
     assert makes_a_table(model_with(optimizer(), **layer), X, Y)
+
+
+@pytest.mark.filterwarnings("ignore::keras_sparse_opt.DenseGradientWarning")
+def test_the_cases_that_depend_on_the_backend():
+    assert makes_a_table(model_with(multi(keras.optimizers)), X, Y) == (BACKEND == "torch")
+    model = model_with(kso.Adagrad(), dtype="mixed_bfloat16")
+    assert makes_a_table(model, X, Y) == (BACKEND != "jax")
+
+
+@pytest.mark.parametrize(
+    "options", [{"use_ema": True}, {"gradient_accumulation_steps": 2}], ids=str
+)
+def test_averaging_and_the_updating_step_pass_over_the_table(options):
+    assert makes_a_table(model_with(kso.Adagrad(**options)), X, Y)
 
 
 @pytest.mark.only("tensorflow")

@@ -63,10 +63,11 @@ class Backend(backend.Backend):
 
     def settle(self, variables: Sequence[Variable]) -> None:
         """The kernel asks for huge pages itself, but it doesn't run on a mesh."""
-        for value in map(self.read, variables):
-            if jax.default_backend() == "cpu" and not _is_traced(value) and _mesh(variables[0]):
-                shards = [shard.data for shard in value.addressable_shards]
-                pages.enlarge((shard.unsafe_buffer_pointer(), shard.nbytes) for shard in shards)
+        if jax.default_backend() != "cpu" or jax.process_count() > 1 or not _mesh(variables[0]):
+            return
+        values = [value for value in map(self.read, variables) if not _is_traced(value)]
+        shards = [shard.data for value in values for shard in value.addressable_shards]
+        pages.enlarge((shard.unsafe_buffer_pointer(), shard.nbytes) for shard in shards)
 
     def kernel_obstacle(self, update: Update) -> str:
         table = self.read(update.variables[0])

@@ -46,9 +46,12 @@ def on_each(function: Callable[[], None], variables: Sequence[Variable]) -> None
     if is_mirrored(first):
         strategy = native(first).distribute_strategy
         is_inside_run = tf.distribute.has_strategy() and tf.distribute.get_replica_context()
-        return function() if is_inside_run else strategy.run(function)
+        if is_inside_run:
+            function()
+        else:
+            strategy.run(function)
     # With one copy for all replicas, as under `CentralStorageStrategy`, one of them steps it.
-    if replica is None or tf.get_static_value(replica.replica_id_in_sync_group) == 0:
+    elif replica is None or tf.get_static_value(replica.replica_id_in_sync_group) == 0:
         function()
 
 

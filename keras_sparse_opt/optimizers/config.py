@@ -15,7 +15,7 @@ def arguments_of(optimizer: keras.optimizers.Optimizer, known: dict[str, Any]) -
 
     `known` is Keras's own config.
     """
-    config = {}
+    config: dict[str, Any] = {}
     for cls in type(optimizer).__mro__:
         if cls is keras.optimizers.Optimizer:
             return {**known, **config}

@@ -23,6 +23,6 @@ def compiled_step(model, x, y):
 
 def makes_a_table(model, x, y):
     text = compiled_step(model, x, y).as_text()
-    # With accumulation, the loop is the updating step, which may pass over the table.
-    skip_loops = bool(model.optimizer.gradient_accumulation_steps)
+    # As on the other backends, two steps count. The loop is accumulation's updating step.
+    skip_loops = (model.optimizer.gradient_accumulation_steps or 0) > 2
     return bool(hlo.large_results(text, model.weights[0].shape[0], skip_loops))

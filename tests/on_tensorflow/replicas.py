@@ -19,9 +19,7 @@ def strategy_for(setup, rank, ports):
         return tf.distribute.MultiWorkerMirroredStrategy()
     devices = [tf.config.LogicalDeviceConfiguration()] * 2
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], devices)
-    if setup == "mirrored":
-        return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-    return tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"], "CPU:0")
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
 
 def replicas(strategy, variables):
@@ -60,7 +58,7 @@ def step_by_hand(strategy, name):
 
 def train(setup, rank, ports, folder):
     strategy, results = strategy_for(setup, rank, ports), {}
-    for name in list(scenarios.SCENARIOS)[: {"central storage": 1, "two workers": 3}.get(setup)]:
+    for name in list(scenarios.SCENARIOS)[: 3 if setup == "two workers" else None]:
         with strategy.scope():
             model = scenarios.compiled_model(name)
         distributed_fit(strategy, model, HALVES[0])
@@ -70,7 +68,11 @@ def train(setup, rank, ports, folder):
         distributed_fit(strategy, model, HALVES[1])
         assert lines(model.optimizer)[0][1:3] == ("dense" if "dense" in name else "rows", "native")
         results[name] = replicas(strategy, scenarios.everything(model))
-    return {**results, **{name: step_by_hand(strategy, name) for name in scenarios.STEPS}}
+    results.update({name: step_by_hand(strategy, name) for name in scenarios.STEPS})
+    if setup == "mirrored":
+        central = tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"], "CPU:0")
+        results["two replicas"] += step_by_hand(central, "two replicas")
+    return results
 
 
 scenarios.run_setup(train)

@@ -28,9 +28,10 @@ class Recorder(TorchDispatchMode):
         return result
 
 
-def step_on_meta(optimizer, dtype="float32"):
+def step_on_meta(variant, dtype="float32", **options):
     """A meta tensor has no values, so reading one on the host raises."""
     with keras.device("meta"):
+        optimizer = make(variant, **options)
         big = keras.Variable("ones", (100_000, 8), dtype, name="embeddings")
         big.constraint = keras.constraints.UnitNorm(axis=1) if optimizer.lazy else None
         variables = [
@@ -51,7 +52,7 @@ def step_on_meta(optimizer, dtype="float32"):
 
 @every_class
 def test_no_synchronisation_and_no_transfer(variant):
-    step_on_meta(make(variant))
+    step_on_meta(variant)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def test_no_synchronisation_and_no_transfer(variant):
     ids=lambda options: next(iter(options)),
 )
 def test_nor_with_the_options(options):
-    step_on_meta(kso.Adam(**options), "bfloat16")
+    step_on_meta("Adam", "bfloat16", **options)
 
 
 @every_class

@@ -1,0 +1,66 @@
+"""Installs the project into three clean environments, with one framework each, and trains there.
+
+Two get the wheel, and one gets the checkout's last commit through a git URL.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent.resolve()
+BACKENDS = ("jax", "tensorflow", "torch")
+
+TRAIN = """
+import importlib.util, sys
+import keras, numpy as np
+import keras_sparse_opt as kso
+
+assert kso.__file__.startswith(sys.prefix)
+assert [n for n in ("jax", "tensorflow", "torch") if importlib.util.find_spec(n)] == sys.argv[1:]
+model = keras.Sequential([keras.layers.Embedding(100_000, 8), keras.layers.Dense(1)])
+model.compile(kso.Adagrad(0.1), "mse")
+losses = model.fit(np.arange(64), np.ones((64, 1)), epochs=5, verbose=0).history["loss"]
+assert losses[-1] < losses[0] / 2
+assert model.optimizer.summary()[0][1:3] == ("rows", "fused")
+"""
+
+
+def run(*command, **options):
+    subprocess.run([str(part) for part in command], check=True, **options)
+
+
+def build_wheel(folder):
+    run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, ROOT)
+    (wheel,) = Path(folder).glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    packages = {"keras_sparse_opt", *(f"keras_sparse_opt_{backend}" for backend in BACKENDS)}
+    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == packages
+    assert {f"{package}/py.typed" for package in packages} <= set(names)
+    return wheel
+
+
+def train_in_a_clean_environment(backend, source):
+    with tempfile.TemporaryDirectory() as folder:
+        run(sys.executable, "-m", "venv", folder)
+        python, pin = Path(folder) / "bin" / "python", ["torch==2.13.0"] * (backend == "torch")
+        run(
+            python,
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            f"keras-sparse-opt[{backend}] @ {source}",
+            *pin,
+        )
+        run(python, "-c", TRAIN, backend, cwd=folder, env={**os.environ, "KERAS_BACKEND": backend})
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        wheel = build_wheel(folder).as_uri()
+        for backend, source in zip(BACKENDS, (f"git+{ROOT.as_uri()}", wheel, wheel), strict=True):
+            print(f"{backend}, from {source}", flush=True)
+            train_in_a_clean_environment(backend, source)
