@@ -94,7 +94,8 @@ def small() -> str:
     rows = {
         "1,000-row table, ours / stock": ratio("table ours", "table stock"),
         "No table, ours / stock": ratio("none ours", "none stock"),
-        "Added to the first step by the kernel": lambda r: f"{r['added']:.1f} s",
+        "First step: importing numba and compiling": lambda r: f"{r['compiling']:.1f} s",
+        "First step: moving 512 MB to huge pages": lambda r: f"{r['pages']:.1f} s",
     }
     return by_backend("Adagrad", results, rows)
 
@@ -121,10 +122,9 @@ def update() -> str:
         return f"{time:.1f} ms" + (f" ({time / base:.1f}x ours)" if name != ours else "")
 
     rows = [
-        [label, *(cell(*names, kind) for kind in ("uniform", "Zipf", "fixed"))]
-        for label, *names in rivals
+        [label, *(cell(*names, kind) for kind in ("uniform", "Zipf"))] for label, *names in rivals
     ]
-    return table(["32,768 ids, 1M x 64", "Uniform ids", "Zipf ids", "Same ids each step"], rows)
+    return table(["32,768 ids, 1M x 64", "Uniform ids", "Zipf ids"], rows)
 
 
 def tuning() -> str:

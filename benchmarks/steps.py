@@ -11,8 +11,9 @@ import keras
 import psutil
 
 import keras_sparse_opt as kso
-from benchmarks.timing import race, serve
+from benchmarks.timing import race, repeating, serve
 from benchmarks.workloads import Fit, bags, dlrm, linear, no_table
+from keras_sparse_opt.kernel import pages
 
 Stock = keras.optimizers.Adagrad
 
@@ -108,7 +109,14 @@ def first_step() -> dict[str, float]:
             return time.perf_counter() - start
 
     seconds("native")  # the framework's own start-up
-    return {"added": seconds("auto") - seconds("native")}
+    enlarge, moves = pages.enlarge, []
+
+    def timed_enlarge(memory: Any) -> None:
+        moves.extend(repeating(enlarge, lambda: memory)(1))
+
+    with mock.patch.object(pages, "enlarge", timed_enlarge):
+        added = seconds("auto") - seconds("native")
+    return {"compiling": added - sum(moves), "pages": sum(moves)}
 
 
 def frozen() -> dict[str, float]:

@@ -16,13 +16,10 @@ from keras_sparse_opt.kernel import pages
 
 ROWS, WIDTH, COUNT = 1_000_000, 64, 32_768
 VALUES = torch.randn(COUNT, WIDTH)
-FIXED = torch.randint(ROWS, (COUNT,))  # the same ids at each step, whose rows stay in the cache
 
 
 def _ids(kind: str) -> torch.Tensor:
-    return (
-        FIXED if kind == "fixed" else torch.from_numpy(draw_ids(ROWS, COUNT, kind == "Zipf")).long()
-    )
+    return torch.from_numpy(draw_ids(ROWS, COUNT, kind == "Zipf")).long()
 
 
 def _ours(optimizer: kso.Optimizer, kind: str) -> Runner:
@@ -73,7 +70,7 @@ def _tensorflow(kind: str) -> Runner:
 def update() -> dict[str, float]:
     warnings.filterwarnings("ignore", "Sparse invariant")
     results = {}
-    for kind in ("uniform", "Zipf", "fixed"):
+    for kind in ("uniform", "Zipf"):
         runners = {
             "ours": _ours(kso.Adagrad(), kind),
             "fbgemm": _fbgemm("EXACT_ADAGRAD", kind),

@@ -57,10 +57,8 @@ def from_keras(optimizer: keras.optimizers.Optimizer, **options: Any) -> Any:
         )
     if type(optimizer) is keras.optimizers.LossScaleOptimizer:
         inner = from_keras(optimizer.inner_optimizer, **options)
-        config = {
-            n: getattr(optimizer, n) for n in ("initial_scale", "dynamic_growth_steps", "name")
-        }
-        return _with_own_state(LossScaleOptimizer(inner_optimizer=inner, **config), optimizer)
+        arguments = (optimizer.initial_scale, optimizer.dynamic_growth_steps, optimizer.name)
+        return _with_own_state(LossScaleOptimizer(inner, *arguments), optimizer)
     if type(optimizer) is keras.optimizers.MultiOptimizer:
         routes = _converted_map(optimizer, options)
         ours = MultiOptimizer(

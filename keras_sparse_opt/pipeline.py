@@ -95,7 +95,8 @@ class Pipeline:
             if plan.variable.constraint is not None:
                 constraints.constrain(access, plan.variable, update.gradient)
         for name, variable in self.shared_state.items():
-            if name in (widest := scalars[max(scalars)] if scalars else {}):
+            widest = scalars.get("float64") or scalars.get("float32", {})
+            if name in widest:
                 backend.write(variable, backend.tensor(widest[name], dtype_of(variable)))
 
     def _scalars(

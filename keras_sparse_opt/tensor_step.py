@@ -53,6 +53,11 @@ def new_values(
 
     reduction = row_mean if formula.rule.row_mean else None
     new = evaluate(formula, formula.rule.update, reduction, values, gradient, update.scalars, place)
+    # A rule may keep the old weight as state, and torch is about to overwrite that very tensor.
+    new = [
+        ops.copy(after) if any(after is v for v in values if v is not own) else after
+        for after, own in zip(new, values, strict=True)
+    ]
     return [
         _fitted(after, before, per_row, update)
         for after, before, per_row in zip(new, old, formula.per_row, strict=True)

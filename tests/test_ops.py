@@ -201,3 +201,9 @@ def test_locking_loses_no_update(through, mode, path):
     counts = accum if through == "op" else optimizer.state_of(var)["accumulator"]
     assert set(array(counts).ravel()) == {61}
     assert array(optimizer.iterations) == (0 if through == "op" else 61)
+
+
+def test_the_gradient_may_be_the_variable_itself(path):
+    var, ids = table([1.0, 2.0, 4.0]), np.array([1, 2, 0])
+    kso.ops.sparse_apply_proximal_gradient_descent(var, 1.0, 0.0, 0.0, var.value, ids)
+    assert_close(var, [-3, 1, 2])

@@ -159,6 +159,17 @@ def test_accumulation_with_missing_gradients(options):
     assert_close(run(2, micro), run(None, [{0: 1, 1: 1, 2: 1}, {0: 2}, {1: 1, 2: 1}]))
 
 
+def test_decay_reaches_a_variable_that_only_an_earlier_run_saw():
+    variables = [table(), table(name="other")]
+    first, resumed = (kso.SGD(0.5, weight_decay=1.0, gradient_accumulation_steps=2) for _ in "ab")
+    for optimizer in (first, resumed):
+        optimizer.build(variables)
+    first.apply([rows([1], [0])], variables[:1])
+    resumed.set_weights([variable.numpy() for variable in first.variables])
+    resumed.apply([rows([1], [0])], variables[1:])
+    assert_close(variables[0], [1, 0.5, 1, 1, 1])
+
+
 def test_sixteen_bit_repeats_are_summed_in_float32(path):
     probe = Probe(kso.Adagrad(0.5, 0.0), layer={"dtype": "float16"})
     assert_close(probe.step([1, 1], [40_000, 40_000]), [1, 0.5, 1, 1, 1], 0)

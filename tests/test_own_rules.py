@@ -166,3 +166,12 @@ def test_a_subclass_must_define_its_rule_and_keep_its_arguments():
         Forgetful().apply([rows([1], [1])], [table()])
     with pytest.raises(ValueError, match=r"Set `self\.gamma`"):
         Forgetful().get_config()
+
+
+@pytest.mark.parametrize("name", ["embeddings", "kernel"])
+def test_state_may_hold_the_old_weight(name, path):
+    variable = table(name=name)
+    optimizer = optimizer_for(lambda w, old, gradient: (w - gradient, w), [kso.State("old")])
+    stepper(optimizer, [variable])([ops.ones((5, 1))])
+    assert_close(variable, 0.0, 0)
+    assert_close(optimizer.state_of(variable)["old"], 1.0, 0)

@@ -95,7 +95,9 @@ class Backend(backend.Backend):
 
         def fused(tables: list[jax.Array]) -> list[jax.Array]:
             aliases = {i: i for i in range(count)}
-            call = buffer_callback(callback, tables, input_output_aliases=aliases)
+            call = buffer_callback(
+                callback, tables, input_output_aliases=aliases, vmap_method="sequential"
+            )
             return call(*tables, operands.inputs, operands.scalars)
 
         # The choice falls at lowering, so a step that is exported for a GPU has no callback.

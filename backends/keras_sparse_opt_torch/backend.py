@@ -101,6 +101,9 @@ class Backend(backend.Backend):
     ) -> None:
         tensors = [writable(variable) for variable in operands.variables]
         inputs = [tensor.cpu().contiguous() for tensor in operands.inputs]
+        # A gradient that is a view of a table would change under the kernel's feet.
+        written = {tensor.untyped_storage().data_ptr() for tensor in tensors}
+        inputs = [t.clone() if t.untyped_storage().data_ptr() in written else t for t in inputs]
         launch(
             [(tensor.data_ptr(), tensor.nbytes) for tensor in tensors],
             [(tensor.data_ptr(), tensor.nbytes) for tensor in inputs],

@@ -26,7 +26,7 @@ _NONE, _DENSE = -1, -2  # in place of a count of rows
 
 @dataclasses.dataclass
 class _Member:
-    """A table that DDP ignores. `watched` is true from `scale_loss` to the exchange."""
+    """A table that DDP ignores. `watched` is true from `scale_loss` to its backward pass."""
 
     group: Any
     watched: bool = False
@@ -34,6 +34,7 @@ class _Member:
     def average_unwatched(self, gradient: torch.Tensor) -> torch.Tensor | None:
         """Does DDP's job, so that the ranks stay in step under any other optimizer."""
         if self.watched:
+            self.watched = False
             return None
         total = gradient.to_dense() / dist.get_world_size(self.group)
         dist.all_reduce(total, group=self.group)
@@ -82,12 +83,14 @@ def set_up(model: keras.Model, tables: Sequence[torch.Tensor]) -> None:
 
 def on_all_ranks(flag: torch.Tensor, parameters: Sequence[torch.Tensor]) -> torch.Tensor:
     """DDP's own gradients are the same on all ranks. Only those that it ignores can differ."""
-    for parameter in parameters if _members else ():
-        if member := _members.get(parameter):
-            agreed = flag.to(torch.int32)
-            dist.all_reduce(agreed, dist.ReduceOp.MIN, group=member.group)
-            return agreed.bool()
-    return flag
+    members = [_members[p] for p in parameters if p in _members] if _members else []
+    if not members:
+        return flag
+    for member in members:  # a skipped step reaches no exchange
+        member.watched = False
+    agreed = flag.to(torch.int32)
+    dist.all_reduce(agreed, dist.ReduceOp.MIN, group=members[0].group)
+    return agreed.bool()
 
 
 def exchange(

@@ -11,7 +11,7 @@ import keras
 
 from keras_sparse_opt import accumulation, averaging, causes, checks, precision, report, rounding
 from keras_sparse_opt.formula import Formula
-from keras_sparse_opt.gradients import Dense, Rows
+from keras_sparse_opt.gradients import Dense, Gradient, Rows
 from keras_sparse_opt.intake import take_in
 from keras_sparse_opt.optimizers.common import Common
 from keras_sparse_opt.optimizers.config import arguments_of, revived
@@ -20,7 +20,7 @@ from keras_sparse_opt.pipeline import Pipeline
 from keras_sparse_opt.plans import Plan, make_plan
 from keras_sparse_opt.rule import Rule
 from keras_sparse_opt.scalars import flags_of
-from keras_sparse_opt.tensors import Tensor, Variable, path_of
+from keras_sparse_opt.tensors import Variable, path_of
 
 # A number, a `LearningRateSchedule` or, for the learning rate, a function of no arguments.
 Rate: TypeAlias = float | Callable[..., Any]
@@ -149,52 +149,24 @@ class Optimizer(Common):
         is_matched = any(re.search(pattern, path) for pattern in self.tables or ())
         return len(variable.shape) > 0 and (is_named or is_matched)
 
-    def scale_loss(self, loss: Tensor) -> Tensor:
-        """Scales the loss as Keras does. On torch, it also starts the capture of rows."""
-        variables = self._trainable_variables if self.built else None
-        return self._backend.uncompiled(self._backend.watch, super().scale_loss(loss), variables)
-
-    def apply(
-        self, grads: Sequence[Any], trainable_variables: Sequence[Variable] | None = None
-    ) -> None:
-        """Takes one step.
-
-        Args:
-            grads: For each variable, a tensor, a `kso.RowGradient`, a `tf.IndexedSlices`, a torch
-                sparse COO tensor or `None`.
-            trainable_variables: The variables; by default, those that the optimizer was built on.
-        """
-        self._backend.uncompiled(self._apply, list(grads), trainable_variables)
-
     def _apply(
         self, grads: list[Any], variables: Sequence[Variable] | None, may_be_empty: bool = False
     ) -> None:
-        if not grads:
-            return
         backend, variables = self._backend, self._variables_for(grads, variables)
-        positions = [self._positions.get(self._var_key(variable)) for variable in variables]
-        pairs = list(zip(grads, variables, positions, strict=True))
-        overwritten = [(g, v) for g, v, at in pairs if at is None and g is not None]
-        stepped = [v for _, v, at in pairs if at is not None]
-        taken = [take_in(backend, g, v) for g, v, at in pairs if at is not None]
-        exchanged = zip(backend.exchange(taken, stepped), stepped, strict=True)
-        arrived = dict(zip((at for at in positions if at is not None), exchanged, strict=True))
-        gradients = {at: g for at, (g, _) in arrived.items() if g is not None}
-        if may_be_empty and not gradients and not overwritten:
-            return
-        if len(gradients) + len(overwritten) < len(grads):  # Keras's warning, or its error
-            self._filter_empty_gradients(*zip(*arrived.values(), *overwritten, strict=True))
-
-        if self._wrapper_cause is None:
-            self._wrapper_cause = causes.stock_wrapper()
-        has_decay = self.weight_decay is not None and not checks.is_zero(self.weight_decay)
-        for at, gradient in gradients.items():
-            plan = self._pipeline.plans[at]
-            plan.set_decay(has_decay and self._use_weight_decay(plan.variable))
-            if plan.table and isinstance(gradient, Dense) and gradient.is_zero:
-                gradient = gradients[at] = Rows(keras.ops.zeros(0, "int32"), gradient.values[:0])
-            plan.diagnose(gradient, self._wrapper_cause)
-            report.warn_if_dense(plan)
+        stepped, overwritten = {}, []
+        for grad, variable in zip(grads, variables, strict=True):
+            if (at := self._positions.get(self._var_key(variable))) is not None:
+                stepped[at] = take_in(backend, grad, variable)
+            elif grad is not None:
+                overwritten.append((grad, variable))
+        own = [self._pipeline.plans[at].variable for at in stepped]
+        arrived = backend.exchange(list(stepped.values()), own)
+        gradients = {at: g for at, g in zip(stepped, arrived, strict=True) if g is not None}
+        if len(gradients) < len(stepped) and not overwritten:
+            if may_be_empty and not gradients:
+                return
+            self._filter_empty_gradients(arrived, own)  # Keras's warning, or its error
+        self._review(gradients)
 
         def step() -> None:
             self._pipeline.step(self, gradients)
@@ -205,6 +177,20 @@ class Optimizer(Common):
         run = functools.partial(backend.locked, step) if self.use_locking else step
         with precision.kept(variables):
             backend.on_replicas(run, variables)
+
+    def _review(self, gradients: dict[int, Gradient]) -> None:
+        """Brings the plans up to date and warns of dense gradients, before anything is written."""
+        has_decay = self.weight_decay is not None and not checks.is_zero(self.weight_decay)
+        for plan in self._pipeline.plans:
+            plan.set_decay(has_decay and self._use_weight_decay(plan.variable))
+        if self._wrapper_cause is None:
+            self._wrapper_cause = causes.stock_wrapper()
+        for at, gradient in gradients.items():
+            plan = self._pipeline.plans[at]
+            if plan.table and isinstance(gradient, Dense) and gradient.is_zero:
+                gradient = gradients[at] = Rows(keras.ops.zeros(0, "int32"), gradient.values[:0])
+            plan.diagnose(gradient, self._wrapper_cause)
+            report.warn_if_dense(plan)
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         if self.use_ema and self.built:

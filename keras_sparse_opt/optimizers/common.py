@@ -5,10 +5,28 @@ from typing import Any
 
 from keras_sparse_opt import report
 from keras_sparse_opt.optimizers.stateful import Stateful
-from keras_sparse_opt.tensors import Variable, path_of
+from keras_sparse_opt.tensors import Tensor, Variable, path_of
 
 
 class Common(Stateful):
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        """Scales the loss as Keras does. On torch, it also starts the capture of rows."""
+        variables = self._watched() if self.built else None
+        return self._backend.uncompiled(self._backend.watch, super().scale_loss(loss), variables)
+
+    def apply(
+        self, grads: Sequence[Any], trainable_variables: Sequence[Variable] | None = None
+    ) -> None:
+        """Takes one step.
+
+        Args:
+            grads: For each variable, a tensor, a `kso.RowGradient`, a `tf.IndexedSlices`, a torch
+                sparse COO tensor or `None`.
+            trainable_variables: The variables; by default, those that the optimizer was built on.
+        """
+        if len(grads):
+            self._backend.uncompiled(self._apply, list(grads), trainable_variables)
+
     def summary(self, print_fn: Callable[[str], object] | None = None) -> report.Summary:
         """Prints each variable's path, why it is dense if it is, and the bytes of its state.
 
@@ -22,6 +40,13 @@ class Common(Stateful):
         """
         self._check_built("summary")
         return report.show(f"{type(self).__name__} '{self.name}'", self._summary_lines(), print_fn)
+
+    def _apply(self, grads: list[Any], variables: Sequence[Variable] | None) -> None:
+        raise NotImplementedError
+
+    def _watched(self) -> list[Variable]:
+        """The variables whose gradients may come as rows."""
+        return self._trainable_variables
 
     def _summary_lines(self) -> list[report.VariableSummary]:
         raise NotImplementedError

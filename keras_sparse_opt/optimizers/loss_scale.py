@@ -7,14 +7,15 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_sparse_opt import checks
 from keras_sparse_opt.gradients import Dense, Rows, with_values
-from keras_sparse_opt.optimizers.config import portable, register
+from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.optimizers.wrapping import Wrapper
 from keras_sparse_opt.tensors import Tensor, Variable, dtype_of
 
 
 @register
-class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer, Wrapper):
+class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
     """Keras's `LossScaleOptimizer`, without its passes over the table.
 
     Use it under `mixed_float16`, where `compile` would otherwise add Keras's own, and build each
@@ -40,29 +41,20 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer, Wrapper):
     # Keras's wrapper has a version of its own, which branches on dense gradients.
     stateless_apply = keras.optimizers.Optimizer.stateless_apply
 
+    def __init__(
+        self,
+        inner_optimizer: keras.optimizers.Optimizer,
+        initial_scale: float = 2.0**15,
+        dynamic_growth_steps: int = 2000,
+        name: str | None = None,
+    ) -> None:
+        initial_scale = checks.positive("initial_scale", initial_scale)
+        super().__init__(inner_optimizer, initial_scale, dynamic_growth_steps, name)
+
     def _inner(self) -> list[keras.optimizers.Optimizer]:
         return [self.inner_optimizer]
 
-    def build(self, var_list: Sequence[Variable]) -> None:
-        if not self.built:
-            count_before = len(self._variables)
-            super().build(list(var_list))
-            self._finish_build(count_before)
-
-    def get_config(self) -> dict[str, Any]:
-        return portable(super().get_config())
-
-    def scale_loss(self, loss: Tensor) -> Tensor:
-        return self._watched(super().scale_loss(loss))
-
-    def apply(
-        self, grads: Sequence[Any], trainable_variables: Sequence[Variable] | None = None
-    ) -> None:
-        self._backend.uncompiled(self._apply, list(grads), trainable_variables)
-
     def _apply(self, grads: list[Any], variables: Sequence[Variable] | None) -> None:
-        if not grads:
-            return
         backend, variables = self._backend, self._variables_for(grads, variables)
         gradients = self._taken_in(grads, variables)
         values = [

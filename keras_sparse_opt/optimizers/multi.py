@@ -6,13 +6,13 @@ from typing import Any
 import keras
 
 from keras_sparse_opt.optimizers.base import Optimizer
-from keras_sparse_opt.optimizers.config import portable, register
+from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.optimizers.wrapping import Wrapper
-from keras_sparse_opt.tensors import Tensor, Variable
+from keras_sparse_opt.tensors import Variable
 
 
 @register
-class MultiOptimizer(keras.optimizers.MultiOptimizer, Wrapper):
+class MultiOptimizer(Wrapper, keras.optimizers.MultiOptimizer):
     """Keras's `MultiOptimizer`, which also keeps tables on rows on torch.
 
     As in Keras, the learning rate, clipping and weight decay belong to each inner optimizer: this
@@ -32,32 +32,10 @@ class MultiOptimizer(keras.optimizers.MultiOptimizer, Wrapper):
     >>> model.compile(optimizer=kso.MultiOptimizer(rules), loss="mse")
     """
 
-    # Keras's version doesn't check the arrays before it writes.
-    set_weights = Wrapper.set_weights
-
     def _inner(self) -> list[keras.optimizers.Optimizer]:
         return list(self.optimizers)
 
-    def build(self, var_list: Sequence[Variable]) -> None:
-        if not self.built:
-            count_before = len(self._variables)
-            super().build(list(var_list))
-            self._finish_build(count_before)
-
-    def get_config(self) -> dict[str, Any]:
-        return portable(super().get_config())
-
-    def scale_loss(self, loss: Tensor) -> Tensor:
-        return self._watched(super().scale_loss(loss))
-
-    def apply(
-        self, grads: Sequence[Any], trainable_variables: Sequence[Variable] | None = None
-    ) -> None:
-        self._backend.uncompiled(self._apply, list(grads), trainable_variables)
-
     def _apply(self, grads: list[Any], variables: Sequence[Variable] | None) -> None:
-        if not grads:
-            return
         backend, variables = self._backend, self._variables_for(grads, variables)
         gradients = self._taken_in(grads, variables)
         owners = [self._var_to_optimizer_idx[self._var_key(variable)] for variable in variables]
@@ -66,7 +44,7 @@ class MultiOptimizer(keras.optimizers.MultiOptimizer, Wrapper):
             own_gradients, own_variables = [gradients[i] for i in own], [variables[i] for i in own]
             if any(gradient is not None for gradient in own_gradients):
                 self._hand_on(inner, own_gradients, own_variables)
-            elif isinstance(inner, Optimizer):  # another replica may have rows for its tables
+            elif own and isinstance(inner, Optimizer):  # another replica may have rows for them
                 inner._apply(own_gradients, own_variables, may_be_empty=True)
         if all(gradient is None for gradient in gradients):
             self._filter_empty_gradients(gradients, variables)  # raises

@@ -26,8 +26,8 @@ class Stateful(keras.optimizers.Optimizer):
     State that is loaded before `build` waits, and is assigned when its variables exist.
     """
 
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self._backend = backend.current()
         self._ledger = _Ledger()
 

@@ -10,13 +10,22 @@ import numpy as np
 from keras_sparse_opt import report
 from keras_sparse_opt.gradients import Dense, Gradient, Rows
 from keras_sparse_opt.intake import take_in
-from keras_sparse_opt.optimizers.base import Optimizer
 from keras_sparse_opt.optimizers.common import Common
+from keras_sparse_opt.optimizers.config import portable
 from keras_sparse_opt.tensors import Tensor, Variable, dtype_of, path_of
 
 
 class Wrapper(Common):
     """An optimizer that hands its variables on to others, ours or stock."""
+
+    def build(self, var_list: Sequence[Variable]) -> None:
+        if not self.built:
+            count_before = len(self._variables)
+            super().build(list(var_list))
+            self._finish_build(count_before)
+
+    def get_config(self) -> dict[str, Any]:
+        return portable(super().get_config())
 
     def _inner(self) -> list[keras.optimizers.Optimizer]:
         raise NotImplementedError
@@ -26,12 +35,8 @@ class Wrapper(Common):
         nested = [o._leaves() if isinstance(o, Wrapper) else [o] for o in self._inner()]
         return [leaf for leaves in nested for leaf in leaves if leaf.built]
 
-    def _watched(self, loss: Tensor) -> Tensor:
-        ours = [leaf for leaf in self._leaves() if isinstance(leaf, Optimizer)]
-        variables = [variable for leaf in ours for variable in leaf._trainable_variables]
-        return self._backend.uncompiled(
-            self._backend.watch, loss, variables if self.built else None
-        )
+    def _watched(self) -> list[Variable]:
+        return [v for leaf in self._leaves() if isinstance(leaf, Common) for v in leaf._watched()]
 
     def _taken_in(self, grads: Sequence[Any], variables: Sequence[Variable]) -> list[Any]:
         """Checks every gradient before any inner optimizer writes."""

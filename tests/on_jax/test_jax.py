@@ -205,3 +205,17 @@ def test_a_single_id_copies_no_table(force):
     )
     program = step.lower([variable.value], [v.value for v in optimizer.variables], gradient)
     assert hlo.large_results(program.compile().as_text(), 100_003) == []
+
+
+def test_a_step_under_vmap(force):
+    force("fused")
+    optimizer = kso.SGD(1.0)
+    optimizer.build([table()])
+    state = [variable.value for variable in optimizer.variables]
+
+    @jax.jit
+    def step(weights, ids):
+        return optimizer.stateless_apply(state, [kso.RowGradient(ids, jnp.ones((1, 1)))], [weights])
+
+    (tables,), _ = jax.vmap(step)(jnp.ones((2, 5, 1)), jnp.array([[0], [4]]))
+    assert_close(tables, [[0, 1, 1, 1, 1], [1, 1, 1, 1, 0]])
