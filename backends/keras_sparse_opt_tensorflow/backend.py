@@ -44,7 +44,7 @@ class Backend(backend.Backend):
     def tensor(self, value: Any, dtype: str | None = None) -> Tensor:
         if isinstance(value, tf.Tensor):
             return tf.cast(value, dtype) if dtype else value
-        return super().tensor(value, dtype)
+        return tf.convert_to_tensor(super().tensor(value, dtype))  # a cast leaves a variable be
 
     def at_hand(self, tensor: Tensor) -> np.ndarray | None:
         return np.asarray(tensor) if tf.executing_eagerly() else None

@@ -1,6 +1,7 @@
 """Capture through autograd, custom loops and `torch.compile`."""
 
 import gc
+import sys
 
 import keras
 import numpy as np
@@ -242,6 +243,7 @@ def test_torch_compile(keeps_lookup_out):
     assert lines(model.optimizer)[0].update == ("rows" if keeps_lookup_out else "dense")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="FBGEMM is built for Linux alone")
 def test_rowwise_adagrad_equals_fbgemm(path):
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
     from fbgemm_gpu.split_embedding_configs import EmbOptimType
