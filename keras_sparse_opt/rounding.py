@@ -21,14 +21,22 @@ def salt(seed: int, variable_index: int) -> int:
 def round_stochastically(
     weight: Tensor, dtype: str, key: Tensor, row: Tensor, column: Tensor
 ) -> Tensor:
-    """Moves each weight to one of its two neighbours in `dtype`, keeping its expected value."""
+    """Moves each weight to one of its two neighbours in `dtype`, keeping its expected value.
+
+    XLA may compute `weight` anew for each use, and the copies can differ in the last bit. A spacing
+    taken from one copy and applied to another would then halve or double a weight that lies at a
+    power of two. So each candidate below takes its size from a single use of `weight`.
+    """
     fraction_bits, finest = _GRIDS[dtype]
     levels = 2 ** (23 - fraction_bits)
     noise = _mix(_mix(_mix(key) + row) + column) & (levels - 1)
-    power_of_two = ops.view(ops.view(weight, "int32") & 0x7F800000, "float32")
-    # The upper bound keeps an infinite weight from turning into NaN.
-    spacing = ops.clip(power_of_two * 2.0**-fraction_bits, finest, 2.0**120)
-    return ops.floor(weight / spacing + ops.cast(noise, "float32") / levels) * spacing
+    bits = ops.view(weight, "int32")
+    # The bits count a negative weight away from zero, so its noise is mirrored.
+    outwards = noise ^ (ops.right_shift(bits, 31) & (levels - 1))
+    normal = ops.view((bits + outwards) & -levels, "float32")
+    tiny = ops.floor(weight / finest + ops.cast(noise, "float32") / levels) * finest
+    # A NaN fails the comparison and stays a NaN, where the sum of its bits might overflow.
+    return ops.where(ops.abs(weight) >= finest * 2**fraction_bits, normal, tiny)
 
 
 def _mix(x: Tensor) -> Tensor:
