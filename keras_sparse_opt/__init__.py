@@ -1,5 +1,7 @@
 """Keras 3 optimizers whose step costs what the batch costs, on TensorFlow, JAX and torch."""
 
+from keras.optimizers import schedules
+
 from keras_sparse_opt import ops
 from keras_sparse_opt.convert import from_keras
 from keras_sparse_opt.distribute import exchange_rows
@@ -24,6 +26,9 @@ from keras_sparse_opt.optimizers.proximal_sgd import ProximalSGD
 from keras_sparse_opt.optimizers.rmsprop import RMSprop
 from keras_sparse_opt.report import DenseGradientWarning
 from keras_sparse_opt.rule import Rule, State
+from keras_sparse_opt.stock import OptimizerMap
+
+__version__ = "0.2.0"
 
 LazyAdam = Adam
 
@@ -46,6 +51,7 @@ __all__ = [
     "MultiOptimizer",
     "Nadam",
     "Optimizer",
+    "OptimizerMap",
     "PowerSign",
     "ProximalAdagrad",
     "ProximalSGD",
@@ -58,4 +64,5 @@ __all__ = [
     "exchange_rows",
     "from_keras",
     "ops",
+    "schedules",
 ]

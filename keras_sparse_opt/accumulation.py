@@ -12,7 +12,7 @@ from keras_sparse_opt.plans import Plan
 from keras_sparse_opt.rule import Rule, State
 from keras_sparse_opt.tensors import Tensor, Variable, dtype_of
 
-BUFFER, SEEN = "gradient_accumulator", "seen"
+BUFFER, SEEN, PRESENT = "gradient_accumulator", "seen", "present"
 
 
 def _add(mean: Tensor, seen: Tensor, gradient: Tensor, steps: Tensor) -> tuple[Tensor, float]:

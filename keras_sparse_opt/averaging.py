@@ -7,7 +7,8 @@ from keras import ops
 
 from keras_sparse_opt.backend import Backend
 from keras_sparse_opt.plans import Plan
-from keras_sparse_opt.tensors import dtype_of
+from keras_sparse_opt.scalars import as_scalar
+from keras_sparse_opt.tensors import Tensor, Variable, compute_dtype, dtype_of
 
 AVERAGE = "average"
 
@@ -16,17 +17,25 @@ def update(optimizer: keras.optimizers.Optimizer, backend: Backend, plans: Seque
     """Runs after the weights' step and before `iterations` advances, as in Keras."""
     for plan in plans:
         average, dtype = plan.extra[AVERAGE], plan.formula.dtype
-        momentum = ops.cast(ops.not_equal(optimizer.iterations, 0), dtype) * optimizer.ema_momentum
+        momentum = as_scalar(backend, "ema_momentum", optimizer.ema_momentum, dtype)
+        momentum = ops.cast(ops.not_equal(optimizer.iterations, 0), dtype) * momentum
         weight = ops.cast(backend.read(plan.variable), dtype)
         backend.write(average, momentum * backend.read(average) + (1 - momentum) * weight)
     if optimizer.ema_overwrite_frequency:
         is_due = ops.equal((optimizer.iterations + 1) % optimizer.ema_overwrite_frequency, 0)
-        variables = [v for plan in plans for v in (plan.variable, plan.extra[AVERAGE])]
-        backend.run_if(is_due, lambda: overwrite(backend, plans), variables)
+        overwrite_if(backend, is_due, plans)
 
 
-def overwrite(backend: Backend, plans: Sequence[Plan]) -> None:
-    for plan in plans:
-        # On JAX the two would otherwise share a buffer, which the next step can't donate twice.
-        average = ops.copy(backend.read(plan.extra[AVERAGE]))
-        backend.write(plan.variable, ops.cast(average, dtype_of(plan.variable)))
+def initial(backend: Backend, variable: Variable) -> Tensor:
+    """An average starts at the weight, so one that has seen no step does no harm if it is used."""
+    return ops.copy(ops.cast(ops.stop_gradient(backend.read(variable)), compute_dtype(variable)))
+
+
+def overwrite_if(backend: Backend, flag: Tensor, plans: Sequence[Plan]) -> None:
+    def overwrite() -> None:
+        for plan in plans:
+            # On JAX the two would otherwise share a buffer, which a step can't donate twice.
+            average = ops.copy(backend.read(plan.extra[AVERAGE]))
+            backend.write(plan.variable, ops.cast(average, dtype_of(plan.variable)))
+
+    backend.run_if(flag, overwrite, [v for p in plans for v in (p.variable, p.extra[AVERAGE])])

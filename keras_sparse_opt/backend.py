@@ -1,6 +1,7 @@
 """What the core asks of a backend, with answers in `keras.ops` that serve any of them."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import importlib.util
@@ -14,6 +15,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_sparse_opt.causes import Cause
 from keras_sparse_opt.formula import Update
 from keras_sparse_opt.gradients import Dense, Gradient
 from keras_sparse_opt.row_access import RowAccess
@@ -44,6 +46,19 @@ def current() -> "Backend":
     return importlib.import_module(name).Backend() if importlib.util.find_spec(name) else Backend()
 
 
+@dataclasses.dataclass
+class Findings:
+    """What `Backend.watch` has learnt for one optimizer, and `Backend.capture` reports.
+
+    Attributes:
+        causes: For each variable that was watched, why its gradient will be dense, if it will.
+        too_early: The latest loss came before the optimizer was built.
+    """
+
+    causes: dict[int, Cause | None] = dataclasses.field(default_factory=dict)
+    too_early: bool = False
+
+
 class Backend:
     """Captures rows and writes in place. It holds no optimizer maths."""
 
@@ -59,13 +74,19 @@ class Backend:
 
     # Gradients
 
-    def watch(self, loss: Tensor, variables: Sequence[Variable] | None) -> Tensor:
+    def watch(
+        self, loss: Tensor, variables: Sequence[Variable] | None, findings: Findings
+    ) -> Tensor:
         """Sees the loss before the backward pass. `variables` is `None` before `build`."""
         return loss
 
-    def capture(self, gradient: Any, variable: Variable) -> Gradient:
+    def capture(self, gradient: Any, variable: Variable, findings: Findings) -> Gradient:
         """Finds the rows in a gradient of the framework's own making."""
         return Dense(gradient)
+
+    def capture_failure(self) -> Cause | None:
+        """Tries capture on a plain look-up. A failure means that the framework has changed."""
+        return None
 
     def tensor(self, value: Any, dtype: str | None = None) -> Tensor:
         if dtype and ops.is_tensor(value):
@@ -105,6 +126,14 @@ class Backend:
     def clear(self, variable: Variable) -> None:
         self.write(variable, ops.zeros(tuple(variable.shape), variable.dtype))
 
+    def is_current(self, variable: Variable) -> bool:
+        """False while the variable's value is held outside it, as JAX's training loops do."""
+        return True
+
+    def copy_cause(self, update: Update, is_fused: bool) -> Cause | None:
+        """Why the framework copies the table in this update of its rows, if it does."""
+        return None
+
     # Faster ways to run updates
 
     def kernel_obstacle(self, update: Update) -> str:
@@ -127,6 +156,13 @@ class Backend:
     def uncompiled(self, function: Callable[..., Result], *args: Any) -> Result:
         """Calls a function out of the reach of compilers that rewrite Python."""
         return function(*args)
+
+    def is_tracing(self, variable: Variable) -> bool:
+        """Whether uses of the variable are being compiled, along with any Python values."""
+        return False
+
+    def forget_traces(self, variables: Sequence[Variable]) -> None:
+        """Makes the compiled steps that use the variables trace again at their next call."""
 
     def locked(self, function: Callable[[], None]) -> None:
         """Calls a function while no other locked update runs."""

@@ -1,56 +1,93 @@
 """Why a step passes over a whole table, each with its way out."""
 
-import inspect
-
-import keras
-
-REGULARIZER = (
-    "it has a regularizer (`embeddings_regularizer`), which reads every row. Use "
-    "`activity_regularizer` on the layer, or `weight_decay` on the optimizer, instead"
-)
-USED_WHOLE = (
-    "its gradient doesn't come from look-ups alone. The usual causes are a tied output layer, "
-    "LoRA, a look-up inside a compiled loop and a penalty on the whole table. Read the table only "
-    "through `Embedding` or `keras.ops.take(table, ids, axis=0)`, and penalise with "
-    "`activity_regularizer`"
-)
-CAST = (
-    "a mixed-precision policy casts all of it in the forward pass. Build the layer as "
-    '`Embedding(..., dtype="float32")`'
-)
-CONSTRAINT = (
-    "its constraint is not known to act on each row alone. Use `NonNeg`, or `MaxNorm`, "
-    "`MinMaxNorm` or `UnitNorm` with `axis=1`"
-)
-STOCK_LOSS_SCALE = (
-    "Keras's own `LossScaleOptimizer` wraps the optimizer, as `compile` arranges under "
-    "mixed_float16. Wrap it in `kso.LossScaleOptimizer` yourself, and build the layer as "
-    '`Embedding(..., dtype="float32")`'
-)
-STOCK_MULTI = "Keras's own `MultiOptimizer` wraps the optimizer. Use `kso.MultiOptimizer`"
-NO_SCALE_LOSS = (
-    "the backward pass didn't start from `scale_loss`. Write "
-    "`optimizer.scale_loss(loss).backward()`"
-)
-NOT_LAZY = "with `lazy=False`, its idle rows move too. `lazy=True` leaves them alone"
-
-# These two need no warning: one was asked for, and the other ends by itself.
-TURNED_OFF = "KERAS_SPARSE_OPT_PATH=dense turns capture off"
-NOT_BUILT = "the optimizer wasn't built yet when `scale_loss` ran"
+import dataclasses
+from typing import Literal
 
 
-def stock_wrapper() -> str:
-    """The cause for the stock wrapper that is calling the optimizer, if one is.
+@dataclasses.dataclass(frozen=True)
+class Cause:
+    """Something that makes a step slower than it could be.
 
-    An inner optimizer holds no reference to its wrapper, so only the call stack can tell.
+    Attributes:
+        message: Completes "because ...".
+        way_out: What the user can do about it, if anything.
+        warns: The tables that get a `DenseGradientWarning`. `summary()` tells of it either way.
     """
-    found = ""
-    frame = inspect.currentframe()
-    while frame is not None:
-        caller = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames[:1] else None
-        if type(caller) is keras.optimizers.LossScaleOptimizer:
-            return STOCK_LOSS_SCALE
-        if type(caller) is keras.optimizers.MultiOptimizer:
-            found = STOCK_MULTI
-        frame = frame.f_back
-    return found
+
+    message: str
+    way_out: str = ""
+    warns: Literal["none", "large", "all"] = "none"
+
+    def __str__(self) -> str:
+        return f"{self.message}. {self.way_out}" if self.way_out else self.message
+
+
+_PENALTY = (
+    "`activity_regularizer` on the layer and `weight_decay` on the optimizer stay on rows, but at "
+    "the same coefficient they regularise almost nothing, so tune theirs afresh"
+)
+
+REGULARIZER = Cause(
+    "it has a regularizer (`embeddings_regularizer`), which reads every row", _PENALTY, "large"
+)
+USED_WHOLE = Cause(
+    "its gradient doesn't come from look-ups alone. The usual causes are a tied output layer, "
+    "LoRA, a look-up inside a compiled loop and a penalty on the whole table",
+    "Read the table only through `Embedding` or `keras.ops.take(table, ids, axis=0)`. For a "
+    f"penalty, {_PENALTY}",
+    "large",
+)
+CAST = Cause(
+    "a mixed-precision policy casts all of it in the forward pass",
+    'Build the layer as `Embedding(..., dtype="float32")`',
+    "large",
+)
+CONSTRAINT = Cause(
+    "its constraint is not known to act on each row alone",
+    "Use `NonNeg`, or `MaxNorm`, `MinMaxNorm` or `UnitNorm` with `axis=1`",
+    "all",  # it also moves idle rows, which matters at any size
+)
+STOCK_LOSS_SCALE = Cause(
+    "Keras's own `LossScaleOptimizer` wraps the optimizer, as `compile` arranges under "
+    "mixed_float16",
+    "Wrap it in `kso.LossScaleOptimizer` yourself, and build the layer as "
+    '`Embedding(..., dtype="float32")`',
+    "large",
+)
+STOCK_MULTI = Cause(
+    "Keras's own `MultiOptimizer` wraps the optimizer", "Use `kso.MultiOptimizer`", "large"
+)
+NO_SCALE_LOSS = Cause(
+    "the backward pass didn't start from `scale_loss`",
+    "Write `optimizer.scale_loss(loss).backward()`",
+    "large",
+)
+VARYING_DECAY = Cause(
+    "with `lazy=False` the state of its idle rows decays, and the decay may change at any step",
+    "Give the decay as a plain number, which you may assign between steps, or use `lazy=True`",
+    "large",
+)
+
+# These need no warning: they were asked for, or they end by themselves.
+NOT_LAZY = Cause("with `lazy=False`, its idle rows move too", "`lazy=True` leaves them alone")
+AVERAGING = Cause(
+    "`use_ema` averages every row at each step",
+    "With `kso.MultiOptimizer`, give `use_ema` to the dense layers' optimizer alone",
+)
+ACCUMULATION = Cause(
+    "each updating step of `gradient_accumulation_steps` passes over the whole table",
+    "A larger batch avoids that",
+)
+SAT_OUT = Cause("it had no gradient, which adds one to each row's `last_step`")
+TURNED_OFF = Cause("KERAS_SPARSE_OPT_PATH=dense turns capture off")
+NOT_BUILT = Cause("the optimizer wasn't built yet when `scale_loss` ran")
+PORTABLE = Cause("the portable path copies the table at each write")
+
+
+def private_api_changed(framework: str, version: str) -> Cause:
+    return Cause(
+        f"finding rows relies on a private API of {framework}, which has changed in "
+        f"{framework} {version}",
+        f"Upgrade keras_sparse_opt, or install an earlier {framework}",
+        "large",
+    )

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_sparse_opt import keras_internals as internals
 from keras_sparse_opt.accumulation import SEEN
 from keras_sparse_opt.optimizers.adadelta import Adadelta
 from keras_sparse_opt.optimizers.adagrad import Adagrad
@@ -20,7 +21,8 @@ from keras_sparse_opt.optimizers.multi import MultiOptimizer
 from keras_sparse_opt.optimizers.nadam import Nadam
 from keras_sparse_opt.optimizers.rmsprop import RMSprop
 from keras_sparse_opt.plans import LAST_STEP
-from keras_sparse_opt.tensors import Variable, path_of
+from keras_sparse_opt.stock import MultiOptimizer as StockMultiOptimizer
+from keras_sparse_opt.stock import OptimizerMap, stock_state
 
 _EQUIVALENTS: dict[str, type[Optimizer]] = {
     cls.__name__: cls
@@ -59,7 +61,7 @@ def from_keras(optimizer: keras.optimizers.Optimizer, **options: Any) -> Any:
         inner = from_keras(optimizer.inner_optimizer, **options)
         arguments = (optimizer.initial_scale, optimizer.dynamic_growth_steps, optimizer.name)
         return _with_own_state(LossScaleOptimizer(inner, *arguments), optimizer)
-    if type(optimizer) is keras.optimizers.MultiOptimizer:
+    if type(optimizer) is StockMultiOptimizer:
         routes = _converted_map(optimizer, options)
         ours = MultiOptimizer(
             optimizer_map=routes, loss_scale_factor=optimizer.loss_scale_factor, name=optimizer.name
@@ -78,39 +80,33 @@ def _converted_rule(stock: keras.optimizers.Optimizer, options: dict[str, Any]) 
             "for its rule, or keep it for the dense layers with `kso.MultiOptimizer`."
         )
     config = {**stock.get_config(), **options}
-    if not isinstance(stock._learning_rate, keras.Variable):
-        config["learning_rate"] = stock._learning_rate  # a schedule needn't be serialisable
+    if not isinstance(rate := internals.stored_rate(stock), keras.Variable):
+        config["learning_rate"] = rate  # a schedule needn't be serialisable
     ours = _EQUIVALENTS[cls.__name__](**config)
-    for name in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"):
-        if hasattr(stock, name):
-            setattr(ours, name, getattr(stock, name))
-    ours._iterations.assign(stock._iterations.numpy())
+    internals.copy_decay_exclusions(stock, ours)
+    internals.step_variable(ours).assign(internals.step_variable(stock).numpy())
     if stock.built:
-        ours.build(stock._trainable_variables)
+        ours.build(internals.trained_variables(stock))
         _copy_state(stock, ours)
     return ours
 
 
 def _copy_state(stock: keras.optimizers.Optimizer, ours: Optimizer) -> None:
-    # Our state has Keras's names. Variables may share a path, so each name has a queue.
-    by_name: dict[str, list[Variable]] = {}
-    for variable in stock.variables:
-        by_name.setdefault(variable.name, []).append(variable)
-    pipeline = ours._pipeline
+    pipeline, steps = ours._pipeline, stock.gradient_accumulation_steps
     for plan in pipeline.plans:
-        prefix = path_of(plan.variable).replace("/", "_")
+        theirs = stock_state(stock, plan.variable)  # our state has Keras's names
         for name, variable in {**plan.state, **plan.extra}.items():
             if name == LAST_STEP:
                 variable.assign(ops.full(variable.shape, ops.convert_to_tensor(stock.iterations)))
             elif name != SEEN:
-                variable.assign(ops.copy(by_name[f"{prefix}_{name}"].pop(0).value))
+                variable.assign(ops.copy(theirs[name].value))
     for name, variable in pipeline.shared_state.items():
-        variable.assign(ops.copy(getattr(stock, f"_{name}").value))
-    if pipeline.accumulator and int(stock._iterations.numpy()) % stock.gradient_accumulation_steps:
-        pipeline.accumulator.adopt_sums(stock.gradient_accumulation_steps)
+        variable.assign(ops.copy(internals.scalar_state(stock, name).value))
+    if pipeline.accumulator and int(internals.step_variable(stock).numpy()) % steps:
+        pipeline.accumulator.adopt_sums(steps)
 
 
-def _converted_map(stock: keras.optimizers.MultiOptimizer, options: dict[str, Any]) -> Any:
+def _converted_map(stock: keras.optimizers.Optimizer, options: dict[str, Any]) -> Any:
     converted: dict[int, Any] = {}
 
     def convert(inner: keras.optimizers.Optimizer) -> Any:
@@ -118,16 +114,16 @@ def _converted_map(stock: keras.optimizers.MultiOptimizer, options: dict[str, An
             converted[id(inner)] = from_keras(inner, **options)
         return converted[id(inner)]
 
-    routes = stock._optimizer_map
-    if not isinstance(routes, keras.optimizers.OptimizerMap):
+    routes = internals.optimizer_map(stock)
+    if not isinstance(routes, OptimizerMap):
         return lambda variable: convert(routes(variable))
     patterns = {pattern: convert(inner) for pattern, inner in routes.items()}
-    return keras.optimizers.OptimizerMap(convert(routes.default_optimizer), patterns)
+    return OptimizerMap(convert(routes.default_optimizer), patterns)
 
 
 def _with_own_state(ours: Common, stock: keras.optimizers.Optimizer) -> Common:
     if stock.built:
-        ours.build(stock._trainable_variables)
-    for variable, source in zip(ours._variables, stock._variables, strict=True):
+        ours.build(internals.trained_variables(stock))
+    for variable, source in zip(*map(internals.own_variables, (ours, stock)), strict=True):
         variable.assign(source.numpy())
     return ours

@@ -75,6 +75,10 @@ class Update:
     table: bool = False
 
 
+def after_idling(state: Tensor, decay: Tensor, missed: Tensor, formula: Formula) -> Tensor:
+    return state * decay ** ops.cast(ops.maximum(missed, 0), formula.dtype)
+
+
 def evaluate(
     formula: Formula,
     update: Callable[..., Sequence[Tensor]],
@@ -93,9 +97,10 @@ def evaluate(
     weight, *state = values
     if formula.catches_up:
         last_step = state.pop()
-        missed = ops.cast(ops.maximum(scalars["count"] - 1 - last_step, 0), formula.dtype)
         state = [
-            value * scalars[slot.idle_decay] ** missed if slot.idle_decay else value
+            after_idling(value, scalars[slot.idle_decay], scalars["count"] - 1 - last_step, formula)
+            if slot.idle_decay
+            else value
             for slot, value in zip(rule.slots, state, strict=True)
         ]
     if formula.decays:

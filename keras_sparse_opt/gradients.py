@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple, TypeAlias
 
+from keras_sparse_opt.causes import Cause
 from keras_sparse_opt.tensors import Tensor
 
 
@@ -42,7 +43,7 @@ class Rows:
     values: Tensor
     distinct: bool = False
     inside: bool = False
-    cause: str = ""
+    cause: Cause | None = None
 
 
 @dataclasses.dataclass(slots=True)
@@ -52,13 +53,13 @@ class Dense:
     Attributes:
         mask: One boolean a row, true for those that take a step. `None` means all of them.
         cause: Why the gradient is not in rows, where the backend can tell.
-        is_zero: The loss is known not to use the variable.
+        no_rows: The same gradient as rows, where it is known to be zero.
     """
 
     values: Tensor
     mask: Tensor | None = None
-    cause: str = ""
-    is_zero: bool = False
+    cause: Cause | None = None
+    no_rows: Rows | None = None
 
 
 Gradient: TypeAlias = Rows | Dense

@@ -1,17 +1,27 @@
 """Turns what a caller passes as a gradient into a checked `Rows` or `Dense`."""
 
+import numbers
 from typing import Any
 
 import numpy as np
-from keras import ops
+from keras import ops, tree
 
 from keras_sparse_opt import causes
-from keras_sparse_opt.backend import Backend, forced_path
+from keras_sparse_opt.backend import Backend, Findings, forced_path
 from keras_sparse_opt.gradients import Dense, Gradient, RowGradient, Rows, with_values
-from keras_sparse_opt.tensors import Tensor, Variable, compute_dtype, dtype_of, path_of
+from keras_sparse_opt.tensors import (
+    Tensor,
+    Variable,
+    compute_dtype,
+    dtype_of,
+    is_complex_number,
+    path_of,
+)
 
 
-def take_in(backend: Backend, gradient: Any, variable: Variable) -> Gradient | None:
+def take_in(
+    backend: Backend, gradient: Any, variable: Variable, findings: Findings
+) -> Gradient | None:
     """Captures and checks one gradient, and casts it to the variable's compute dtype."""
     if gradient is None or isinstance(gradient, Rows | Dense):
         return gradient
@@ -19,13 +29,13 @@ def take_in(backend: Backend, gradient: Any, variable: Variable) -> Gradient | N
     taken: Gradient
     if isinstance(gradient, RowGradient):
         taken = Rows(*gradient)
-    elif isinstance(gradient, np.ndarray | list | tuple | float | int):
+    elif isinstance(gradient, np.ndarray | np.generic | list | tuple | numbers.Number):
         taken = Dense(gradient)
     else:
-        taken = backend.capture(gradient, variable)
+        taken = backend.capture(gradient, variable, findings)
     if taken.values is None:
         raise ValueError(f"The values for '{path_of(variable)}' must be a tensor. Received: None")
-    values = backend.tensor(taken.values, dtype)
+    values = backend.tensor(_real(taken.values, variable), dtype)
     if isinstance(taken, Dense):
         _check_shape(values, tuple(variable.shape), variable, "The gradient")
         return with_values(taken, values)
@@ -33,6 +43,25 @@ def take_in(backend: Backend, gradient: Any, variable: Variable) -> Gradient | N
     if forced_path() == "dense" and not isinstance(gradient, RowGradient):
         return Dense(backend.rows.densify(rows, variable), cause=causes.TURNED_OFF)
     return rows
+
+
+def _real(values: Any, variable: Variable) -> Any:
+    """A cast would drop an imaginary part."""
+    if isinstance(values, list | tuple):
+        is_complex = any(map(is_complex_number, tree.flatten(values)))
+    else:
+        is_complex = is_complex_number(values)
+    if is_complex:
+        raise ValueError(
+            f"The gradient for '{path_of(variable)}' must be real. Received: complex values. "
+            "Pass their real part."
+        )
+    return _in_native_order(values)
+
+
+def _in_native_order(values: Any) -> Any:
+    is_swapped = isinstance(values, np.ndarray) and not values.dtype.isnative
+    return values.astype(values.dtype.newbyteorder("=")) if is_swapped else values
 
 
 def _checked_rows(backend: Backend, rows: Rows, values: Tensor, variable: Variable) -> Rows:
@@ -44,6 +73,7 @@ def _checked_rows(backend: Backend, rows: Rows, values: Tensor, variable: Variab
     ids, inside = rows.ids, rows.inside
     if not hasattr(ids, "dtype"):
         ids = np.asarray(ids) if np.size(ids) else np.zeros(np.shape(ids), "int32")
+    ids = _in_native_order(ids)
     dtype = ids.dtype.name if isinstance(ids, np.ndarray) else dtype_of(ids)
     if len(ids.shape) != 1 or dtype not in ("int32", "int64"):
         raise ValueError(

@@ -44,7 +44,8 @@ def call(
         dtype = compute_dtype(var)
         scalars = {name: _checked_factor(name, value, dtype) for name, value in factors.items()}
         scalars.update(prepare(**scalars) if prepare else {}, learning_rate=scalars["lr"])
-        gradient = take_in(own, grad if indices is ABSENT else RowGradient(indices, grad), var)
+        given = grad if indices is ABSENT else RowGradient(indices, grad)
+        gradient = take_in(own, given, var, backend.Findings())
         if gradient is None:
             raise ValueError("`grad` must be a tensor. Received: None")
         present = tuple(name if value is not ABSENT else None for name, value in state.items())

@@ -8,22 +8,27 @@ from typing import NamedTuple
 
 from keras import ops
 
-from keras_sparse_opt import kernel, tensor_step
+from keras_sparse_opt import causes, kernel, tensor_step
 from keras_sparse_opt.backend import Backend, forced_path
+from keras_sparse_opt.causes import Cause
 from keras_sparse_opt.formula import Update
 from keras_sparse_opt.gradients import Dense, Gradient, Rows
 from keras_sparse_opt.row_access import RowAccess
-from keras_sparse_opt.tensors import Variable, size_of
-
-# Up to this many elements, one masked pass over a table is cheaper than merging ids.
-_SMALL_TABLE = 2**16
+from keras_sparse_opt.tensors import SMALL_TABLE, Variable, size_of
 
 
 class Path(NamedTuple):
-    """`name` is "fused", "native" or "portable"; `reason` says why it isn't "fused"."""
+    """How an update ran.
+
+    Attributes:
+        name: "fused", "native" or "portable".
+        reason: Why it isn't "fused".
+        copies: Why a large table was copied to write its rows, if it was.
+    """
 
     name: str
     reason: str = ""
+    copies: Cause | None = None
 
 
 def row_access(backend: Backend) -> RowAccess:
@@ -45,16 +50,22 @@ def run(backend: Backend, updates: Sequence[Update]) -> list[Path]:
     choices = _kernel_steps(backend, updates, forced if name == "native" else name)
     for update, choice in zip(updates, choices, strict=True):
         if isinstance(choice, str):
-            paths.append(Path(name, choice))
+            paths.append(Path(name, choice, _copies(backend, update, name)))
             others.append(update)
         else:
-            paths.append(Path("fused"))
+            paths.append(Path("fused", "", _copies(backend, update, "fused")))
             fused.append(update)
             steps.append(choice)
     _run_tensors(backend, others, forced)
     if fused:
         kernel.run(backend, fused, steps, lambda: _run_tensors(backend, fused, forced))
     return paths
+
+
+def _copies(backend: Backend, update: Update, path: str) -> Cause | None:
+    if isinstance(update.gradient, Dense) or size_of(update.variables[0]) <= SMALL_TABLE:
+        return None
+    return causes.PORTABLE if path == "portable" else backend.copy_cause(update, path == "fused")
 
 
 def _kernel_steps(backend: Backend, updates: Sequence[Update], forced: str) -> list[int | str]:
@@ -95,7 +106,7 @@ def _summed(backend: Backend, update: Update, forced: str) -> Update:
     rows, variable = update.gradient, update.variables[0]
     if isinstance(rows, Dense) or rows.distinct:
         return update
-    if forced != "auto" or size_of(variable) > _SMALL_TABLE:
+    if forced != "auto" or size_of(variable) > SMALL_TABLE:
         return dataclasses.replace(update, gradient=merged(backend, rows, variable))
     uses = backend.rows.sum_into(ops.ones_like(rows.ids, "float32"), rows.ids, variable.shape[0])
     return dataclasses.replace(

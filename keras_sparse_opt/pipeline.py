@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 import keras
 from keras import ops
 
-from keras_sparse_opt import averaging, constraints, paths
+from keras_sparse_opt import averaging, constraints, counters, keras_internals, paths
 from keras_sparse_opt.accumulation import Accumulator
 from keras_sparse_opt.backend import Backend
 from keras_sparse_opt.formula import Update
 from keras_sparse_opt.gradients import Dense, Gradient, Rows, with_values
-from keras_sparse_opt.plans import LAST_STEP, Plan
+from keras_sparse_opt.plans import Plan
 from keras_sparse_opt.rule import Rule
-from keras_sparse_opt.scalars import step_scalars
+from keras_sparse_opt.scalars import as_scalar, step_scalars
 from keras_sparse_opt.tensors import Tensor, Variable, dtype_of
 
 
@@ -21,6 +21,7 @@ class Pipeline:
 
     Attributes:
         shared_state: The state that the rule keeps once for the whole optimizer.
+        idle_decays: The decays that rows with counters are missing, unless they vary.
     """
 
     def __init__(
@@ -33,6 +34,12 @@ class Pipeline:
     ) -> None:
         self.backend, self.rule, self.plans = backend, rule, plans
         self.shared_state, self.accumulator = shared_state, accumulator
+        self.idle_decays: dict[str, float] | None = None
+
+    def set_idle_decays(self, decays: dict[str, float] | None) -> None:
+        self.idle_decays = decays
+        for plan in self.plans:
+            plan.decay_varies = decays is None and plan.formula.catches_up
 
     def step(self, optimizer: keras.optimizers.Optimizer, gradients: dict[int, Gradient]) -> None:
         gradients = {
@@ -40,16 +47,20 @@ class Pipeline:
             for i, g in gradients.items()
         }
         if (scale := optimizer.loss_scale_factor) is not None:
-            gradients = {i: with_values(g, g.values / scale) for i, g in gradients.items()}
+            gradients = {i: self._unscaled(g, scale) for i, g in gradients.items()}
         if self.accumulator:
             self._accumulate(optimizer, self.accumulator, gradients)
         else:
             self._update(optimizer, gradients)
             for index, plan in enumerate(self.plans):
                 if index not in gradients:
-                    self._sit_out(plan, True)
+                    counters.sit_out(self.backend, plan, True)
         if optimizer.use_ema:
             averaging.update(optimizer, self.backend, self.plans)
+
+    def _unscaled(self, gradient: Gradient, scale: Tensor) -> Gradient:
+        scale = as_scalar(self.backend, "loss_scale_factor", scale, dtype_of(gradient.values))
+        return with_values(gradient, gradient.values / scale)
 
     def _accumulate(
         self,
@@ -61,7 +72,9 @@ class Pipeline:
             self._update(optimizer, accumulator.means(list(gradients)))
             for index, plan in enumerate(self.plans):
                 if index not in gradients:
-                    self._sit_out(plan, ops.logical_not(accumulator.was_present(index)))
+                    counters.sit_out(
+                        self.backend, plan, ops.logical_not(accumulator.was_present(index))
+                    )
             accumulator.reset()
 
         steps = optimizer.gradient_accumulation_steps
@@ -69,13 +82,6 @@ class Pipeline:
         is_due = ops.equal((optimizer._iterations + 1) % steps, 0)
         variables = [plan.variable for plan in self.plans] + optimizer.variables
         self.backend.run_if(is_due, update, variables)
-
-    def _sit_out(self, plan: Plan, flag: Tensor) -> None:
-        """Keras skips a variable that has no gradient, so that step is no missed decay."""
-        if plan.formula.catches_up:
-            last_step = plan.state[LAST_STEP]
-            value = self.backend.read(last_step) + ops.cast(flag, dtype_of(last_step))
-            self.backend.write(last_step, value)
 
     def _update(
         self, optimizer: keras.optimizers.Optimizer, gradients: dict[int, Gradient]
@@ -115,13 +121,11 @@ class Pipeline:
     def _clipped(
         self, optimizer: keras.optimizers.Optimizer, gradients: dict[int, Gradient]
     ) -> list[Gradient]:
-        if not gradients or not (
-            optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue
-        ):
+        if not gradients or not keras_internals.clips(optimizer):
             return list(gradients.values())
         # Summed rows hold all that is not zero in the dense gradient, so Keras's clipping is right.
         summed = [
             paths.merged(self.backend, g, self.plans[i].variable) for i, g in gradients.items()
         ]
-        clipped = optimizer._clip_gradients([gradient.values for gradient in summed])
+        clipped = keras_internals.clipped(optimizer, [gradient.values for gradient in summed])
         return [with_values(g, values) for g, values in zip(summed, clipped, strict=True)]

@@ -1,12 +1,15 @@
 """What an optimizer keeps for each of its variables, and how that variable takes a step."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from keras import ops
 
 from keras_sparse_opt import causes, constraints
+from keras_sparse_opt.causes import Cause
 from keras_sparse_opt.formula import Formula
 from keras_sparse_opt.gradients import Dense, Gradient
 from keras_sparse_opt.paths import Path
@@ -21,8 +24,14 @@ from keras_sparse_opt.tensors import (
 
 LAST_STEP = "last_step"
 
-# Adds a variable of state: (name, rank, initial value, dtype).
-AddState = Callable[[str, int, float, str], Variable]
+
+class StateSpec(NamedTuple):
+    """A piece of state, shaped like the first `rank` axes of its variable."""
+
+    name: str
+    rank: int
+    initial: float
+    dtype: str
 
 
 @dataclasses.dataclass
@@ -32,6 +41,7 @@ class Plan:
     Attributes:
         state: The rule's state by name, in the formula's order.
         extra: State that belongs to the training options.
+        decay_varies: The decay of its idle state is no plain number, so counters can't replay it.
         path: The path of the latest step, or of the latest trace of one.
         dense_cause: Why that step was not O(batch), if it wasn't and the variable has rows.
         had_rows: Its gradient came as rows.
@@ -41,17 +51,24 @@ class Plan:
     table: bool
     lazy: bool
     formula: Formula
-    salt: int
-    state: dict[str, Variable]
+    salt: int = 0
+    state: dict[str, Variable] = dataclasses.field(default_factory=dict)
     extra: dict[str, Variable] = dataclasses.field(default_factory=dict)
+    decay_varies: bool = False
     path: Path | None = None
-    dense_cause: str = ""
+    dense_cause: Cause | None = None
     had_rows: bool = False
     warned: bool = False
 
-    def set_decay(self, decays: bool) -> None:
-        if decays != self.formula.decays:
-            self.formula = dataclasses.replace(self.formula, decays=decays)
+    @property
+    def state_specs(self) -> list[StateSpec]:
+        formula, rank = self.formula, len(self.variable.shape)
+        specs = [
+            StateSpec(slot.name, 1 if per_row else rank, slot.initial, formula.dtype)
+            for slot, per_row in zip(formula.rule.slots, formula.per_row[1:], strict=False)
+        ]
+        # "int" is int64 on TensorFlow, which can't keep an int32 variable on a GPU.
+        return specs + [StateSpec(LAST_STEP, 1, 0, "int")] * formula.catches_up
 
     @property
     def moves_idle_rows(self) -> bool:
@@ -61,7 +78,7 @@ class Plan:
             return False
         if not rule.still_when_idle or self.formula.decays or self.variable.constraint is not None:
             return True
-        return _state_decays(rule) and not self.formula.catches_up
+        return _state_decays(rule) and (self.decay_varies or not self.formula.catches_up)
 
     def with_idle_rows(self, gradient: Dense) -> Dense:
         """Marks the all-zero rows of a table's dense gradient as idle."""
@@ -71,51 +88,69 @@ class Plan:
             return Dense(gradient.values, ops.any(used, axes) if axes else used)
         return gradient
 
-    def diagnose(self, gradient: Gradient, wrapper: str) -> None:
-        """Records what makes this step pass over the whole variable, the likeliest cause first."""
+    def diagnose(
+        self, gradient: Gradient, wrapper: Cause | None, probe: Callable[[], Cause | None]
+    ) -> None:
+        """Records what makes this step pass over the whole variable, the likeliest cause first.
+
+        Args:
+            wrapper: The cause for the stock wrapper that is calling the optimizer, if one is.
+            probe: Tells whether capture has stopped working altogether.
+        """
         self.had_rows = not isinstance(gradient, Dense)
         if not (self.table or self.had_rows):
-            self.dense_cause = ""
+            self.dense_cause = None
         elif self.moves_idle_rows:
-            self.dense_cause = causes.NOT_LAZY
+            self.dense_cause = causes.VARYING_DECAY if self.decay_varies else causes.NOT_LAZY
         elif constraints.couples_rows(self.variable):
             self.dense_cause = causes.CONSTRAINT
         elif self.had_rows:
-            self.dense_cause = wrapper if wrapper == causes.STOCK_LOSS_SCALE else gradient.cause
+            self.dense_cause = wrapper if wrapper is causes.STOCK_LOSS_SCALE else gradient.cause
         elif getattr(self.variable, "regularizer", None) is not None:
             self.dense_cause = causes.REGULARIZER
-        elif wrapper == causes.STOCK_LOSS_SCALE or gradient.cause == causes.NO_SCALE_LOSS:
+        elif wrapper is causes.STOCK_LOSS_SCALE or gradient.cause is causes.NO_SCALE_LOSS:
             self.dense_cause = wrapper or gradient.cause
-        else:
-            self.dense_cause = gradient.cause or causes.USED_WHOLE
+        elif gradient.cause not in (None, causes.USED_WHOLE):
+            self.dense_cause = gradient.cause
+        elif self.dense_cause is not causes.USED_WHOLE:  # so the probe doesn't run at each step
+            self.dense_cause = probe() or causes.USED_WHOLE
+
+    @property
+    def all_state(self) -> list[Variable]:
+        return [*self.state.values(), *self.extra.values()]
 
     @property
     def state_bytes(self) -> int:
-        variables = [*self.state.values(), *self.extra.values()]
-        return sum(math.prod(v.shape) * ITEM_BYTES[dtype_of(v)] for v in variables)
+        return sum(math.prod(v.shape) * ITEM_BYTES[dtype_of(v)] for v in self.all_state)
 
 
-def make_plan(
-    variable: Variable, formula: Formula, table: bool, lazy: bool, salt: int, add_state: AddState
-) -> Plan:
-    """Creates the variable's state. `formula` gives the rule and its flags."""
-    rule, dtype, rank = formula.rule, compute_dtype(variable), len(variable.shape)
-    formula = dataclasses.replace(
-        formula,
-        dtype=dtype,
-        row_wise=table and bool(rule.row_mean or any(slot.per == "row" for slot in rule.slots)),
-        # Whatever the weight decay or constraint, so that the saved layout doesn't depend on them.
-        catches_up=table and not lazy and rule.still_when_idle and _state_decays(rule),
-        rounding=dtype_of(variable) if table and dtype_of(variable) in SIXTEEN_BIT else None,
-    )
-    state = {
-        slot.name: add_state(slot.name, 1 if per_row else rank, slot.initial, dtype)
-        for slot, per_row in zip(rule.slots, formula.per_row[1:], strict=False)
-    }
-    if formula.catches_up:
-        # "int" is int64 on TensorFlow, which can't keep an int32 variable on a GPU.
-        state[LAST_STEP] = add_state(LAST_STEP, 1, 0, "int")
-    return Plan(variable, table, lazy, formula, salt, state)
+def make_plans(
+    base: Formula, lazy: bool, variables: Iterable[tuple[Variable, bool, bool]]
+) -> list[Plan]:
+    """Plans that have no state yet.
+
+    Args:
+        base: Gives the rule and its flags.
+        variables: Each variable, whether it is a table, and whether it takes weight decay.
+    """
+    rule = base.rule
+
+    @functools.cache  # shared, since the kernel traces each formula object
+    def formula(stored: str, dtype: str, table: bool, decays: bool) -> Formula:
+        return dataclasses.replace(
+            base,
+            dtype=dtype,
+            decays=decays,
+            row_wise=table and bool(rule.row_mean or any(s.per == "row" for s in rule.slots)),
+            # Whatever the weight decay or constraint, so that they don't change the saved layout.
+            catches_up=table and not lazy and rule.still_when_idle and _state_decays(rule),
+            rounding=stored if table and stored in SIXTEEN_BIT else None,
+        )
+
+    return [
+        Plan(v, table, lazy, formula(dtype_of(v), compute_dtype(v), table, decays))
+        for v, table, decays in variables
+    ]
 
 
 def _state_decays(rule: Rule) -> bool:

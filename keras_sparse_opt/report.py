@@ -10,11 +10,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from keras_sparse_opt import causes
+from keras_sparse_opt.causes import Cause
 from keras_sparse_opt.plans import Plan
 from keras_sparse_opt.tensors import path_of, size_of
 
 _LARGE_ROWS, _LARGE_ELEMENTS = 10_000, 100_000
+_NOT_ROWS = "its gradient is not from rows"
 
 
 class DenseGradientWarning(UserWarning):
@@ -23,11 +24,10 @@ class DenseGradientWarning(UserWarning):
 
 def warn_if_dense(plan: Plan) -> None:
     cause, variable = plan.dense_cause, plan.variable
-    if plan.warned or cause in ("", causes.NOT_LAZY, causes.TURNED_OFF, causes.NOT_BUILT):
+    if plan.warned or cause is None or cause.warns == "none":
         return
     is_large = variable.shape[0] >= _LARGE_ROWS and size_of(variable) >= _LARGE_ELEMENTS
-    # A constraint on the whole table also moves idle rows, which matters at any size.
-    if is_large or cause == causes.CONSTRAINT:
+    if is_large or cause.warns == "all":
         plan.warned = True
         warnings.warn(
             f"Each step passes over all {variable.shape[0]:,} rows of '{path_of(variable)}', "
@@ -52,14 +52,16 @@ class Summary(list[VariableSummary]):
         """It has been printed already."""
 
 
-def summarise(plan: Plan) -> VariableSummary:
+def summarise(plan: Plan, option: Cause | None, has_passed: bool) -> VariableSummary:
+    """`option` passes over the table in some steps. `has_passed` says if the latest was one."""
     name = path_of(plan.variable)
     if plan.path is None:
         return VariableSummary(name, None, None, plan.state_bytes, "no step has run yet")
-    on_rows = plan.had_rows and not plan.dense_cause
-    reason = plan.dense_cause or (plan.path.reason if on_rows else "its gradient is not from rows")
+    cause = plan.dense_cause or plan.path.copies
+    on_rows = plan.had_rows and not cause and not has_passed
+    reason = cause or (option or plan.path.reason if plan.had_rows else _NOT_ROWS)
     update = "rows" if on_rows else "dense"
-    return VariableSummary(name, update, plan.path.name, plan.state_bytes, reason)
+    return VariableSummary(name, update, plan.path.name, plan.state_bytes, str(reason))
 
 
 def show(

@@ -46,8 +46,8 @@ class Rule:
             works element by element, in arithmetic and `keras.ops`. The parameters after
             `gradient` are filled by name: `learning_rate`, `step` (counted from 1), `row_mean`,
             what `prepare` returns, or an attribute of the optimizer. A `LearningRateSchedule`
-            attribute arrives as its current value. A bool, string or `None` attribute is read
-            once, at `build`, and the function may branch on it.
+            attribute arrives as its current value. A bool, string or `None` attribute arrives
+            as it is, and the function may branch on it.
         state: The `State`s, in the order that `update` takes and returns them. `None` stands for
             one that is switched off: `update` receives `None`, and what it returns is ignored.
         prepare: Works out scalars once a step. Its parameters are filled by name too, and it
@@ -87,6 +87,11 @@ class Rule:
     def slots(self) -> tuple[State, ...]:
         """The state that is kept for each variable."""
         return tuple(state for state in self.arguments if state)
+
+    @functools.cached_property
+    def shared(self) -> tuple[State, ...]:
+        """The state that is kept once, for the whole optimizer."""
+        return tuple(state for state in self.state if state and state.per == "optimizer")
 
     @functools.cached_property
     def inputs(self) -> dict[str, Any]:

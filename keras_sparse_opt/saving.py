@@ -1,7 +1,8 @@
 """The saved form of an optimizer's state.
 
-Format 1: the arrays under the keys "0", "1", ..., in the order of `optimizer.variables`, and under
-"layout" the UTF-8 bytes of a JSON object with the fields of `Layout`.
+Format 1: the arrays under the keys "0", "1", ..., in the order of `optimizer.variables`, and the
+fields of `Layout` as UTF-8 JSON. The optional fields have a key of their own, "details", because
+the first release reads no field that it doesn't know under "layout".
 """
 
 import json
@@ -12,21 +13,23 @@ import numpy as np
 
 FORMAT = 1
 
-_FIX = (
-    "Compile with the optimizer that was saved, or load the weights before `compile` to start with "
-    "fresh optimizer state."
-)
+_REQUIRED = ("optimizer", "arrays", "built", "no_decay", "format")
 
 
 class Layout(NamedTuple):
-    """What the arrays mean.
+    """What the arrays mean. A "position" is one in the list that the optimizer was built on.
 
     Attributes:
-        optimizer: The class, for error messages.
+        optimizer: The name of the class.
         arrays: The role and shape of each array. Roles hold no paths, since those may change.
         built: Whether the optimizer had been built.
         no_decay: The positions of the variables excluded from weight decay, which Keras's
             config leaves out.
+        owners: For each array, the position of the variable that it belongs to, if any.
+        paths: Each variable's path, for messages.
+        places: Each variable's place in `model.weights`, which freezing a layer doesn't change.
+        model_size: The length of `model.weights`.
+        idle_decays: The decays that the rows which lag behind have missed, by name.
     """
 
     optimizer: str
@@ -34,58 +37,38 @@ class Layout(NamedTuple):
     built: bool
     no_decay: list[int]
     format: int = FORMAT
+    owners: list[int | None] | None = None
+    paths: list[str] | None = None
+    places: list[int] | None = None
+    model_size: int | None = None
+    idle_decays: dict[str, float] | None = None
 
 
-class Saved(NamedTuple):
-    layout: Layout
-    arrays: Sequence[Any]
-
-
-def write(store: MutableMapping[str, Any], saved: Saved) -> None:
-    for index, array in enumerate(saved.arrays):
+def write(store: MutableMapping[str, Any], layout: Layout, arrays: Sequence[Any]) -> None:
+    for index, array in enumerate(arrays):
         store[str(index)] = array
-    store["layout"] = np.frombuffer(json.dumps(saved.layout._asdict()).encode(), "uint8")
+    details = layout._asdict()
+    required = {name: details.pop(name) for name in _REQUIRED}
+    for key, fields in (("layout", required), ("details", details)):
+        store[key] = np.frombuffer(json.dumps(fields).encode(), "uint8")
 
 
-def read(store: Mapping[str, Any], optimizer: str) -> Saved | None:
-    """Returns `None` if the file holds no optimizer state."""
-    keys = set(store.keys())
+def read_layout(store: Mapping[str, Any]) -> Layout | None:
+    """Returns `None` if the store holds no state of an optimizer of ours."""
+    keys, fields = set(store.keys()), {}
     if "layout" not in keys:
-        if len(keys) <= 2:  # at most the step count and rate of a stock optimizer
-            return None
-        raise ValueError(
-            f"Expected the saved state of a `kso.{optimizer}`. Received: {len(keys)} arrays from "
-            "another library's optimizer. To carry its state over, load it into that optimizer "
-            f"and call `kso.from_keras`. Otherwise: {_FIX}"
-        )
-    fields = json.loads(bytes(np.asarray(store["layout"])))
+        return None
+    for key in keys & {"layout", "details"}:
+        fields.update(json.loads(bytes(np.asarray(store[key]))))
     if fields["format"] > FORMAT:
         raise ValueError(
             f"Expected optimizer state in format {FORMAT} or earlier. Received: format "
             f"{fields['format']}. Upgrade keras_sparse_opt."
         )
-    layout = Layout(**fields)
-    return Saved(layout, [store[str(index)] for index in range(len(layout.arrays))])
-
-
-def check_fit(saved: Saved, own: Layout) -> None:
-    """Raises unless the saved arrays are the optimizer's, as far as both have been built."""
-    received = [
-        (role, list(array.shape))
-        for (role, _), array in zip(saved.layout.arrays, saved.arrays, strict=True)
-    ]
-    count = len(own.arrays) if not own.built else len(received) if not saved.layout.built else None
-    for index in range(count or max(len(received), len(own.arrays))):
-        ours, theirs = _describe(own.arrays, index), _describe(received, index)
-        if ours != theirs:
-            raise ValueError(
-                f"The saved state of a `{saved.layout.optimizer}` doesn't fit this "
-                f"`{own.optimizer}`. Expected as array {index}: {ours}. Received: {theirs}. {_FIX}"
-            )
-
-
-def _describe(arrays: Sequence[tuple[str, list[int]]], index: int) -> str:
-    if index >= len(arrays):
-        return "nothing"
-    role, shape = arrays[index]
-    return f"'{role}' of shape {tuple(shape)}"
+    layout = Layout(**{name: value for name, value in fields.items() if name in Layout._fields})
+    if lost := [index for index in range(len(layout.arrays)) if str(index) not in keys]:
+        raise ValueError(
+            f"Expected {len(layout.arrays)} arrays of optimizer state. Received: a damaged file, "
+            f"which lacks numbers {lost}. Load the weights before `compile` to do without them."
+        )
+    return layout

@@ -11,13 +11,13 @@ from keras import ops
 from keras_sparse_opt import checks
 from keras_sparse_opt.backend import Backend
 from keras_sparse_opt.rule import Rule
-from keras_sparse_opt.tensors import Tensor, Variable
+from keras_sparse_opt.tensors import Tensor, Variable, is_schedule
 
 _FROM_THE_STEP = ("learning_rate", "step", "count")
 
 
 def flags_of(optimizer: keras.optimizers.Optimizer, rule: Rule) -> tuple[tuple[str, Any], ...]:
-    """The arguments of the rule that choose between formulas, and are fixed at `build`."""
+    """The arguments of the rule that choose between formulas."""
     missing = inspect.Parameter.empty
     names = [name for name in rule.inputs if name not in _FROM_THE_STEP]
     values = {name: getattr(optimizer, name, rule.inputs[name]) for name in names}
@@ -51,7 +51,7 @@ def step_scalars(
             )
             if value is inspect.Parameter.empty:
                 raise _unknown(optimizer, name)
-            if isinstance(value, keras.optimizers.schedules.LearningRateSchedule):
+            if is_schedule(value):
                 value = value(optimizer._iterations)  # the count that the rate's schedule sees
             found[name] = value if _is_flag(value) else as_scalar(backend, name, value, dtype)
         return found[name]
@@ -64,12 +64,28 @@ def step_scalars(
     return found
 
 
+def idle_decays(
+    optimizer: keras.optimizers.Optimizer,
+    backend: Backend,
+    rule: Rule,
+    shared_state: Mapping[str, Variable],
+) -> dict[str, float] | None:
+    """The decays of idle state by name, or `None` unless all are plain numbers."""
+    names = [slot.idle_decay for slot in rule.slots if slot.idle_decay]
+    if rule.prepare:
+        found = step_scalars(optimizer, backend, rule, shared_state, names, "float32")
+    else:
+        found = {name: getattr(optimizer, name, rule.inputs.get(name)) for name in names}
+    is_steady = all(isinstance(found[name], numbers.Real) for name in names)
+    return {name: float(found[name]) for name in names} if is_steady else None
+
+
 def as_scalar(backend: Backend, name: str, value: Any, dtype: str) -> Tensor:
     if isinstance(value, numbers.Real):
         return float(value)
     if isinstance(value, keras.Variable):
         value = backend.read(value)
-    return checks.scalar(name, backend.tensor(value, dtype))
+    return checks.scalar(name, backend.tensor(checks.real(name, value), dtype))
 
 
 def _is_flag(value: Any) -> bool:

@@ -1,5 +1,8 @@
 """Every optimizer, with arguments that reach each branch of its rule."""
 
+import weakref
+
+import keras
 import pytest
 
 import keras_sparse_opt as kso
@@ -51,6 +54,9 @@ IN_KERAS = [
     "Lion",
 ]
 
+# For the oracle: the class and arguments that each optimizer was made from.
+ASKED_FOR = weakref.WeakKeyDictionary()
+
 every_variant = pytest.mark.parametrize("variant", VARIANTS)
 every_class = pytest.mark.parametrize("variant", CLASSES)
 
@@ -58,4 +64,16 @@ every_class = pytest.mark.parametrize("variant", CLASSES)
 def make(variant, library=kso, **options):
     """The rate is a power of two, as Keras stores it in float32."""
     arguments = {"learning_rate": 0.125, **VARIANTS[variant], **options}
-    return getattr(library, variant.partition("-")[0])(**arguments)
+    name = variant.partition("-")[0]
+    optimizer = getattr(library, name)(**arguments)
+    ASKED_FOR[optimizer] = name, arguments
+    return optimizer
+
+
+def multi(on_tables=None, library=kso, on_others=None):
+    """By default our Adagrad for the tables, and Keras's Adam for the rest."""
+    if not hasattr(keras.optimizers, "MultiOptimizer"):
+        pytest.skip("this Keras has no MultiOptimizer")
+    rules = keras.optimizers.OptimizerMap(on_others or keras.optimizers.Adam(0.1))
+    rules[".*embeddings"] = on_tables or kso.Adagrad(0.1)
+    return library.MultiOptimizer(rules)

@@ -97,7 +97,8 @@ def adamax(w, s, g, h):
 
 
 def nadam(w, s, g, h):
-    u = h.beta_1 * (1 - 0.5 * 0.96 ** np.arange(1, h.t + 2))
+    h.past = [*getattr(h, "past", []), h.beta_1]  # each step's own, should it change
+    u = np.array([*h.past, h.beta_1]) * (1 - 0.5 * 0.96 ** np.arange(1, h.t + 2))
     s["momentum"] = m = ema(s["momentum"], g, h.beta_1)
     s["velocity"] = v = ema(s["velocity"], g**2, h.beta_2)
     d = u[-1] * m / (1 - u.prod()) + (1 - u[-2]) * g / (1 - u[:-1].prod())
@@ -143,18 +144,56 @@ RULES = {
 }
 
 
-class Oracle:
-    """Follows one variable. The optimizer gives the hyperparameters and the state's names."""
+_ADAPTIVE = {"initial_accumulator_value": 0.1, "epsilon": 1e-7}
+_MOMENTS = {"beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7, "amsgrad": False}
 
-    def __init__(self, optimizer, weights, state_names, table=True):
-        name, config = type(optimizer).__name__, optimizer.get_config()
+# For each rule: the documented defaults that it reads, and the state that it always has.
+DEFAULTS = {
+    keras_momentum: ({"momentum": 0.0, "nesterov": False}, []),
+    momentum: ({"nesterov": False}, ["accumulator"]),
+    proximal_sgd: ({}, []),
+    adagrad: ({**_ADAPTIVE, "update_slots": True}, ["accumulator"]),
+    proximal_adagrad: ({**_ADAPTIVE, "shrinkage": "adaptive"}, ["accumulator"]),
+    adagrad_da: (_ADAPTIVE, ["gradient_sum", "squared_accumulator"]),
+    ftrl: (
+        {
+            **_ADAPTIVE,
+            "learning_rate_power": -0.5,
+            "l2_shrinkage_regularization_strength": 0.0,
+            "beta": 0.0,
+        },
+        ["accumulator", "linear"],
+    ),
+    adadelta: ({}, ["accumulated_grad", "accumulated_delta_var"]),
+    rmsprop: ({"momentum": 0.0, "centered": False}, ["velocity"]),
+    adam: (_MOMENTS, ["momentum", "velocity"]),
+    adamax: (_MOMENTS, ["momentum", "norm"]),
+    nadam: (_MOMENTS, ["momentum", "velocity"]),
+    lion: ({}, ["momentum"]),
+    add_sign: ({"lazy": False}, ["momentum"]),
+    power_sign: ({"lazy": False}, ["momentum"]),
+}
+
+
+class Oracle:
+    """Follows one variable. It knows only the class's name and the arguments that a test chose."""
+
+    def __init__(self, name, arguments, weights, table=True):
         self.rule, self.w = RULES[name], np.array(weights, "float64")
-        self.h = h = types.SimpleNamespace(**config, t=0, lr=config["learning_rate"])
-        h.l1, h.l2 = (config.get(f"{n}_regularization_strength") for n in ("l1", "l2"))
+        defaults, names = DEFAULTS[self.rule]
+        given = {"lazy": True, "clipvalue": 0, "clipnorm": 0, "weight_decay": 0}
+        given.update(defaults, **arguments)
+        self.h = h = types.SimpleNamespace(**given, t=0, lr=given["learning_rate"])
+        h.l1, h.l2 = (given.get(f"{n}_regularization_strength", 0.0) for n in ("l1", "l2"))
         h.row_wise = table and name.startswith("Rowwise")
+        optional = {
+            "momentum": self.rule in (keras_momentum, rmsprop) and h.momentum,
+            "average_gradient": given.get("centered"),
+            "velocity_hat": given.get("amsgrad"),
+        }
         self.state = {}
-        for key in set(state_names) - {"last_step"}:
-            initial = config.get("initial_accumulator_value", 0) if "accumulator" in key else 0
+        for key in [*names, *(key for key, is_on in optional.items() if is_on)]:
+            initial = given.get("initial_accumulator_value", 0) if "accumulator" in key else 0
             per_row = h.row_wise and key != "momentum"
             shape = (len(self.w),) + (1,) * (self.w.ndim - 1) if per_row else self.w.shape
             self.state[key] = np.full(shape, initial, "float64")

@@ -13,17 +13,12 @@ import keras
 import numpy as np
 
 import keras_sparse_opt as kso
+from catalog import multi
 from helpers import array, assert_close, bag_data, bag_model, fit
 
 SIZE, BATCH = 20, 8
 X, Y = bag_data(6 * BATCH, SIZE)
 HALVES = (slice(0, 3 * BATCH), slice(3 * BATCH, None))
-
-
-def _wrapped():
-    rules = keras.optimizers.OptimizerMap(keras.optimizers.Adam(0.1))
-    rules[".*embeddings"] = kso.Adagrad(0.1, clipvalue=0.05)
-    return kso.LossScaleOptimizer(kso.MultiOptimizer(rules), 8.0, 2)
 
 
 # Each gives the optimizer and the table's arguments.
@@ -36,7 +31,10 @@ SCENARIOS = {
         kso.RMSprop(0.1, lazy=False, gradient_accumulation_steps=2, use_ema=True),
         {},
     ),
-    "wrapped": lambda: (_wrapped(), {}),
+    "wrapped": lambda: (
+        kso.LossScaleOptimizer(multi(kso.Adagrad(0.1, clipvalue=0.05)), 8.0, 2),
+        {},
+    ),
     "dense gradient": lambda: (kso.KerasMomentum(0.1), {"embeddings_regularizer": "l2"}),
 }
 
@@ -61,6 +59,7 @@ def on_one_device(name):
 
 def assert_reproduced(expected, replicas):
     """`replicas` holds, for each replica, its arrays."""
+    assert {len(replica) for replica in replicas} == {len(expected)}
     for index, values in enumerate(expected):
         assert_close(np.asarray(replicas[0][index], "float64"), values, 5e-5)
         for replica in replicas[1:]:
@@ -79,6 +78,11 @@ BY_HAND = {
     "clipped after the sum": [[1, 0, 1, 1, 1], 1, 1.0],
     "overflow on one": [[1, 1, 1, 1, 1], 0, 0.0, 0, 2.0**14, 0, 0.01],
 }
+
+
+def expected_update(name):
+    """What `summary()` says of the table. The scenario with counters also has `use_ema`."""
+    return "rows" if name in ("row-wise, clipped", "wrapped") else "dense"
 
 
 def run_setup(train):

@@ -1,5 +1,7 @@
 """Faults that sparse optimizers are known for. Each expected value is worked out by hand."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from helpers import (
     assert_same_weights,
     bag_data,
     bag_model,
+    compiled,
     fit,
     lines,
     rows,
@@ -23,6 +26,7 @@ from helpers import (
     table,
     total,
 )
+from keras_sparse_opt import kernel
 
 
 def adagrad(**options):
@@ -128,15 +132,29 @@ def test_a_negative_id_in_a_lookup_wraps(path):
     assert_close(probe.state("accumulator")[4], 49)
 
 
-@pytest.mark.only("jax", "tensorflow")
-def test_the_number_of_distinct_ids_causes_no_second_compilation(path, monkeypatch):
-    probe, traces = Probe(adagrad()), []
-    apply = probe.optimizer.apply
-    monkeypatch.setattr(probe.optimizer, "apply", lambda *a: traces.append(1) or apply(*a))
-    probe.step([1, 1, 1, 1], [1, 1, 1, 1])
-    count = len(traces)
-    assert_close(probe.step([0, 1, 2, 3], [3, 3, 3, 3]), [0.9, 0.84, 0.9, 0.9, 1])
-    assert len(traces) == count > 0
+def test_the_number_of_ids_causes_no_second_compilation(path, monkeypatch):
+    """JAX traces each shape anew, but nothing of ours is compiled again."""
+    traced = mock.Mock(wraps=kernel.trace)
+    monkeypatch.setattr(kernel, "trace", traced)
+    variable, optimizer = table(), adagrad()
+    optimizer.build([variable])
+    apply = mock.Mock(wraps=optimizer.apply)
+
+    def step(ids, values):
+        apply([kso.RowGradient(ids, values)])
+
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        specs = [tf.TensorSpec([None], "int32"), tf.TensorSpec([None, 1])]
+        step = tf.function(step, input_signature=specs, autograph=False)
+    else:
+        step = compiled(step, [variable, *optimizer.variables])
+    for ids, values in (([1, 1], [2, 2]), ([0, 1], [3, 3]), ([2, 3, 3], [1, 1, 1])):
+        step(*rows(ids, values))
+    assert_close(variable, [0.9, 0.84, 0.9, 0.9, 1])
+    assert apply.call_count == {"tensorflow": 1, "jax": 2, "torch": 3}[BACKEND]
+    assert traced.call_count == (path == "fused")
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,12 @@ import numpy as np
 import pytest
 
 import keras_sparse_opt as kso
-from catalog import IN_KERAS, make
+from catalog import IN_KERAS, make, multi
 from helpers import array, assert_close, stepper, table
 
 
-def multi():
-    rules = keras.optimizers.OptimizerMap(keras.optimizers.Adam(0.1))
-    rules["embeddings"] = keras.optimizers.Adagrad(0.1)
-    return keras.optimizers.MultiOptimizer(rules)
+def stock_multi():
+    return multi(keras.optimizers.Adagrad(0.1), keras.optimizers)
 
 
 def with_options():
@@ -29,8 +27,8 @@ STOCK = {
     },
     "SGD-momentum": lambda: keras.optimizers.SGD(0.1, 0.5, nesterov=True),
     "AdamW-options": with_options,
-    "MultiOptimizer": multi,
-    "LossScaleOptimizer": lambda: keras.optimizers.LossScaleOptimizer(multi(), 2.0, 2),
+    "MultiOptimizer": stock_multi,
+    "LossScaleOptimizer": lambda: keras.optimizers.LossScaleOptimizer(stock_multi(), 2.0, 2),
 }
 
 

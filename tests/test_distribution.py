@@ -8,11 +8,18 @@ import pytest
 import scenarios
 from helpers import BACKEND, ROOT, finish, start_python
 
-# The number of processes in each set-up.
+TRAINED, BY_HAND = list(scenarios.SCENARIOS), list(scenarios.STEPS)
+
+# The number of processes in each set-up, and what it must run.
 SETUPS = {
-    "jax": {"data": 1, "rows": 1, "columns": 1, "two processes": 2},
-    "tensorflow": {"mirrored": 1, "two workers": 2},
-    "torch": {"ddp": 2, "exchange": 2},
+    "jax": {
+        "data": (1, TRAINED + BY_HAND),
+        "rows": (1, TRAINED),
+        "columns": (1, TRAINED[:2]),
+        "two processes": (2, TRAINED[:1]),
+    },
+    "tensorflow": {"mirrored": (1, TRAINED + BY_HAND), "two workers": (2, TRAINED[:3] + BY_HAND)},
+    "torch": {"ddp": (2, TRAINED + BY_HAND), "exchange": (2, TRAINED + BY_HAND)},
 }[BACKEND]
 
 
@@ -32,10 +39,11 @@ def expected():
 @pytest.mark.parametrize("setup", SETUPS)
 def test_equals_one_device(setup, expected, tmp_path):
     script, ports = ROOT / "tests" / f"on_{BACKEND}" / "replicas.py", ",".join(free_ports(2))
-    ranks = range(SETUPS[setup])
+    ranks, names = range(SETUPS[setup][0]), SETUPS[setup][1]
     finish(*(start_python(script, setup, rank, ports, tmp_path) for rank in ranks))
     results = [pickle.loads((tmp_path / f"{rank}.pickle").read_bytes()) for rank in ranks]
-    assert results[0].keys() & expected.keys()
-    for name in results[0]:
+    assert [list(result) for result in results] == [names] * len(ranks)
+    for name in names:
         replicas = [replica for result in results for replica in result[name]]
+        assert len(replicas) >= 2
         scenarios.assert_reproduced({**expected, **scenarios.BY_HAND}[name], replicas)

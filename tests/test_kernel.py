@@ -2,17 +2,18 @@
 
 import os
 import threading
+from pathlib import Path
 
 import numba
 import numpy as np
 import pytest
 
 import keras_sparse_opt as kso
-from catalog import make
+from catalog import ASKED_FOR, make
 from helpers import array, assert_close, finish, lines, start_python, stepper, table
 from keras_sparse_opt.formula import Formula, Update
 from keras_sparse_opt.gradients import Rows
-from keras_sparse_opt.kernel import launch, pages, row_step, threads
+from keras_sparse_opt.kernel import launch, pages, row_step, skeleton, threads
 from oracle import Oracle
 
 
@@ -27,7 +28,7 @@ def zipf_run(optimizer, shapes, count=20_000):
     random = np.random.default_rng(0)
     variables = [table(random.uniform(-1, 1, shape)) for shape in shapes]
     step = stepper(optimizer, variables)
-    oracles = [Oracle(optimizer, array(v), optimizer.state_of(v)) for v in variables]
+    oracles = [Oracle(*ASKED_FOR[optimizer], array(v)) for v in variables]
     for _ in range(2):
         gradients = [
             kso.RowGradient(
@@ -119,3 +120,21 @@ def test_without_numba_the_native_path_runs():
     """
     output = finish(start_python("-c", script))
     assert "[1.  0.5]" in output and "rows native 0 numba can't be imported" in output
+
+
+@pytest.mark.only("torch")
+def test_a_damaged_cache_is_replaced(tmp_path):
+    def hits():  # the module stands alone, which spares each process the import of Keras
+        script = "import skeleton; print(skeleton.work.cache_hits)"
+        folder = Path(skeleton.__file__).parent
+        return int(finish(start_python("-c", script, PYTHONPATH=folder, NUMBA_CACHE_DIR=tmp_path)))
+
+    def cut(suffix, share):
+        (file,) = tmp_path.rglob(f"*.{suffix}")
+        file.write_bytes(file.read_bytes()[: int(share * file.stat().st_size)])
+
+    hits()
+    cut("nbc", 0.5)
+    assert hits() == 0
+    cut("nbi", 0)
+    assert [hits(), hits(), hits()] == [0, 0, 1]

@@ -33,6 +33,10 @@ from helpers import (
         (kso.Adagrad, {"tables": ["("]}),
         (kso.Adagrad, {"clipnorm": -1.0}),
         (kso.Adagrad, {"seed": 0.5}),
+        *[(kso.SGD, {"loss_scale_factor": value}) for value in (0, -1, float("inf"))],
+        (kso.SGD, {"gradient_accumulation_steps": 2.5}),
+        (kso.SGD, {"momentum": 0.5j}),
+        (kso.SGD, {"momentum": np.array([0.5, 0.5])}),
         (kso.ProximalAdagrad, {"l1_regularization_strength": -0.1}),
         (kso.ProximalAdagrad, {"shrinkage": "both"}),
         (kso.KerasMomentum, {"momentum": 1.5}),
@@ -59,6 +63,10 @@ def test_a_bad_argument(cls, arguments):
         (kso.RowGradient([-1], [[1.0]]), "index -1"),
         (kso.RowGradient([1, 2], [[1.0]]), r"shape \(2, 1\). Received: shape \(1, 1\)"),
         (kso.RowGradient([1], [1.0]), r"shape \(1, 1\). Received: shape \(1,\)"),
+        (kso.RowGradient([1], [[1j]]), "must be real"),
+        (kso.RowGradient([1], np.ones((1, 1), "complex64")), "must be real"),
+        (keras.ops.convert_to_tensor(np.ones((5, 1), "complex64")), "must be real"),
+        (kso.RowGradient(np.array([5], ">i4"), [[1.0]]), "index 5"),
         (np.ones((1, 1), "float32"), r"shape \(5, 1\). Received: shape \(1, 1\)"),
     ],
 )
@@ -69,6 +77,14 @@ def test_a_bad_gradient_writes_nothing(gradient, message):
     with pytest.raises(ValueError, match=message):
         optimizer.apply([rows([1], [1]), gradient])
     assert_same(before, [*variables, *optimizer.variables])
+
+
+@pytest.mark.parametrize("kind", [">i4", ">i8"])
+def test_big_endian_arrays(kind, path):
+    variable = table()
+    gradient = kso.RowGradient(np.array([1, 3], kind), np.array([[1], [2]], ">f4"))
+    kso.SGD(0.5).apply([gradient], [variable])
+    assert_close(variable, [1, 0.5, 1, 0, 1])
 
 
 def test_bad_calls():
@@ -109,7 +125,7 @@ def test_a_large_table_warns_once(size, count):
     messages = [str(w.message) for w in caught if w.category is kso.DenseGradientWarning]
     assert len(messages) == count
     for message in messages:
-        for part in ("bags/items/embeddings", "embeddings_regularizer", "activity_regularizer"):
+        for part in ("bags/items/embeddings", "embeddings_regularizer", "almost nothing"):
             assert part in message
 
 

@@ -8,7 +8,7 @@ import pytest
 from keras import constraints, ops
 
 import keras_sparse_opt as kso
-from catalog import every_class, make
+from catalog import every_class, make, multi
 from helpers import (
     BACKEND,
     Probe,
@@ -78,7 +78,7 @@ def test_equals_stock_keras(variant, options, force):
         each.optimizer.exclude_from_weight_decay(var_names=["kernel"])
         fit(each, X, Y)
     assert_same_weights(model, stock)
-    stays = variant == "RMSprop" and "weight_decay" not in options
+    stays = variant == "RMSprop" and not options.keys() & {"weight_decay", "use_ema"}
     assert lines(model.optimizer)[0].update == ("rows" if stays else "dense")
 
 
@@ -123,9 +123,11 @@ def test_without_laziness_a_constraint_acts_on_every_row():
 def test_accumulation(path):
     probe = Probe(kso.Adagrad(0.1, 0.0, gradient_accumulation_steps=2))
     assert_close(probe.step([1], [2]), 1.0, 0)
+    assert lines(probe.optimizer)[0][1:3] == ("rows", path)
+    assert "each updating step" in lines(probe.optimizer)[0].reason
     assert_close(probe.step([1, 2], [4, 6]), [1, 0.9, 0.9, 1, 1])
     assert_close(probe.state("accumulator"), [0, 9, 9, 0, 0])
-    assert lines(probe.optimizer)[0][1:3] == ("rows", path)
+    assert lines(probe.optimizer)[0][1:3] == ("dense", path)
 
 
 @every_class
@@ -196,19 +198,13 @@ def test_a_loss_scale_changes_nothing_and_an_overflow_skips_the_step(path):
     assert lines(scaled.optimizer)[0][1:3] == ("rows", path)
 
 
-def multi(library, on_tables):
-    rules = keras.optimizers.OptimizerMap(keras.optimizers.Adam(0.1))
-    rules[".*embeddings"] = on_tables
-    return library.MultiOptimizer(rules)
-
-
 @pytest.mark.parametrize("scaled", [False, True])
 @pytest.mark.parametrize("library", [kso, keras.optimizers], ids=["ours", "stock"])
 def test_wrappers_give_the_stock_result(library, scaled):
     model, stock = bag_model(), bag_model()
-    optimizer = multi(library, inner := kso.Adagrad(0.1))
+    optimizer = multi(inner := kso.Adagrad(0.1), library)
     model.compile(library.LossScaleOptimizer(optimizer) if scaled else optimizer, "mse")
-    stock.compile(multi(keras.optimizers, densely(keras.optimizers.Adagrad(0.1))), "mse")
+    stock.compile(multi(densely(keras.optimizers.Adagrad(0.1)), keras.optimizers), "mse")
     assert_same_weights(fit(model, X, Y), fit(stock, X, Y))
     line = lines(inner)[0]
     if library is kso or not (scaled or BACKEND == "torch"):
@@ -218,14 +214,14 @@ def test_wrappers_give_the_stock_result(library, scaled):
 
 
 def test_a_table_given_to_a_stock_optimizer_gets_its_repeats_summed():
-    probe = Probe(multi(kso, keras.optimizers.Adagrad(0.1, 0.0)))
+    probe = Probe(multi(keras.optimizers.Adagrad(0.1, 0.0)))
     assert_close(probe.step([1, 1], [3, 4]), [1, 0.9, 1, 1, 1])
     assert lines(probe.optimizer)[0][1:4] == ("dense", "stock", 20)
 
 
 def test_an_overflow_skips_stock_inner_optimizers_too():
     variables = [table(), table(name="kernel")]
-    optimizer = kso.LossScaleOptimizer(multi(kso, kso.Adagrad(gradient_accumulation_steps=2)))
+    optimizer = kso.LossScaleOptimizer(multi(kso.Adagrad(gradient_accumulation_steps=2)))
     step = stepper(optimizer, variables)
     watched = [*variables, *optimizer.inner_optimizer.variables]
     before = snapshot(*watched)
@@ -236,7 +232,7 @@ def test_an_overflow_skips_stock_inner_optimizers_too():
 
 
 def test_a_bad_gradient_stops_all_inner_optimizers():
-    variables, optimizer = [table(), table(name="kernel")], multi(kso, kso.Adagrad())
+    variables, optimizer = [table(), table(name="kernel")], multi(kso.Adagrad())
     with pytest.raises(ValueError, match="must have shape"):
         optimizer.apply([rows([1], [1]), ops.ones((4, 1))], variables)
     assert_close(variables[0], 1.0, 0)
@@ -279,3 +275,39 @@ def test_variables_that_are_overwritten_with_their_gradient():
     stepper(kso.SGD(0.1, loss_scale_factor=2.0), variables)([rows([1], [2]), ops.array([7.0])])
     assert_close(variables[0], [1, 0.9, 1, 1, 1])
     assert_close(variables[1], 7.0)
+
+
+@pytest.mark.parametrize("swaps", [False, True], ids=["plain", "SwapEMAWeights"])
+@pytest.mark.parametrize("library", [kso, keras.optimizers], ids=["ours", "stock"])
+def test_an_average_that_has_seen_no_step_leaves_the_weights(library, swaps):
+    model = bag_model()
+    model.compile(library.LossScaleOptimizer(kso.Adam(use_ema=True)), "mse")
+    if not swaps:  # the weights change after the averages were made
+        model.optimizer.build(model.trainable_variables)
+        model.set_weights(bag_model(seed=5).get_weights())
+    before = snapshot(*model.weights)
+    fit(model, X, Y * np.inf, callbacks=[keras.callbacks.SwapEMAWeights(True)] * swaps)
+    assert_same(before, model.weights)
+
+
+def test_nor_does_that_of_a_stock_inner_optimizer():
+    model = bag_model()
+    optimizer = multi(kso.Adam(use_ema=True), on_others=keras.optimizers.Adam(use_ema=True))
+    model.compile(kso.LossScaleOptimizer(optimizer), "mse")
+    before = snapshot(*model.weights)
+    assert_same(before, fit(model, X, Y * np.inf).weights)
+    stock = bag_model()
+    stock.compile(densely(keras.optimizers.Adam(use_ema=True)), "mse")
+    model.optimizer.inner_optimizer.optimizers[0].lazy = False
+    assert_same_weights(fit(model, X, Y), fit(stock, X, Y))
+
+
+def test_state_of_reaches_through_wrappers():
+    model, optimizer = bag_model(), kso.LossScaleOptimizer(multi())
+    optimizer.build(model.trainable_variables)
+    (ours, stock), (table, kernel, _) = optimizer.optimizers, model.weights
+    assert optimizer.state_of(table)["accumulator"] is ours.state_of(table)["accumulator"]
+    assert optimizer.state_of(kernel).keys() == {"momentum", "velocity"}
+    assert optimizer.state_of(kernel)["velocity"] is stock._velocities[0]
+    with pytest.raises(ValueError, match="Unknown variable"):
+        optimizer.state_of(keras.Variable(1.0))

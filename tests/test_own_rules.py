@@ -1,6 +1,8 @@
 """A user's own rule gets capture, every path, the options and saving."""
 
 import functools
+import gc
+import weakref
 
 import keras
 import numpy as np
@@ -175,3 +177,43 @@ def test_state_may_hold_the_old_weight(name, path):
     stepper(optimizer, [variable])([ops.ones((5, 1))])
     assert_close(variable, 0.0, 0)
     assert_close(optimizer.state_of(variable)["old"], 1.0, 0)
+
+
+class Closing(kso.Optimizer):
+    def __init__(self, scale=1.0):
+        super().__init__()
+        self.scale = scale
+
+    def rule(self):
+        return kso.Rule(lambda weight, gradient: weight - self.scale * gradient)
+
+
+def test_a_rule_that_closes_over_its_optimizer_follows_it(path):
+    probe = Probe(Closing(0.5))
+    probe.step([1], [1])
+    probe.optimizer.scale = 0.25
+    assert_close(probe.step([1], [1])[1], 0.25)
+    assert lines(probe.optimizer)[0].path == path
+
+
+def test_such_a_rule_keeps_no_table_alive(force):
+    force("fused")
+    probe = Probe(Closing())
+    probe.step([1], [1])
+    assert lines(probe.optimizer)[0].path == "fused"
+    references = [weakref.ref(probe.table), weakref.ref(probe.optimizer)]
+    del probe
+    keras.backend.clear_session()
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+@pytest.mark.parametrize("name", ["update_step", "assign_sub", "_backend_update_step"])
+def test_a_method_that_would_never_be_called_is_refused(name):
+    mixin = type("Mixin", (), {name: lambda *arguments: None})
+    with pytest.raises(TypeError, match=f"`rule.*its own `{name}`"):
+        type("Own", (kso.SGD,), {name: lambda *arguments: None})
+    with pytest.raises(TypeError, match="`rule"):
+        type("Own", (mixin, kso.SGD), {})
+    with pytest.raises(TypeError, match="`rule"):
+        setattr(kso.SGD(), name, print)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import keras_sparse_opt as kso
-from catalog import VARIANTS, make
+from catalog import ASKED_FOR, VARIANTS, make
 from helpers import BACKEND, array, assert_close, stepper, table
 from oracle import Oracle
 
@@ -49,7 +49,7 @@ def run(optimizer, path, weights, steps, values):
 def test_any_run_matches_numpy(variant, options, path, drawn):
     optimizer = make(variant, **options)
     variable = run(optimizer, path, *drawn)
-    oracle = Oracle(optimizer, drawn[0].astype("float32"), optimizer.state_of(variable))
+    oracle = Oracle(*ASKED_FOR[optimizer], drawn[0].astype("float32"))
     for gradient in zip(*drawn[1:], strict=True):
         oracle.step(*gradient)
     assert_close(variable, oracle.w, 1e-4)

@@ -33,6 +33,19 @@ def test_small_steps_add_up_on_average(dtype, start, change, path):
     assert abs(np.corrcoef(moved)[np.triu_indices(8, 1)]).max() < 0.25
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_each_weight_goes_to_a_neighbour_on_the_grid(dtype, path):
+    """Powers of two and the floats beside them, where the spacing changes."""
+    powers = (2.0 ** np.arange(-30, 15)).astype("float32")
+    values = np.stack([powers, np.nextafter(powers, 0), np.nextafter(powers, np.inf), 1.3 * powers])
+    values = np.concatenate([values, -values])
+    variable = table(np.zeros(values.shape), dtype)
+    stepper(kso.SGD(1.0), [variable])([kso.RowGradient(np.arange(8), -values)])
+    bits, finest = {"float16": (10, 2.0**-24), "bfloat16": (7, 0)}[dtype]
+    spacing = np.maximum(2.0 ** (np.frexp(values)[1] - 1 - bits), finest)
+    assert (np.abs(array(variable) - values) < spacing).all()
+
+
 def test_the_noise_depends_on_the_seed_and_not_on_the_path(force):
     results = []
     for path, seed in [("portable", 0), ("native", 0), ("fused", 0), ("fused", 1)]:

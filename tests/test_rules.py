@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import keras_sparse_opt as kso
-from catalog import CORE, IN_KERAS, VARIANTS, every_class, every_variant, make
+from catalog import ASKED_FOR, CORE, IN_KERAS, VARIANTS, every_class, every_variant, make
 from helpers import (
     BACKEND,
     array,
@@ -27,13 +27,13 @@ SHAPES = [(7,), (7, 19), (7, 2, 4)]
 IDS = np.array([[0, 1, 1, 2, 1], [3, 3, 3, 3, 3], [5, 4, 3, 2, 1], [0, 5, 0, 2, 4]], "int32")
 
 
-def caught_up(optimizer, variable):
+def caught_up(optimizer, variable, h):
     """The state as the dense rule would have it: an idle row's missed decay applied."""
     state = {name: array(value) for name, value in optimizer.state_of(variable).items()}
     if (last_step := state.pop("last_step", None)) is None:
         return state
-    decay = getattr(optimizer, "rho", None) or optimizer.beta
-    missed = array(optimizer.iterations) - last_step
+    decay = getattr(h, "rho", None) or h.beta
+    missed = h.t - last_step
     return {name: (value.T * decay**missed).T for name, value in state.items()}
 
 
@@ -44,7 +44,7 @@ def check_against_oracle(optimizer, path, shapes, dtype="float32", tolerance=3e-
     # The maths is the same without a graph, and tracing one takes ten times as long.
     if BACKEND == "tensorflow" and not xla and type(optimizer).__name__ not in CORE:
         step = optimizer.apply
-    oracles = [Oracle(optimizer, array(v), optimizer.state_of(v)) for v in variables]
+    oracles = [Oracle(*ASKED_FOR[optimizer], array(v)) for v in variables]
     value_type = "float64" if dtype == "float64" else "float32"
     for ids in IDS:
         values = [random.normal(size=(len(ids), *s[1:])).astype(value_type) for s in shapes]
@@ -57,7 +57,9 @@ def check_against_oracle(optimizer, path, shapes, dtype="float32", tolerance=3e-
                 oracle.w = array(variable)
     for variable, oracle in zip(variables, oracles, strict=True):
         assert_close(variable, oracle.w, tolerance)
-        for name, value in caught_up(optimizer, variable).items():
+        state = caught_up(optimizer, variable, oracle.h)
+        assert state.keys() == oracle.state.keys()
+        for name, value in state.items():
             assert_close(value, oracle.state[name], tolerance)
             assert optimizer.state_of(variable)[name].dtype == value_type
     assert {line.path for line in lines(optimizer)} == {path}
@@ -118,7 +120,7 @@ def test_other_variables_take_the_dense_rule(variant):
     variables = [table(random.uniform(-1, 1, shape), name="kernel") for shape in shapes]
     optimizer = make(variant)
     step = stepper(optimizer, variables)
-    oracles = [Oracle(optimizer, array(v), optimizer.state_of(v), table=False) for v in variables]
+    oracles = [Oracle(*ASKED_FOR[optimizer], array(v), table=False) for v in variables]
     for scale in (1, 0, 1):  # a zero gradient is a step like any other
         gradients = [np.array(scale * random.normal(size=shape), "float32") for shape in shapes]
         step(gradients)
@@ -135,7 +137,7 @@ def test_a_dense_gradient_for_a_table_idles_its_zero_rows(variant, path):
     random = np.random.default_rng(2)
     variable, optimizer = table(random.uniform(-1, 1, (7, 3))), make(variant)
     step = stepper(optimizer, [variable])
-    oracle = Oracle(optimizer, array(variable), optimizer.state_of(variable))
+    oracle = Oracle(*ASKED_FOR[optimizer], array(variable))
     for ids in IDS:
         values, dense = random.normal(size=(5, 3)), np.zeros((7, 3))
         np.add.at(dense, ids, values)
@@ -153,7 +155,7 @@ def test_rows_of_a_variable_that_is_no_table(variant, lazy, force):
     variable = table(random.uniform(-1, 1, (7, 3)), name="kernel")
     optimizer = make(variant, lazy=lazy)
     step = stepper(optimizer, [variable])
-    oracle = Oracle(optimizer, array(variable), optimizer.state_of(variable), table=False)
+    oracle = Oracle(*ASKED_FOR[optimizer], array(variable), table=False)
     for ids in IDS:
         values = random.normal(size=(5, 3)).astype("float32")
         step([kso.RowGradient(ids, values)])

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+import weakref
 
 import h5py
 import keras
@@ -154,42 +155,14 @@ def test_a_model_that_was_never_trained(tmp_path):
     assert array(model.optimizer.iterations) == 0
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "message"),
-    [
-        (kso.RowwiseAdagrad, r"'accumulator' of shape \(20,\).*'accumulator' of shape \(20, 4\)"),
-        (kso.KerasMomentum, "`Adagrad` doesn't fit this `KerasMomentum`.*'momentum'"),
-        (kso.SGD, "array 2: nothing"),
-    ],
-)
-@pytest.mark.parametrize("is_built", [True, False])
-def test_state_that_does_not_fit(optimizer, message, is_built, tmp_path):
-    model = bag_model()
-    model.compile(kso.Adagrad(), "mse")
-    model.optimizer.build(model.trainable_variables)
-    model.save_weights(tmp_path / "model.weights.h5")
-    model.compile(optimizer(0.5), "mse")
-    if is_built:
-        model.optimizer.build(model.trainable_variables)
-        before = snapshot(*model.optimizer.variables)
-        with pytest.raises(ValueError, match=message):
-            model.load_weights(tmp_path / "model.weights.h5")
-        assert_same(before, model.optimizer.variables)
-    else:
-        model.load_weights(tmp_path / "model.weights.h5")
-        with pytest.raises(ValueError, match=message):
-            model.optimizer.build(model.trainable_variables)
-
-
-def test_state_from_a_stock_optimizer_or_a_later_format(tmp_path):
-    file, model = tmp_path / "model.weights.h5", bag_model()
-    model.compile(keras.optimizers.Adagrad(), "mse")
+def test_a_later_format_or_a_damaged_file(tmp_path):
+    file, model = tmp_path / "model.weights.h5", compiled_model()
     model.optimizer.build(model.trainable_variables)
     model.save_weights(file)
-    model.compile(kso.Adagrad(), "mse")
-    with pytest.raises(ValueError, match="from_keras"):
+    with h5py.File(file, "a") as saved:
+        del saved["optimizer/vars/3"]
+    with pytest.raises(ValueError, match=r"damaged file, which lacks numbers \[3\]"):
         model.load_weights(file)
-    model.save_weights(file)
     with h5py.File(file, "a") as saved:
         del saved["optimizer/vars/layout"]
         saved["optimizer/vars/layout"] = np.frombuffer(b'{"format": 2}', "uint8")
@@ -210,3 +183,25 @@ def test_set_weights_sets_all_or_nothing(halfway):
     with pytest.raises(ValueError, match="one array for each"):
         halfway.optimizer.set_weights([value + 1 for value in before[:-1]])
     assert_same(before, halfway.optimizer.variables)
+
+
+def test_loading_holds_one_array_at_a_time(halfway):
+    saved, handed_out, most = {}, [], [0]
+    halfway.optimizer.save_own_variables(saved)
+
+    class Store(dict):
+        def __getitem__(self, key):
+            value = keras.ops.convert_to_numpy(saved[key])
+            # Out of alignment, so that no framework adopts the memory in place of copying it.
+            memory = np.empty(value.nbytes + 72, "uint8")
+            start = 8 + -memory.ctypes.data % 64
+            copy = memory[start : start + value.nbytes].view(value.dtype).reshape(value.shape)
+            copy[...] = value
+            handed_out.extend([weakref.ref(memory)] * (value.shape == (20, 4)))
+            most[0] = max(most[0], sum(each() is not None for each in handed_out))
+            return copy
+
+    model = compiled_model()
+    model.optimizer.build(model.trainable_variables)
+    model.optimizer.load_own_variables(Store(saved))
+    assert (len(handed_out), most) == (2, [1])

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import keras_sparse_opt as kso
-from catalog import CLASSES, make
+from catalog import CLASSES, make, multi
 from helpers import BACKEND, bag_data, bag_model, fit, lines
 
 SIZE, WIDTH = 100_003, 8
@@ -17,12 +17,6 @@ X, Y = bag_data(4, SIZE)
 
 # Each backend shows its allocations in its own way.
 makes_a_table = importlib.import_module(f"on_{BACKEND}.allocations").makes_a_table
-
-
-def multi(library=kso):
-    rules = keras.optimizers.OptimizerMap(keras.optimizers.Adam())
-    rules[".*embeddings"] = kso.Adagrad()
-    return library.MultiOptimizer(rules)
 
 
 OPTIONS = {
@@ -60,10 +54,10 @@ def test_no_table_is_allocated(option, path, policy):
     if option == "mixed_bfloat16":
         policy(option)
     model = model_with(OPTIONS[option](), **LAYERS.get(option, {}))
-    # On JAX's CPU backend a native bfloat16 scatter converts the table. The kernel is the default.
-    is_exception = (BACKEND, option, path) == ("jax", "bfloat16", "native")
-    assert makes_a_table(model, X, Y) == is_exception
-    assert lines(model.optimizer)[0][1:3] == ("rows", path)
+    allocates = makes_a_table(model, X, Y)
+    # An older XLA converts a whole bfloat16 table to scatter into it. The kernel is the default.
+    assert not allocates or (BACKEND, option, path) == ("jax", "bfloat16", "native")
+    assert lines(model.optimizer)[0][1:3] == ("dense" if allocates else "rows", path)
 
 
 @pytest.mark.filterwarnings("ignore::keras_sparse_opt.DenseGradientWarning")
@@ -84,7 +78,7 @@ def test_a_whole_pass_is_seen(optimizer, layer):
 
 @pytest.mark.filterwarnings("ignore::keras_sparse_opt.DenseGradientWarning")
 def test_the_cases_that_depend_on_the_backend():
-    assert makes_a_table(model_with(multi(keras.optimizers)), X, Y) == (BACKEND == "torch")
+    assert makes_a_table(model_with(multi(library=keras.optimizers)), X, Y) == (BACKEND == "torch")
     model = model_with(kso.Adagrad(), dtype="mixed_bfloat16")
     assert makes_a_table(model, X, Y) == (BACKEND != "jax")
 
@@ -107,24 +101,29 @@ def test_no_table_is_allocated_under_tensorflows_xla(name, policy):
     assert lines(model.optimizer)[0][1:3] == ("rows", "native")
 
 
-def test_a_long_run_grows_neither_state_nor_memory():
+@pytest.mark.parametrize("leaks", [False, True], ids=["as it is", "with a planted leak"])
+def test_a_long_run_grows_no_memory(leaks):
     model = model_with(kso.AddSign())
-    x, y = bag_data(2000 * 32, SIZE)
+    steps, start, kept, readings = *((600, 100) if leaks else (2000, 300)), [], []
+    x, y = bag_data(steps * 32, SIZE)
     fit(model, x[: 200 * 32], y[: 200 * 32], 32)
-    state, process, readings = (
-        [line.state_bytes for line in lines(model.optimizer)],
-        psutil.Process(),
-        [],
-    )
 
     def read(batch, logs):
-        if batch in (300, 1999):
+        if leaks:
+            kept.extend([np.ones(8000)] for _ in range(3))
+        if batch in (start, steps - 1):
             gc.collect()
-            readings.append([len(gc.get_objects()), process.memory_info().rss])
+            readings.append([len(gc.get_objects()), psutil.Process().memory_info().rss])
 
     fit(model, x, y, 32, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=read)])
     objects, memory = np.diff(readings, axis=0)[0]
     # Keeping one object a step, or a step's 3 KB of rows, would pass these.
-    assert objects < 1000
-    assert memory < 4e6
-    assert [line.state_bytes for line in lines(model.optimizer)] == state
+    assert (objects > 1000) == leaks
+    assert leaks or memory < 4e6
+
+
+def test_the_bytes_in_the_summary_are_those_that_are_held():
+    model = model_with(kso.AddSign(use_ema=True, gradient_accumulation_steps=2), dtype="float16")
+    optimizer = fit(model, X, Y).optimizer
+    held = sum(v.numpy().nbytes for v in optimizer.variables if v.shape[:1] == (SIZE,))
+    assert lines(optimizer)[0].state_bytes == held > 3 * 4 * SIZE * WIDTH

@@ -6,6 +6,7 @@ import pytest
 from keras import callbacks
 
 import keras_sparse_opt as kso
+from catalog import multi
 from helpers import (
     array,
     assert_close,
@@ -40,6 +41,26 @@ def test_callbacks(callback, force):
         fit(each, X, Y, epochs=4, callbacks=[callback()])
     assert_same_weights(model, stock)
     assert_close(model.optimizer.learning_rate, array(stock.optimizer.learning_rate))
+
+
+@pytest.mark.parametrize(
+    "callback",
+    [
+        lambda: callbacks.ReduceLROnPlateau("loss", 0.5, patience=1, min_delta=10),
+        lambda: callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2),
+    ],
+    ids=lambda callback: type(callback()).__name__,
+)
+def test_each_rate_inside_two_wrappers_follows_a_callback(callback):
+    model, stock = bag_model(), bag_model()
+    model.compile(kso.LossScaleOptimizer(multi()), "mse")
+    stock.compile(multi(densely(keras.optimizers.Adagrad(0.1)), keras.optimizers), "mse")
+    for each in (model, stock):
+        fit(each, X, Y, epochs=3, callbacks=[callback()])
+    assert_same_weights(model, stock)
+    for ours, theirs in zip(model.optimizer.optimizers, stock.optimizer.optimizers, strict=True):
+        assert array(ours.learning_rate) == array(theirs.learning_rate) < 0.05
+    assert not hasattr(kso.LossScaleOptimizer(kso.SGD()), "optimizers")
 
 
 def test_a_frozen_table():

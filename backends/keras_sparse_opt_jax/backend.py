@@ -1,6 +1,7 @@
 """The backend interface on JAX."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +11,13 @@ import keras
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from keras_sparse_opt import backend, causes
+from keras_sparse_opt import backend, causes, keras_internals
+from keras_sparse_opt.causes import Cause
 from keras_sparse_opt.formula import Update
 from keras_sparse_opt.gradients import Dense, Gradient, Rows
 from keras_sparse_opt.kernel import pages
-from keras_sparse_opt.tensors import Tensor, Variable, compute_dtype
-from keras_sparse_opt_jax import capture
+from keras_sparse_opt.tensors import SMALL_TABLE, Tensor, Variable, compute_dtype, dtype_of, size_of
+from keras_sparse_opt_jax import capture, ordering
 from keras_sparse_opt_jax.rows import JaxRows
 
 if TYPE_CHECKING:
@@ -26,16 +28,30 @@ try:
 except ImportError:
     buffer_callback = None
 
-EAGER = (
-    "JAX shows where a gradient came from only inside `jax.jit`. Leave `jit_compile` on and "
-    "`run_eagerly` off, and take the gradient and the step in one jitted function"
+EAGER = Cause(
+    "JAX shows where a gradient came from only inside `jax.jit`",
+    "Leave `jit_compile` on and `run_eagerly` off, and take the gradient and the step in one "
+    "jitted function",
+    "large",
+)
+EAGER_WRITE = Cause(
+    "outside `jax.jit`, JAX copies the table at each write",
+    "Take the step inside `jax.jit`, and donate the weights and the state",
+)
+ONE_ID = Cause(
+    "XLA turns a look-up of exactly one id into a slice, and then usually copies the table",
+    "Look up two ids or more at once",
+)
+BFLOAT16 = Cause(
+    "on the CPU, this version of XLA converts a whole bfloat16 table to scatter into it",
+    "Use JAX 0.11.2 or later, or a float16 table",
 )
 
 
 class Backend(backend.Backend):
     row_access = JaxRows
 
-    def capture(self, gradient: Any, variable: Variable) -> Gradient:
+    def capture(self, gradient: Any, variable: Variable, findings: backend.Findings) -> Gradient:
         if hasattr(gradient, "todense"):
             gradient = gradient.todense()
         if backend.forced_path() == "dense":
@@ -46,10 +62,19 @@ class Backend(backend.Backend):
         terms = capture.find_rows(gradient, dtype) if gradient.shape == variable.shape else None
         if terms is None:
             return Dense(gradient)
-        if not terms:
-            return Dense(gradient, is_zero=True)
-        ids, values = zip(*terms, strict=True)
-        return Rows(jnp.concatenate(ids), jnp.concatenate(values))
+        # With no terms, two ids that will be dropped stand in, for the look-ups to come before.
+        size, *row = variable.shape
+        parts = terms or [(jnp.full(2, size, "int32"), jnp.zeros((2, *row), dtype))]
+        ids, values = (jnp.concatenate(part) for part in zip(*parts, strict=True))
+        lookups = ordering.lookups_of(self.read(variable))
+        rows = Rows(ordering.after(ids, values, lookups), values)
+        has_one_id = any(lookup.size == math.prod(row) for lookup in lookups)
+        if has_one_id and size_of(variable) > SMALL_TABLE and jax.default_backend() == "cpu":
+            rows.cause = ONE_ID
+        return rows if terms else Dense(gradient, no_rows=rows)
+
+    def capture_failure(self) -> Cause | None:
+        return None if capture.works() else causes.private_api_changed("JAX", jax.__version__)
 
     def at_hand(self, tensor: Tensor) -> np.ndarray | None:
         is_readable = not _is_traced(tensor) and tensor.is_fully_addressable
@@ -68,6 +93,18 @@ class Backend(backend.Backend):
         values = [value for value in map(self.read, variables) if not _is_traced(value)]
         shards = [shard.data for value in values for shard in value.addressable_shards]
         pages.enlarge((shard.unsafe_buffer_pointer(), shard.nbytes) for shard in shards)
+
+    def is_current(self, variable: Variable) -> bool:
+        value = keras_internals.stored_value(variable)
+        return value is not None and not value.is_deleted()
+
+    def copy_cause(self, update: Update, is_fused: bool) -> Cause | None:
+        table = update.variables[0]
+        if not self.is_tracing(table):
+            return EAGER_WRITE
+        scatters = not is_fused or table.constraint is not None
+        converts = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11, 2)
+        return BFLOAT16 if scatters and converts and dtype_of(table) == "bfloat16" else None
 
     def kernel_obstacle(self, update: Update) -> str:
         table = self.read(update.variables[0])
@@ -109,6 +146,12 @@ class Backend(backend.Backend):
         for variable, table in zip(variables, tables, strict=True):
             self.write(variable, table)
 
+    def is_tracing(self, variable: Variable) -> bool:
+        return keras_internals.stateless_scope() is not None and _is_traced(variable.value)
+
+    def forget_traces(self, variables: Sequence[Variable]) -> None:
+        jax.clear_caches()  # nothing tells which jitted functions have used them
+
     def run_if(
         self, flag: Tensor, function: Callable[[], None], variables: Sequence[Variable]
     ) -> None:
@@ -137,7 +180,7 @@ def _is_traced(value: Any) -> bool:
 def _mesh(variable: Variable) -> Any:
     """The mesh of several devices that the variable lives on, if there is one."""
     mesh = jax.typeof(variable.value).sharding.mesh
-    if mesh.empty and (layout := getattr(variable, "_layout", None)) is not None:
+    if mesh.empty and (layout := keras_internals.stored_layout(variable)) is not None:
         mesh = getattr(layout, "backend_layout", layout).mesh
     return None if mesh.empty or mesh.size == 1 else mesh
 

@@ -18,7 +18,7 @@ from jax.extend import core
 # The (ids, values) pairs that add up to a tensor; `None` if it is not known to be such a sum.
 Terms: TypeAlias = list[tuple[jax.Array, jax.Array]] | None
 
-_CALLS = ("jit", "pjit", "remat2", "checkpoint")
+CALLS = ("jit", "pjit", "remat2", "checkpoint")
 _Mode = jax.lax.GatherScatterMode
 
 
@@ -28,8 +28,20 @@ def find_rows(gradient: jax.Array, dtype: str) -> Terms:
         return None
     try:
         return _Matcher(gradient.shape, dtype).match(gradient)
-    except (AttributeError, KeyError, RecursionError):
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
         return None
+
+
+def works() -> bool:
+    """Whether a plain look-up is captured on this version of JAX."""
+    found = []
+
+    def trace(table: jax.Array, ids: jax.Array) -> None:
+        gradient = jax.grad(lambda table: jnp.take(table, ids, axis=0).sum())(table)
+        found.append(bool(find_rows(gradient, "float32")))
+
+    jax.make_jaxpr(trace)(np.ones((3, 2), "float32"), np.ones(2, "int32"))
+    return found[0]
 
 
 class _Matcher:
@@ -52,7 +64,7 @@ class _Matcher:
             return self.match(inputs[0])
         if name in ("mul", "div"):
             return self._scaled(name, *inputs)
-        if name in _CALLS:
+        if name in CALLS:
             return self._inlined(equation, equation.outvars.index(value.val))
         return None
 
@@ -91,16 +103,17 @@ class _Matcher:
     def _inlined(self, equation: Any, output: int) -> Terms:
         """Traces a call's body again in the open, where its equations can be seen."""
         body = equation.params["jaxpr"]
-        body = body if isinstance(body, core.ClosedJaxpr) else core.ClosedJaxpr(body, [])
-        if not _may_be_rows(body.jaxpr, body.jaxpr.outvars[output]):
+        # Until JAX merged the two classes, a jit's body was closed and a checkpoint's was not.
+        if not _may_be_rows(body if isinstance(body, core.Jaxpr) else body.jaxpr, output):
             return None
+        body = body if isinstance(body, core.ClosedJaxpr) else core.ClosedJaxpr(body, [])
         return self.match(core.jaxpr_as_fun(body)(*equation.in_tracers)[output])
 
 
-def _may_be_rows(jaxpr: Any, output: Any) -> bool:
+def _may_be_rows(jaxpr: Any, output: int) -> bool:
     """A quick look, so that a large body isn't traced again for each of its dense gradients."""
     for equation in reversed(jaxpr.eqns):
-        if any(variable is output for variable in equation.outvars):
+        if any(variable is jaxpr.outvars[output] for variable in equation.outvars):
             return equation.primitive.name not in ("dot_general", "transpose", "reduce_sum")
     return True
 

@@ -11,8 +11,8 @@ from keras_sparse_opt import backend, causes
 from keras_sparse_opt.formula import Update
 from keras_sparse_opt.gradients import Dense, Gradient, Rows
 from keras_sparse_opt.tensors import Tensor, Variable
-from keras_sparse_opt_tensorflow import bridge, replicas, resource_ops
-from keras_sparse_opt_tensorflow.internals import is_in_xla
+from keras_sparse_opt_tensorflow import bridge, ordering, replicas, resource_ops, retracing
+from keras_sparse_opt_tensorflow.internals import is_in_xla, is_saving
 from keras_sparse_opt_tensorflow.rows import TensorFlowRows
 from keras_sparse_opt_tensorflow.variables import device_type, native
 
@@ -28,7 +28,7 @@ class Backend(backend.Backend):
         with tf.init_scope():  # a Python lock would guard a graph's tracing, and not its runs
             self._section = tf.CriticalSection(shared_name="keras_sparse_opt")
 
-    def capture(self, gradient: Any, variable: Variable) -> Gradient:
+    def capture(self, gradient: Any, variable: Variable, findings: backend.Findings) -> Gradient:
         if isinstance(gradient, tf.SparseTensor):
             return Dense(tf.scatter_nd(gradient.indices, gradient.values, gradient.dense_shape))
         if not isinstance(gradient, tf.IndexedSlices):
@@ -39,7 +39,8 @@ class Backend(backend.Backend):
         # The gradient of a look-up ends in a reshape, unless the table was cast before it.
         op = values.op if tf.is_symbolic_tensor(values) else None
         was_cast = op is not None and op.type == "Cast" and "gradient_tape/" in op.name
-        return Rows(ids, values, cause=causes.CAST if was_cast and not is_in_xla() else "")
+        cause = causes.CAST if was_cast and not is_in_xla() else None
+        return Rows(ids, ordering.after_lookups(values, variable), cause=cause)
 
     def tensor(self, value: Any, dtype: str | None = None) -> Tensor:
         if isinstance(value, tf.Tensor):
@@ -71,6 +72,8 @@ class Backend(backend.Backend):
     def kernel_obstacle(self, update: Update) -> str:
         if is_in_xla():
             return "XLA can't call the CPU kernel"
+        if is_saving():
+            return "a SavedModel can't hold a call to the CPU kernel"
         if tf.distribute.has_strategy() or any(map(replicas.is_mirrored, update.variables)):
             return "the CPU kernel doesn't run under `tf.distribute`"
         if any(device_type(variable) != "CPU" for variable in update.variables):
@@ -89,6 +92,12 @@ class Backend(backend.Backend):
     @tf.autograph.experimental.do_not_convert
     def uncompiled(self, function: Callable[..., backend.Result], *args: Any) -> backend.Result:
         return function(*args)
+
+    def is_tracing(self, variable: Variable) -> bool:
+        return tf.inside_function()
+
+    def forget_traces(self, variables: Sequence[Variable]) -> None:
+        retracing.forget_traces_of(variables)
 
     def locked(self, function: Callable[[], None]) -> None:
         if is_in_xla():  # an XLA program locks its variables while it runs

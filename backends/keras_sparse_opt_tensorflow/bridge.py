@@ -33,10 +33,22 @@ def run(launch: "Launch", operands: "Operands") -> None:
 
     with tf.device(native(variables[0]).device):
         done = tf.numpy_function(callback, [*tables, *inputs, *scalars], tf.int32)
+    _refuse_saving(done.graph)
     # The graph can't see the write, so an op on each variable makes later reads wait for it.
     with tf.control_dependencies([done]):
         for variable in variables:
             stop_copying(variable)
+
+
+def _refuse_saving(graph: tf.Graph) -> None:
+    """The callback lives in this process, so a SavedModel that held it would fail in any other."""
+    while graph.building_function:
+        graph.mark_as_unsaveable(
+            "Expected a training step that needs no Python. Received: one that calls the CPU "
+            "kernel of keras_sparse_opt. Save the `tf.function` itself, and not a concrete "
+            "function of it, or trace it with KERAS_SPARSE_OPT_PATH=native."
+        )
+        graph = graph.outer_graph
 
 
 def _owned(variable: Variable) -> tf.Tensor:
@@ -52,4 +64,6 @@ def _owned(variable: Variable) -> tf.Tensor:
 
 
 def _view(tensor: tf.Tensor) -> np.ndarray:
-    return np.from_dlpack(tf.bitcast(tensor, tf.uint16) if tensor.dtype == tf.bfloat16 else tensor)
+    bits = tf.bitcast(tensor, tf.uint16) if tensor.dtype == tf.bfloat16 else tensor
+    # DLPack is the documented way to share memory, but TensorFlow 2.19's tensors lack it.
+    return np.from_dlpack(bits) if hasattr(bits, "__dlpack__") else np.asarray(memoryview(bits))

@@ -15,6 +15,15 @@ def is_in_xla() -> bool:
         return True
 
 
+def is_saving() -> bool:
+    """Whether `tf.saved_model.save` is tracing. If we can't tell, it refuses the kernel's call."""
+    try:
+        from tensorflow.python.saved_model.save_context import in_save_context
+    except ImportError:
+        return False
+    return in_save_context()
+
+
 @functools.cache
 def has_kernel(op: str, device_type: str, dtype: tf.DType) -> bool:
     try:

@@ -7,7 +7,8 @@ import keras
 import numpy as np
 import torch
 
-from keras_sparse_opt import backend, causes
+from keras_sparse_opt import backend, causes, keras_internals
+from keras_sparse_opt.causes import Cause
 from keras_sparse_opt.formula import Update
 from keras_sparse_opt.gradients import Dense, Gradient, Rows
 from keras_sparse_opt.tensors import Tensor, Variable, path_of
@@ -19,6 +20,8 @@ from keras_sparse_opt_torch.variables import is_on_host, read, writable
 if TYPE_CHECKING:
     from keras_sparse_opt.kernel.launch import Launch, Operands
 
+STATELESS = Cause("on torch, `stateless_apply` returns a copy of the table", "Use `apply`")
+
 
 class Backend(backend.Backend):
     row_access = TorchRows
@@ -27,39 +30,36 @@ class Backend(backend.Backend):
     kernel_threshold = 2**12
     dense_kernel_threshold = 2**15
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._causes: dict[int, str] = {}  # by `id`, what `watch` found for each parameter
-        self._watched_unbuilt = False
-
-    def watch(self, loss: Tensor, variables: Sequence[Variable] | None) -> Tensor:
-        self._watched_unbuilt = variables is None
+    def watch(
+        self, loss: Tensor, variables: Sequence[Variable] | None, findings: backend.Findings
+    ) -> Tensor:
+        findings.too_early = variables is None
         if variables is None or getattr(loss, "grad_fn", None) is None:
             return loss
         parameters = [read(variable) for variable in variables]
-        found = dict.fromkeys(map(id, parameters), exchange.NOT_SET_UP)
+        findings.causes.update(dict.fromkeys(map(id, parameters), exchange.NOT_SET_UP))
         capturable = parameters
         if exchange.is_distributed():  # DDP takes no sparse gradient
             capturable = [parameter for parameter in parameters if exchange.expect(parameter)]
         if backend.forced_path() == "dense":
-            found = dict.fromkeys(found, causes.TURNED_OFF)
-        else:
-            loss, captured = capture.watch(loss, capturable)
-            found.update(captured)
-        self._causes.update(found)
-        return loss
+            findings.causes.update(dict.fromkeys(map(id, parameters), causes.TURNED_OFF))
+            return loss
+        return capture.watch(loss, capturable, findings.causes)
 
-    def capture(self, gradient: Any, variable: Variable) -> Gradient:
+    def capture(self, gradient: Any, variable: Variable, findings: backend.Findings) -> Gradient:
         if not isinstance(gradient, torch.Tensor):
             return Dense(gradient)
-        unwatched = causes.NOT_BUILT if self._watched_unbuilt else causes.NO_SCALE_LOSS
-        cause = self._causes.pop(id(read(variable)), unwatched)
+        unwatched = causes.NOT_BUILT if findings.too_early else causes.NO_SCALE_LOSS
+        cause = findings.causes.pop(id(read(variable)), unwatched)
         if gradient.layout == torch.strided:
             return Dense(gradient, cause=cause)
         if gradient.is_sparse and gradient.sparse_dim() == 1 and gradient.shape == variable.shape:
             # `indices()` would insist on coalescing, which sorts and sums in the gradient's dtype.
             return Rows(gradient._indices()[0], gradient._values())
         return Dense(gradient.to_dense())
+
+    def capture_failure(self) -> Cause | None:
+        return None if capture.works() else causes.private_api_changed("torch", torch.__version__)
 
     def tensor(self, value: Any, dtype: str | None = None) -> Tensor:
         if isinstance(value, torch.Tensor):
@@ -87,6 +87,9 @@ class Backend(backend.Backend):
 
     def clear(self, variable: Variable) -> None:
         writable(variable).zero_()
+
+    def copy_cause(self, update: Update, is_fused: bool) -> Cause | None:
+        return STATELESS if keras_internals.stateless_scope() else None
 
     def kernel_obstacle(self, update: Update) -> str:
         tensors = [read(variable) for variable in update.variables]

@@ -6,8 +6,10 @@ backward. A hook on the table adds the rows to the empty sparse gradient that th
 gave it. The rows thus arrive through autograd, so `.grad`, `autograd.grad` and accumulation over
 several passes all see them.
 
-Private API: the names of autograd nodes, their `_saved_*` attributes and the id of the running
-backward pass. Whatever is missing or unknown leaves the gradient dense.
+A hook of the user's would see the gradient without its rows, so a table that has one stays dense.
+
+Private API: the names of autograd nodes, their `_saved_*` attributes, the dicts that hold hooks and
+the id of the running backward pass. Whatever is missing or unknown leaves the gradient dense.
 """
 
 import functools
@@ -18,13 +20,22 @@ from typing import Any, NamedTuple
 import torch
 
 from keras_sparse_opt import causes
+from keras_sparse_opt.causes import Cause
 
-COMPILED = (
-    "its look-up is inside `torch.compile`. Compile with `jit_compile=False`, or keep the look-up "
-    "out with `layer.call = torch.compiler.disable(layer.call)`"
+COMPILED = Cause(
+    "its look-up is inside `torch.compile`",
+    "Compile with `jit_compile=False`, or keep the look-up out with "
+    "`layer.call = torch.compiler.disable(layer.call)`",
+    "large",
+)
+HOOKED = Cause(
+    "a hook on it, or on its look-up's autograd node, expects the whole gradient",
+    "Hook the rows that the look-up returns instead",
+    "large",
 )
 
 _pass_id: Any = getattr(torch._C, "_current_graph_task_id", None)
+_PACKAGE = __name__.partition(".")[0]
 _NO_PADDING = (-1, 2**64 - 1)  # the saved -1 comes back unsigned
 
 
@@ -34,24 +45,32 @@ class _Lookup(NamedTuple):
 
 
 def watch(
-    loss: torch.Tensor, parameters: Iterable[torch.Tensor]
-) -> tuple[torch.Tensor, dict[int, str]]:
-    """Returns the loss to differentiate, and by `id` why each parameter is dense ("" if not)."""
+    loss: torch.Tensor, parameters: Iterable[torch.Tensor], found: dict[int, Cause | None]
+) -> torch.Tensor:
+    """Returns the loss to differentiate. `found` gets, by `id`, why each parameter is dense."""
     by_id = {id(parameter): parameter for parameter in parameters}
-    found = dict.fromkeys(by_id, causes.USED_WHOLE)
+    found.update(dict.fromkeys(by_id, causes.USED_WHOLE))
     tables = []
     for key, readers in _readers(loss.grad_fn, by_id).items():
         lookups = [lookup for node in readers if (lookup := _as_lookup(node))]
         if len(lookups) == len(readers) and _pass_id:
             tables.append(_Table(by_id[key], lookups))
-            found[key] = ""
+            found[key] = None
         elif any(node.name().startswith("CompiledFunction") for node in readers):
             found[key] = COMPILED
         elif all(node.name() == "ToCopyBackward0" for node in readers):
             found[key] = causes.CAST
     if tables:
-        loss = _Arm.apply(loss, tables, *(table.parameter for table in tables))
-    return loss, found
+        loss = _Arm.apply(loss, tables, found, *(table.parameter for table in tables))
+    return loss
+
+
+def works() -> bool:
+    """Whether a plain look-up is captured on this version of torch."""
+    with torch.enable_grad():
+        table = torch.ones(2, 1, device="cpu", requires_grad=True)
+        loss = torch.nn.functional.embedding(torch.tensor([1], device="cpu"), table).sum()
+        return torch.autograd.grad(watch(loss, [table], {}), [table])[0].is_sparse
 
 
 def _readers(root: Any, wanted: dict[int, torch.Tensor]) -> dict[int, list[Any]]:
@@ -99,6 +118,21 @@ class _Table(NamedTuple):
     parameter: torch.Tensor
     lookups: list[_Lookup]
 
+    def has_foreign_hooks(self) -> bool:
+        try:
+            groups = [self.parameter._backward_hooks, self.parameter._post_accumulate_grad_hooks]
+            for node, _ in self.lookups:  # a node shows its hooks only through a handle
+                with node.register_hook(_no_change) as handle:
+                    groups.append(dict(handle.hooks_dict_ref()))
+        except AttributeError:
+            return True
+        hooks = [hook for group in groups if group for hook in group.values()]
+        return not all(str(getattr(hook, "__module__", "")).startswith(_PACKAGE) for hook in hooks)
+
+
+def _no_change(*gradients: Any) -> None:
+    pass
+
 
 class _Diversion:
     """One table's rows in one backward pass. Dynamo would otherwise try to compile the hooks."""
@@ -121,8 +155,10 @@ class _Diversion:
         (gradient,) = gradients
         if _pass_id() != self.pass_id or gradient is None or gradient.layout != torch.strided:
             return None
-        self.ids.append(ids.reshape(-1).to(self.parameter.device, torch.int64))
-        self.values.append(gradient.reshape(ids.numel(), *self.parameter.shape[1:]))
+        # Copies, as the caller may refill its ids, and other tables may get this same gradient.
+        layout = {"copy": True, "memory_format": torch.contiguous_format}
+        self.ids.append(ids.to(self.parameter.device, torch.int64, **layout).view(-1))
+        self.values.append(gradient.to(**layout).view(ids.numel(), *self.parameter.shape[1:]))
         return (None,)
 
     @torch.compiler.disable
@@ -148,18 +184,25 @@ def _remove(handles: list[Any]) -> None:
 
 class _Arm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loss: torch.Tensor, tables: list[_Table], *parameters: Any) -> Any:
-        ctx.tables = tables
+    def forward(
+        ctx: Any, loss: torch.Tensor, tables: list[_Table], found: Any, *parameters: Any
+    ) -> Any:
+        ctx.tables, ctx.found = tables, found
         return loss.clone()
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         if torch.is_grad_enabled():  # create_graph=True: the caller will differentiate it again
-            return gradient, None, *[None] * len(ctx.tables)
+            return gradient, None, None, *[None] * len(ctx.tables)
         handles: list[Any] = []
         # The hooks go when the pass ends, or with the graph if the pass fails.
         torch.autograd.Variable._execution_engine.queue_callback(
             weakref.finalize(ctx, _remove, handles)
         )
-        return gradient, None, *(_Diversion(table, handles).no_rows() for table in ctx.tables)
+        empties = []
+        for table in ctx.tables:
+            if is_hooked := table.has_foreign_hooks():
+                ctx.found[id(table.parameter)] = HOOKED
+            empties.append(None if is_hooked else _Diversion(table, handles).no_rows())
+        return gradient, None, None, *empties

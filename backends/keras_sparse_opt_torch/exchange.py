@@ -13,13 +13,15 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
+from keras_sparse_opt.causes import Cause
 from keras_sparse_opt.gradients import Dense, Gradient, Rows
 from keras_sparse_opt.row_access import RowAccess
 from keras_sparse_opt.tensors import Variable, compute_dtype
 
-NOT_SET_UP = (
-    "`DistributedDataParallel` exchanges whole gradients. Call `kso.exchange_rows(model)` after "
-    "`compile`"
+NOT_SET_UP = Cause(
+    "`DistributedDataParallel` exchanges whole gradients",
+    "Call `kso.exchange_rows(model)` after `compile`",
+    "large",
 )
 _NONE, _DENSE = -1, -2  # in place of a count of rows
 
@@ -59,7 +61,7 @@ def set_up(model: keras.Model, tables: Sequence[torch.Tensor]) -> None:
     tables = [table for table in tables if table not in _members]
     if not is_distributed() or not tables:
         return
-    if model.ddp_model is not None:
+    if getattr(model, "ddp_model", None) is not None:
         raise ValueError(
             "Expected a model that has not run yet. Received: one that `DistributedDataParallel` "
             "wraps already. Call `kso.exchange_rows` before `fit`, `evaluate` and `predict`."
@@ -134,7 +136,7 @@ def _dense_mean(access: RowAccess, own: Gradient | None, variable: Variable, gro
         values = access.densify(own, variable) if isinstance(own, Rows) else own.values
     values = values / dist.get_world_size(group)
     dist.all_reduce(values, group=group)
-    return Dense(values, cause=own.cause if own else "")
+    return Dense(values, cause=own.cause if own else None)
 
 
 def _row_mean(own: Gradient | None, variable: Variable, counts: list[int], group: Any) -> Rows:

@@ -1,23 +1,19 @@
-"""Reaches the tensor inside a Keras variable.
-
-Private API: `Variable._value`, as `value` takes longer than a small update, and the current
-`StatelessScope`.
-"""
+"""Reaches the tensor inside a Keras variable, whose `value` takes longer than a small update."""
 
 import torch
-from keras.src.backend.common.stateless_scope import get_stateless_scope
 
+from keras_sparse_opt.keras_internals import stateless_scope, stored_value
 from keras_sparse_opt.tensors import Variable
 
 
 def read(variable: Variable) -> torch.Tensor:
-    return variable._value if get_stateless_scope() is None else variable.value
+    return stored_value(variable) if stateless_scope() is None else variable.value
 
 
 def writable(variable: Variable) -> torch.Tensor:
     """The tensor to write the variable's new value into."""
-    if (scope := get_stateless_scope()) is None:
-        return variable._value
+    if (scope := stateless_scope()) is None:
+        return stored_value(variable)
     scope.add_update((variable, variable.value.clone()))  # it belongs to the caller
     return variable.value
 

@@ -5,21 +5,27 @@
 imported at first use.
 """
 
-import functools
 import importlib
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, MutableMapping, Sequence
 
 from keras_sparse_opt.backend import Backend
 from keras_sparse_opt.formula import Formula, Update
 from keras_sparse_opt.kernel.trace import trace
 from keras_sparse_opt.tensors import dtype_of, size_of
 
+# Weak, since a rule may refer to its optimizer, and so to the tables.
+_steps: MutableMapping[Formula, dict[tuple[str, ...], int | str]] = weakref.WeakKeyDictionary()
+
 
 def row_step(update: Update) -> int | str:
     """The address of the function that steps one row, or the reason that there is none."""
     if size_of(update.variables[0]) == 0:
         return "the variable is empty"
-    return _compiled(update.formula, tuple(map(dtype_of, update.variables)))
+    known, dtypes = _steps.setdefault(update.formula, {}), tuple(map(dtype_of, update.variables))
+    if dtypes not in known:
+        known[dtypes] = _compiled(update.formula, dtypes)
+    return known[dtypes]
 
 
 def run(
@@ -31,7 +37,6 @@ def run(
     backend.run_kernel(*plan(updates, steps), native)
 
 
-@functools.lru_cache(maxsize=1024)
 def _compiled(formula: Formula, dtypes: tuple[str, ...]) -> int | str:
     try:
         emit = importlib.import_module("keras_sparse_opt.kernel.emit")

@@ -4,6 +4,7 @@ It knows no rule, so it is compiled once and cached on disk. Its intrinsics and
 constants live in this file because numba's cache notices changes to this file alone.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
+from numba.core import caching, cgutils
 from numba.extending import intrinsic
 
 # The fields of a call, in int64: the tasks' address, number and size, the address of the working
@@ -220,5 +221,7 @@ def _work(call_address: Any) -> None:
 _compile = functools.partial(numba.cfunc, numba.void(numba.int64), error_model="numpy")
 try:
     work = _compile(cache=True)(_work)
-except RuntimeError:  # there is no directory that the cache can be written to
+except Exception:  # the cache is damaged, or it can't be written
     work = _compile()(_work)
+    with contextlib.suppress(RuntimeError, OSError):
+        caching.FunctionCache(_work).flush()  # so that the next process fills it anew

@@ -3,6 +3,7 @@
 from typing import Any
 
 from keras_sparse_opt import checks
+from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.rule import Rule, State
@@ -39,12 +40,14 @@ class Adadelta(Optimizer):
     Reference: Zeiler 2012, ADADELTA: an adaptive learning rate method.
     """
 
+    _checks = declared(rho=checks.live(checks.fraction), epsilon=checks.live(checks.non_negative))
+
     def __init__(
         self, learning_rate: Rate = 0.001, rho: float = 0.95, epsilon: float = 1e-7, **kwargs: Any
     ) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.rho = checks.fraction("rho", rho)
-        self.epsilon = checks.non_negative("epsilon", epsilon)
+        self.rho = rho
+        self.epsilon = epsilon
 
     def rule(self) -> Rule:
         state = [State(n, idle_decay="rho") for n in ("accumulated_grad", "accumulated_delta_var")]

@@ -3,6 +3,7 @@
 from typing import Any
 
 from keras_sparse_opt import checks
+from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.rule import Rule, State
@@ -39,6 +40,12 @@ class Adagrad(Optimizer):
     optimization.
     """
 
+    _checks = declared(
+        initial_accumulator_value=checks.non_negative,
+        epsilon=checks.live(checks.non_negative),
+        update_slots=checks.flag,
+    )
+
     def __init__(
         self,
         learning_rate: Rate = 0.001,
@@ -48,11 +55,9 @@ class Adagrad(Optimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.initial_accumulator_value = checks.non_negative(
-            "initial_accumulator_value", initial_accumulator_value
-        )
-        self.epsilon = checks.non_negative("epsilon", epsilon)
-        self.update_slots = checks.flag("update_slots", update_slots)
+        self.initial_accumulator_value = initial_accumulator_value
+        self.epsilon = epsilon
+        self.update_slots = update_slots
 
     def rule(self) -> Rule:
         accumulator = State("accumulator", self.initial_accumulator_value)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from keras_sparse_opt import checks
+from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.rule import Rule, State
@@ -42,6 +43,12 @@ class AdagradDA(Optimizer):
     optimization.
     """
 
+    _checks = declared(
+        initial_accumulator_value=checks.non_negative,
+        l1_regularization_strength=checks.live(checks.non_negative),
+        l2_regularization_strength=checks.live(checks.non_negative),
+    )
+
     def __init__(
         self,
         learning_rate: Rate = 0.001,
@@ -51,15 +58,9 @@ class AdagradDA(Optimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.initial_accumulator_value = checks.non_negative(
-            "initial_accumulator_value", initial_accumulator_value
-        )
-        self.l1_regularization_strength = checks.non_negative(
-            "l1_regularization_strength", l1_regularization_strength
-        )
-        self.l2_regularization_strength = checks.non_negative(
-            "l2_regularization_strength", l2_regularization_strength
-        )
+        self.initial_accumulator_value = initial_accumulator_value
+        self.l1_regularization_strength = l1_regularization_strength
+        self.l2_regularization_strength = l2_regularization_strength
 
     def rule(self) -> Rule:
         squares = State("squared_accumulator", self.initial_accumulator_value)

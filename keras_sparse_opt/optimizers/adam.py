@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from keras_sparse_opt import checks
+from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.rule import Rule, State
@@ -41,6 +42,13 @@ class Adam(Optimizer):
     Reference: Kingma and Ba 2015, Adam: a method for stochastic optimization.
     """
 
+    _checks = declared(
+        beta_1=checks.live(checks.below_one),
+        beta_2=checks.live(checks.below_one),
+        epsilon=checks.live(checks.non_negative),
+        amsgrad=checks.flag,
+    )
+
     def __init__(
         self,
         learning_rate: Rate = 0.001,
@@ -51,10 +59,10 @@ class Adam(Optimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.beta_1 = checks.below_one("beta_1", beta_1)
-        self.beta_2 = checks.below_one("beta_2", beta_2)
-        self.epsilon = checks.non_negative("epsilon", epsilon)
-        self.amsgrad = checks.flag("amsgrad", amsgrad)
+        self.beta_1 = beta_1
+        self.beta_2 = beta_2
+        self.epsilon = epsilon
+        self.amsgrad = amsgrad
 
     def rule(self) -> Rule:
         return Rule(adam, self._state("element"), prepare=adam_scalars)
@@ -93,6 +101,13 @@ class AdamW(Adam):
     Reference: Loshchilov and Hutter 2019, Decoupled weight decay regularization.
     """
 
+    # The constructor refuses `None`, as Keras's does, so the config must not hold one.
+    _checks = declared(
+        weight_decay=lambda name, value: checks.live(checks.non_negative)(
+            name, 0.0 if value is None else value
+        )
+    )
+
     def __init__(
         self,
         learning_rate: Rate = 0.001,
@@ -103,7 +118,7 @@ class AdamW(Adam):
         amsgrad: bool = False,
         **kwargs: Any,
     ) -> None:
-        kwargs["weight_decay"] = checks.non_negative("weight_decay", weight_decay)
+        kwargs["weight_decay"] = checks.live(checks.non_negative)("weight_decay", weight_decay)
         super().__init__(learning_rate, beta_1, beta_2, epsilon, amsgrad, **kwargs)
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from keras_sparse_opt import checks
+from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.rule import Rule, State
@@ -38,6 +39,12 @@ class Adamax(Optimizer):
     Reference: Kingma and Ba 2015, Adam: a method for stochastic optimization.
     """
 
+    _checks = declared(
+        beta_1=checks.live(checks.below_one),
+        beta_2=checks.live(checks.fraction),
+        epsilon=checks.live(checks.non_negative),
+    )
+
     def __init__(
         self,
         learning_rate: Rate = 0.001,
@@ -47,9 +54,9 @@ class Adamax(Optimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.beta_1 = checks.below_one("beta_1", beta_1)
-        self.beta_2 = checks.fraction("beta_2", beta_2)
-        self.epsilon = checks.non_negative("epsilon", epsilon)
+        self.beta_1 = beta_1
+        self.beta_2 = beta_2
+        self.epsilon = epsilon
 
     def rule(self) -> Rule:
         return Rule(adamax, [State("momentum"), State("norm")], prepare=adamax_scalars)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from keras_sparse_opt import checks
+from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.rule import Rule, State
@@ -40,6 +41,12 @@ class AddSign(Optimizer):
     Reference: Bello et al. 2017, Neural optimizer search with reinforcement learning.
     """
 
+    _checks = declared(
+        alpha=checks.live(checks.number),
+        beta=checks.live(checks.fraction),
+        sign_decay=checks.live(checks.number),
+    )
+
     def __init__(
         self,
         learning_rate: Rate = 0.1,
@@ -51,9 +58,9 @@ class AddSign(Optimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, lazy=lazy, **kwargs)
-        self.alpha = checks.number("alpha", alpha)
-        self.beta = checks.fraction("beta", beta)
-        self.sign_decay = checks.number_or_schedule("sign_decay", sign_decay)
+        self.alpha = alpha
+        self.beta = beta
+        self.sign_decay = sign_decay
 
     def rule(self) -> Rule:
         return Rule(add_sign, [State("momentum", idle_decay="beta")], still_when_idle=True)

@@ -1,36 +1,34 @@
 """The base class of all our optimizers, and of users' own."""
 
 import functools
-import numbers
-import re
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import keras
 
-from keras_sparse_opt import accumulation, averaging, causes, checks, precision, report, rounding
-from keras_sparse_opt.formula import Formula
-from keras_sparse_opt.gradients import Dense, Gradient, Rows
+from keras_sparse_opt import averaging, causes, precision, report, stock
+from keras_sparse_opt import keras_internals as internals
+from keras_sparse_opt.causes import Cause
+from keras_sparse_opt.gradients import Dense, Gradient
 from keras_sparse_opt.intake import take_in
-from keras_sparse_opt.optimizers.common import Common
+from keras_sparse_opt.optimizers import common_arguments
 from keras_sparse_opt.optimizers.config import arguments_of, revived
-from keras_sparse_opt.optimizers.stateful import Filled
-from keras_sparse_opt.pipeline import Pipeline
-from keras_sparse_opt.plans import Plan, make_plan
+from keras_sparse_opt.optimizers.planning import Planning
 from keras_sparse_opt.rule import Rule
-from keras_sparse_opt.scalars import flags_of
-from keras_sparse_opt.tensors import Variable, path_of
+from keras_sparse_opt.tensors import Variable
 
 # A number, a `LearningRateSchedule` or, for the learning rate, a function of no arguments.
 Rate: TypeAlias = float | Callable[..., Any]
 
 
-class Optimizer(Common):
+class Optimizer(Planning):
     """A Keras optimizer that updates only the rows that a batch looked up.
 
     Subclass it and define `rule` to get row capture, every path, the training options and saving
     for a rule of your own. Keep each constructor argument in an attribute of the same name.
+
+    Wherever a rule reads a number at each step, it takes a schedule, a variable or a tensor too. An
+    argument may be assigned later. That takes effect at the next step, or raises at once.
 
     Args:
         learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.
@@ -63,6 +61,8 @@ class Optimizer(Common):
     [1.   0.75]
     """
 
+    _checks = common_arguments.CHECKS
+
     def __init__(
         self,
         learning_rate: Rate = 0.001,
@@ -73,81 +73,25 @@ class Optimizer(Common):
         seed: int = 0,
         **kwargs: Any,
     ) -> None:
-        if not callable(learning_rate):
-            learning_rate = checks.non_negative("learning_rate", learning_rate)
-        for name in ("weight_decay", "clipnorm", "clipvalue", "global_clipnorm"):
-            if isinstance(kwargs.get(name), numbers.Real):
-                checks.non_negative(name, kwargs[name])
-        super().__init__(learning_rate=learning_rate, **kwargs)
-        self.lazy = checks.flag("lazy", lazy)
-        self.tables = None if tables is None else checks.patterns("tables", tables)
-        self.use_locking = checks.flag("use_locking", use_locking)
-        self.seed = checks.integer("seed", seed)
-        self._wrapper_cause: str | None = None
+        rate = common_arguments.checked_rate(learning_rate)
+        is_variable = isinstance(rate, keras.Variable)
+        super().__init__(learning_rate=0.0 if is_variable else rate, **kwargs)
+        if is_variable:
+            internals.adopt_rate(self, rate)
+        common_arguments.check_combination(self)
+        self.lazy, self.tables, self.use_locking, self.seed = lazy, tables, use_locking, seed
+        self._wrapper_cause: Cause | None = None
+        self._has_looked = False
 
     def rule(self) -> Rule:
-        """Returns the optimizer's rule. It is called once, by `build`."""
+        """Returns the optimizer's rule. It is called at `build`, and when an argument changes."""
         raise NotImplementedError(
             f"`{type(self).__name__}` must define `rule(self)`, which returns a `kso.Rule`."
         )
 
-    def build(self, variables: Sequence[Variable]) -> None:
-        if self.built:
-            return
-        variables = list(variables)
-        rule = self.rule()
-        formula = Formula(rule, "float32", flags_of(self, rule))
-        stepped = [v for v in variables if not self._overwrite_variable_with_gradient(v)]
-        for variable in stepped:
-            checks.trainable(variable)
-            self._backend.check_supported(variable)
-        for pattern in self.tables or ():
-            if not any(re.search(pattern, path_of(variable)) for variable in stepped):
-                paths = [path_of(variable) for variable in stepped]
-                warnings.warn(
-                    f"`tables` pattern {pattern!r} matches none of {paths}.", stacklevel=2
-                )
-
-        count_before = len(self._variables)
-        with precision.kept(stepped):
-            super().build(variables)
-            self._pipeline = self._make_pipeline(stepped, formula)
-        self._positions = {self._var_key(v): i for i, v in enumerate(stepped)}
-        self._finish_build(count_before)
-
-    def _make_pipeline(self, variables: list[Variable], formula: Formula) -> Pipeline:
-        plans = [self._plan(variable, formula) for variable in variables]
-        dtype = max((plan.formula.dtype for plan in plans), default="float32")
-        shared_state = {
-            s.name: self.add_variable((), Filled(s.initial), dtype, name=s.name)
-            for s in formula.rule.state
-            if s and s.per == "optimizer"
-        }
-        accumulator = None
-        if self.gradient_accumulation_steps:
-            present = self.add_variable((len(plans),), dtype="float32", name="present")
-            accumulator = accumulation.Accumulator(self._backend, plans, present)
-        return Pipeline(self._backend, formula.rule, plans, shared_state, accumulator)
-
-    def _plan(self, variable: Variable, formula: Formula) -> Plan:
-        index = self._get_variable_index(variable)
-        add_state = functools.partial(self._add_state, variable)
-        salt = rounding.salt(self.seed, index)
-        plan = make_plan(variable, formula, self._is_table(variable), self.lazy, salt, add_state)
-        if self.use_ema:
-            plan.extra[averaging.AVERAGE] = self._model_variables_moving_average[index]
-        if self.gradient_accumulation_steps:
-            plan.extra[accumulation.BUFFER] = self._accumulated_gradients[index]
-            plan.extra[accumulation.SEEN] = add_state(accumulation.SEEN, 1, 0.0, "float32")
-        if plan.table:
-            self._backend.settle([variable, *plan.state.values()])
-        return plan
-
-    def _is_table(self, variable: Variable) -> bool:
-        path = path_of(variable)
-        is_named = path.rpartition("/")[2] == "embeddings"
-        is_matched = any(re.search(pattern, path) for pattern in self.tables or ())
-        return len(variable.shape) > 0 and (is_named or is_matched)
+    def _accept(self, name: str, old: Any) -> None:
+        common_arguments.check_combination(self)
+        super()._accept(name, old)
 
     def _apply(
         self, grads: list[Any], variables: Sequence[Variable] | None, may_be_empty: bool = False
@@ -155,8 +99,8 @@ class Optimizer(Common):
         backend, variables = self._backend, self._variables_for(grads, variables)
         stepped, overwritten = {}, []
         for grad, variable in zip(grads, variables, strict=True):
-            if (at := self._positions.get(self._var_key(variable))) is not None:
-                stepped[at] = take_in(backend, grad, variable)
+            if (at := self._positions.get(internals.key_of(self, variable))) is not None:
+                stepped[at] = take_in(backend, grad, variable, self._findings)
             elif grad is not None:
                 overwritten.append((grad, variable))
         own = [self._pipeline.plans[at].variable for at in stepped]
@@ -165,13 +109,13 @@ class Optimizer(Common):
         if len(gradients) < len(stepped) and not overwritten:
             if may_be_empty and not gradients:
                 return
-            self._filter_empty_gradients(arrived, own)  # Keras's warning, or its error
+            internals.complain_of_missing(self, arrived, own)
         self._review(gradients)
 
         def step() -> None:
             self._pipeline.step(self, gradients)
             if overwritten:
-                self._overwrite_variables_directly_with_gradients(*zip(*overwritten, strict=True))
+                internals.overwrite(self, *zip(*overwritten, strict=True))
             self._advance()
 
         run = functools.partial(backend.locked, step) if self.use_locking else step
@@ -179,36 +123,44 @@ class Optimizer(Common):
             backend.on_replicas(run, variables)
 
     def _review(self, gradients: dict[int, Gradient]) -> None:
-        """Brings the plans up to date and warns of dense gradients, before anything is written."""
-        has_decay = self.weight_decay is not None and not checks.is_zero(self.weight_decay)
-        for plan in self._pipeline.plans:
-            plan.set_decay(has_decay and self._use_weight_decay(plan.variable))
-        if self._wrapper_cause is None:
-            self._wrapper_cause = causes.stock_wrapper()
-        for at, gradient in gradients.items():
-            plan = self._pipeline.plans[at]
-            if plan.table and isinstance(gradient, Dense) and gradient.is_zero:
-                gradient = gradients[at] = Rows(keras.ops.zeros(0, "int32"), gradient.values[:0])
-            plan.diagnose(gradient, self._wrapper_cause)
+        """Notes each variable's cost and warns of dense gradients, before anything is written."""
+        if not self._has_looked:
+            self._wrapper_cause, self._has_looked = stock.calling_wrapper(), True
+        for at, plan in enumerate(self._pipeline.plans):
+            if (gradient := gradients.get(at)) is None:
+                if plan.formula.catches_up:
+                    plan.dense_cause = causes.SAT_OUT
+                continue
+            if plan.table and isinstance(gradient, Dense) and gradient.no_rows:
+                gradient = gradients[at] = gradient.no_rows
+            plan.diagnose(gradient, self._wrapper_cause, self._backend.capture_failure)
             report.warn_if_dense(plan)
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
-        if self.use_ema and self.built:
-            keys = {self._var_key(variable) for variable in var_list}
-            plans = [p for p in self._pipeline.plans if self._var_key(p.variable) in keys]
-            overwrite = functools.partial(averaging.overwrite, self._backend, plans)
-            with precision.kept(var_list):
-                self._backend.on_replicas(overwrite, var_list)
+        backend, step = self._backend, internals.step_variable(self)
+        # JAX's `fit` also calls this after an error that has left the variables without values.
+        if not (self.use_ema and self.built and backend.is_current(step)):
+            return
+        keys = {internals.key_of(self, variable) for variable in var_list}
+        plans = [p for p in self._pipeline.plans if internals.key_of(self, p.variable) in keys]
+        with precision.kept(var_list):
+            backend.on_replicas(
+                lambda: averaging.overwrite_if(backend, backend.read(step) > 0, plans), var_list
+            )
 
-    def state_of(self, variable: Variable) -> dict[str, Variable]:
-        """The rule's state for one variable, by name."""
-        self._check_built("state_of")
-        self._check_variables_are_known([variable])
-        position = self._positions.get(self._var_key(variable))
+    def _state_of(self, variable: Variable) -> dict[str, Variable]:
+        position = self._positions.get(internals.key_of(self, variable))
         return {} if position is None else dict(self._pipeline.plans[position].state)
 
     def _summary_lines(self) -> list[report.VariableSummary]:
-        return [report.summarise(plan) for plan in self._pipeline.plans]
+        option, has_passed = None, False
+        if self.use_ema:
+            option, has_passed = causes.AVERAGING, True
+        elif steps := self.gradient_accumulation_steps:
+            step = internals.step_variable(self)
+            count = int(step.numpy()) if self._backend.is_current(step) else steps
+            option, has_passed = causes.ACCUMULATION, count > 0 and count % steps == 0
+        return [report.summarise(plan, option, has_passed) for plan in self._pipeline.plans]
 
     def _tables(self) -> list[Variable]:
         return [plan.variable for plan in self._pipeline.plans if plan.table]

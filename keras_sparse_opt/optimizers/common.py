@@ -3,16 +3,23 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from keras_sparse_opt import keras_internals as internals
 from keras_sparse_opt import report
+from keras_sparse_opt.backend import Findings
 from keras_sparse_opt.optimizers.stateful import Stateful
 from keras_sparse_opt.tensors import Tensor, Variable, path_of
 
 
 class Common(Stateful):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._findings = Findings()
+
     def scale_loss(self, loss: Tensor) -> Tensor:
         """Scales the loss as Keras does. On torch, it also starts the capture of rows."""
         variables = self._watched() if self.built else None
-        return self._backend.uncompiled(self._backend.watch, super().scale_loss(loss), variables)
+        loss = super().scale_loss(loss)
+        return self._backend.uncompiled(self._backend.watch, loss, variables, self._findings)
 
     def apply(
         self, grads: Sequence[Any], trainable_variables: Sequence[Variable] | None = None
@@ -41,12 +48,21 @@ class Common(Stateful):
         self._check_built("summary")
         return report.show(f"{type(self).__name__} '{self.name}'", self._summary_lines(), print_fn)
 
+    def state_of(self, variable: Variable) -> dict[str, Variable]:
+        """The rule's state for one variable, by name."""
+        self._check_built("state_of")
+        internals.check_known(self, [variable])
+        return self._state_of(variable)
+
+    def _state_of(self, variable: Variable) -> dict[str, Variable]:
+        raise NotImplementedError
+
     def _apply(self, grads: list[Any], variables: Sequence[Variable] | None) -> None:
         raise NotImplementedError
 
     def _watched(self) -> list[Variable]:
         """The variables whose gradients may come as rows."""
-        return self._trainable_variables
+        return internals.trained_variables(self)
 
     def _summary_lines(self) -> list[report.VariableSummary]:
         raise NotImplementedError
@@ -67,22 +83,24 @@ class Common(Stateful):
         """The variables of a call to `apply`, which builds the optimizer if need be."""
         if variables is None:
             self._check_built("apply(grads)")
-            variables = self._trainable_variables
+            variables = internals.trained_variables(self)
         variables = list(variables)
         if len(grads) != len(variables):
             raise ValueError(
                 f"Expected one gradient for each of the {len(variables)} variables. Received: "
                 f"{len(grads)} gradients. Pass `None` for a variable that has none."
             )
-        if len({self._var_key(variable) for variable in variables}) < len(variables):
+        if len({internals.key_of(self, variable) for variable in variables}) < len(variables):
             raise ValueError(
                 f"Expected each variable once. Received: {[path_of(v) for v in variables]}. "
                 "Add up the gradients of the one that repeats."
             )
         if not self.built:
             self.build(variables)
-        self._check_variables_are_known(variables)
+        internals.check_known(self, variables)
+        self._note_tracing()
         return variables
 
     def _advance(self) -> None:
-        self._backend.write(self._iterations, self._backend.read(self._iterations) + 1)
+        step = internals.step_variable(self)
+        self._backend.write(step, self._backend.read(step) + 1)

@@ -1,13 +1,19 @@
 """Reads an optimizer's config off its constructor, so that a subclass needs no `get_config`."""
 
 import inspect
+import math
 from typing import Any
 
 import keras
+import numpy as np
+
+from keras_sparse_opt import checks
+from keras_sparse_opt.tensors import dtype_of, is_schedule, is_tensor_or_variable
 
 register = keras.saving.register_keras_serializable("keras_sparse_opt")
 
-_Schedule = keras.optimizers.schedules.LearningRateSchedule
+# Maps each argument that is to be a variable again to that variable's name and dtype.
+_VARIABLES = "as_variables"
 
 
 def arguments_of(optimizer: keras.optimizers.Optimizer, known: dict[str, Any]) -> dict[str, Any]:
@@ -15,6 +21,27 @@ def arguments_of(optimizer: keras.optimizers.Optimizer, known: dict[str, Any]) -
 
     `known` is Keras's own config.
     """
+    return serialised(_values(optimizer, known))
+
+
+def serialised(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Schedules become their configs, and variables and tensors their present values."""
+    config, variables = {}, {}
+    for name, value in arguments.items():
+        if is_tensor_or_variable(value):
+            is_named = isinstance(value, keras.Variable)
+            variables[name] = {"name": value.name if is_named else name, "dtype": dtype_of(value)}
+            value = keras.ops.convert_to_numpy(value).tolist()
+        elif is_schedule(value):
+            value = keras.saving.serialize_keras_object(value)
+        config[name] = list(value) if isinstance(value, tuple) else value
+    rate = config.get("learning_rate")
+    if isinstance(rate, float) and not 0 <= rate < math.inf:  # the constructor refuses the number
+        variables["learning_rate"] = {"name": "learning_rate", "dtype": "float32"}
+    return {**config, _VARIABLES: variables} if variables else config
+
+
+def _values(optimizer: keras.optimizers.Optimizer, known: dict[str, Any]) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for cls in type(optimizer).__mro__:
         if cls is keras.optimizers.Optimizer:
@@ -36,20 +63,21 @@ def _value(optimizer: keras.optimizers.Optimizer, name: str) -> Any:
             f"To be saved, `{type(optimizer).__name__}` must keep each constructor argument in an "
             f"attribute of the same name. Received: no attribute `{name}`. Set `self.{name}`."
         )
-    value = getattr(optimizer, name)
-    if isinstance(value, _Schedule):
-        return keras.saving.serialize_keras_object(value)
-    return list(value) if isinstance(value, tuple) else value
+    return getattr(optimizer, name)
 
 
 def revived(config: dict[str, Any], custom_objects: dict[str, Any] | None) -> dict[str, Any]:
-    """The config with its schedules deserialised."""
-    return {
+    """The config with its schedules and variables made anew."""
+    arguments = {
         name: keras.saving.deserialize_keras_object(value, custom_objects)
         if isinstance(value, dict) and "class_name" in value
         else value
         for name, value in config.items()
     }
+    for name, details in arguments.pop(_VARIABLES, {}).items():
+        value = np.array(arguments[name])
+        arguments[name] = checks.SavedVariable(value, trainable=False, **details)
+    return arguments
 
 
 def portable(config: Any) -> Any:

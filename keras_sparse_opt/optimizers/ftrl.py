@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from keras_sparse_opt import checks
+from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.rule import Rule, State
@@ -44,6 +45,15 @@ class Ftrl(Optimizer):
     Reference: McMahan et al. 2013, Ad click prediction: a view from the trenches.
     """
 
+    _checks = declared(
+        learning_rate_power=checks.live(checks.non_positive),
+        initial_accumulator_value=checks.non_negative,
+        l1_regularization_strength=checks.live(checks.non_negative),
+        l2_regularization_strength=checks.live(checks.non_negative),
+        l2_shrinkage_regularization_strength=checks.live(checks.non_negative),
+        beta=checks.live(checks.non_negative),
+    )
+
     def __init__(
         self,
         learning_rate: Rate = 0.001,
@@ -56,24 +66,14 @@ class Ftrl(Optimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.learning_rate_power = checks.number(
-            "learning_rate_power", learning_rate_power, high=0.0
-        )
-        self.initial_accumulator_value = checks.non_negative(
-            "initial_accumulator_value", initial_accumulator_value
-        )
-        self.l1_regularization_strength = checks.non_negative(
-            "l1_regularization_strength", l1_regularization_strength
-        )
-        self.l2_regularization_strength = checks.non_negative(
-            "l2_regularization_strength", l2_regularization_strength
-        )
-        self.l2_shrinkage_regularization_strength = checks.non_negative(
-            "l2_shrinkage_regularization_strength", l2_shrinkage_regularization_strength
-        )
-        self.beta = checks.non_negative("beta", beta)
+        self.learning_rate_power = learning_rate_power
+        self.initial_accumulator_value = initial_accumulator_value
+        self.l1_regularization_strength = l1_regularization_strength
+        self.l2_regularization_strength = l2_regularization_strength
+        self.l2_shrinkage_regularization_strength = l2_shrinkage_regularization_strength
+        self.beta = beta
 
     def rule(self) -> Rule:
         state = [State("accumulator", self.initial_accumulator_value), State("linear")]
-        update = functools.partial(ftrl, is_root=self.learning_rate_power == -0.5)
-        return Rule(update, state, prepare=ftrl_scalars)
+        is_root = isinstance(self.learning_rate_power, float) and self.learning_rate_power == -0.5
+        return Rule(functools.partial(ftrl, is_root=is_root), state, prepare=ftrl_scalars)

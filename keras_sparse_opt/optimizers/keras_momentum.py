@@ -3,6 +3,7 @@
 from typing import Any
 
 from keras_sparse_opt import checks
+from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.rule import Rule, State
@@ -37,6 +38,8 @@ class KerasMomentum(Optimizer):
     learning.
     """
 
+    _checks = declared(momentum=checks.live(checks.fraction), nesterov=checks.flag)
+
     def __init__(
         self,
         learning_rate: Rate = 0.01,
@@ -45,8 +48,8 @@ class KerasMomentum(Optimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.momentum = checks.fraction("momentum", momentum)
-        self.nesterov = checks.flag("nesterov", nesterov)
+        self.momentum = momentum
+        self.nesterov = nesterov
 
     def rule(self) -> Rule:
         return Rule(keras_momentum, [State("momentum")])
@@ -87,4 +90,6 @@ class SGD(KerasMomentum):
         super().__init__(learning_rate, momentum, nesterov, **kwargs)
 
     def rule(self) -> Rule:
-        return super().rule() if self.momentum else Rule(gradient_descent, still_when_idle=True)
+        if checks.is_zero(self.momentum) and not self._keeps("momentum"):
+            return Rule(gradient_descent, still_when_idle=True)
+        return super().rule()

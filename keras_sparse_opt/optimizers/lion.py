@@ -3,6 +3,7 @@
 from typing import Any
 
 from keras_sparse_opt import checks
+from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.rule import Rule, State
@@ -36,12 +37,14 @@ class Lion(Optimizer):
     Reference: Chen et al. 2023, Symbolic discovery of optimization algorithms.
     """
 
+    _checks = declared(beta_1=checks.live(checks.fraction), beta_2=checks.live(checks.fraction))
+
     def __init__(
         self, learning_rate: Rate = 0.001, beta_1: float = 0.9, beta_2: float = 0.99, **kwargs: Any
     ) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.beta_1 = checks.fraction("beta_1", beta_1)
-        self.beta_2 = checks.fraction("beta_2", beta_2)
+        self.beta_1 = beta_1
+        self.beta_2 = beta_2
 
     def rule(self) -> Rule:
         return Rule(lion, [State("momentum")])

@@ -7,8 +7,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_sparse_opt import checks
+from keras_sparse_opt import checks, keras_internals
 from keras_sparse_opt.gradients import Dense, Rows, with_values
+from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.optimizers.wrapping import Wrapper
 from keras_sparse_opt.tensors import Tensor, Variable, dtype_of
@@ -27,6 +28,7 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         initial_scale: The scale to start from.
         dynamic_growth_steps: The number of finite steps in a row after which the scale doubles.
         name: The optimizer's name.
+        **kwargs: Keras's common arguments at their defaults, as its older configs hold them.
 
     Example:
 
@@ -41,15 +43,33 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
     # Keras's wrapper has a version of its own, which branches on dense gradients.
     stateless_apply = keras.optimizers.Optimizer.stateless_apply
 
+    _checks = declared(initial_scale=checks.positive, dynamic_growth_steps=checks.at_least(1))
+
     def __init__(
         self,
         inner_optimizer: keras.optimizers.Optimizer,
         initial_scale: float = 2.0**15,
         dynamic_growth_steps: int = 2000,
         name: str | None = None,
+        **kwargs: Any,
     ) -> None:
-        initial_scale = checks.positive("initial_scale", initial_scale)
-        super().__init__(inner_optimizer, initial_scale, dynamic_growth_steps, name)
+        super().__init__(inner_optimizer, initial_scale, dynamic_growth_steps, name, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """Keras's callbacks look for `optimizers` to reach the rates inside a `MultiOptimizer`.
+
+        A property would show in `dir`, and Keras would then load each of them a second time.
+        """
+        if name == "optimizers":
+            return self.inner_optimizer.optimizers
+        return object.__getattribute__(self, name)
+
+    def _accept(self, name: str, old: Any) -> None:
+        if self.built and name in ("initial_scale", "inner_optimizer"):
+            raise ValueError(
+                f"Expected `{name}` to be set before `build`. Received: a new value after it. "
+                "Assign to `dynamic_scale`, or make a new optimizer."
+            )
 
     def _inner(self) -> list[keras.optimizers.Optimizer]:
         return [self.inner_optimizer]
@@ -73,7 +93,8 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
             ]
             self._hand_on(self.inner_optimizer, unscaled, variables)
 
-        finite = backend.run_if_all(probe == 0, step, [*self._trainable_variables, *self.variables])
+        written = [*keras_internals.trained_variables(self), *self.variables]
+        finite = backend.run_if_all(probe == 0, step, written)
         backend.on_replicas(functools.partial(self._adjust_scale, finite), variables)
 
     def _adjust_scale(self, finite: Tensor) -> None:

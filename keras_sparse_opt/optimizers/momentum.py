@@ -3,6 +3,7 @@
 from typing import Any
 
 from keras_sparse_opt import checks
+from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.rule import Rule, State
@@ -37,6 +38,8 @@ class Momentum(Optimizer):
     learning.
     """
 
+    _checks = declared(momentum=checks.live(checks.fraction), nesterov=checks.flag)
+
     def __init__(
         self,
         learning_rate: Rate = 0.01,
@@ -45,8 +48,8 @@ class Momentum(Optimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.momentum = checks.fraction("momentum", momentum)
-        self.nesterov = checks.flag("nesterov", nesterov)
+        self.momentum = momentum
+        self.nesterov = nesterov
 
     def rule(self) -> Rule:
         return Rule(classical_momentum, [State("accumulator")])

@@ -3,6 +3,7 @@
 from typing import Any
 
 from keras_sparse_opt import checks
+from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.rule import Rule, State
@@ -39,6 +40,12 @@ class Nadam(Optimizer):
     Reference: Dozat 2016, Incorporating Nesterov momentum into Adam.
     """
 
+    _checks = declared(
+        beta_1=checks.live(checks.below_one),
+        beta_2=checks.live(checks.below_one),
+        epsilon=checks.live(checks.non_negative),
+    )
+
     def __init__(
         self,
         learning_rate: Rate = 0.001,
@@ -48,9 +55,9 @@ class Nadam(Optimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.beta_1 = checks.below_one("beta_1", beta_1)
-        self.beta_2 = checks.below_one("beta_2", beta_2)
-        self.epsilon = checks.non_negative("epsilon", epsilon)
+        self.beta_1 = beta_1
+        self.beta_2 = beta_2
+        self.epsilon = epsilon
 
     def rule(self) -> Rule:
         state = [State("momentum"), State("velocity"), State("u_product", 1.0, per="optimizer")]

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from keras_sparse_opt import checks
+from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.rule import Rule, State
@@ -41,6 +42,12 @@ class PowerSign(Optimizer):
     Reference: Bello et al. 2017, Neural optimizer search with reinforcement learning.
     """
 
+    _checks = declared(
+        base=checks.live(checks.positive),
+        beta=checks.live(checks.fraction),
+        sign_decay=checks.live(checks.number),
+    )
+
     def __init__(
         self,
         learning_rate: Rate = 0.1,
@@ -52,9 +59,9 @@ class PowerSign(Optimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, lazy=lazy, **kwargs)
-        self.base = checks.positive("base", base)
-        self.beta = checks.fraction("beta", beta)
-        self.sign_decay = checks.number_or_schedule("sign_decay", sign_decay)
+        self.base = base
+        self.beta = beta
+        self.sign_decay = sign_decay
 
     def rule(self) -> Rule:
         state = [State("momentum", idle_decay="beta")]

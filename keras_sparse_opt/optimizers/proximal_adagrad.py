@@ -3,6 +3,7 @@
 from typing import Any
 
 from keras_sparse_opt import checks
+from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.rule import Rule, State
@@ -42,6 +43,13 @@ class ProximalAdagrad(Optimizer):
     Reference: Duchi and Singer 2009, Efficient learning using forward-backward splitting.
     """
 
+    _checks = declared(
+        initial_accumulator_value=checks.non_negative,
+        l1_regularization_strength=checks.live(checks.non_negative),
+        l2_regularization_strength=checks.live(checks.non_negative),
+        shrinkage=checks.choice("adaptive", "constant"),
+    )
+
     def __init__(
         self,
         learning_rate: Rate = 0.001,
@@ -52,16 +60,10 @@ class ProximalAdagrad(Optimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.initial_accumulator_value = checks.non_negative(
-            "initial_accumulator_value", initial_accumulator_value
-        )
-        self.l1_regularization_strength = checks.non_negative(
-            "l1_regularization_strength", l1_regularization_strength
-        )
-        self.l2_regularization_strength = checks.non_negative(
-            "l2_regularization_strength", l2_regularization_strength
-        )
-        self.shrinkage = checks.choice("shrinkage", shrinkage, ("adaptive", "constant"))
+        self.initial_accumulator_value = initial_accumulator_value
+        self.l1_regularization_strength = l1_regularization_strength
+        self.l2_regularization_strength = l2_regularization_strength
+        self.shrinkage = shrinkage
 
     def rule(self) -> Rule:
         accumulator = State("accumulator", self.initial_accumulator_value)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from keras_sparse_opt import checks
+from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.rule import Rule
@@ -36,6 +37,11 @@ class ProximalSGD(Optimizer):
     Reference: Duchi and Singer 2009, Efficient learning using forward-backward splitting.
     """
 
+    _checks = declared(
+        l1_regularization_strength=checks.live(checks.non_negative),
+        l2_regularization_strength=checks.live(checks.non_negative),
+    )
+
     def __init__(
         self,
         learning_rate: Rate = 0.01,
@@ -44,12 +50,8 @@ class ProximalSGD(Optimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.l1_regularization_strength = checks.non_negative(
-            "l1_regularization_strength", l1_regularization_strength
-        )
-        self.l2_regularization_strength = checks.non_negative(
-            "l2_regularization_strength", l2_regularization_strength
-        )
+        self.l1_regularization_strength = l1_regularization_strength
+        self.l2_regularization_strength = l2_regularization_strength
 
     def rule(self) -> Rule:
         return Rule(proximal_descent, prepare=strengths)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from keras_sparse_opt import checks
+from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.rule import Rule, State
@@ -42,6 +43,13 @@ class RMSprop(Optimizer):
     Reference: Tieleman and Hinton 2012, Neural networks for machine learning, lecture 6.
     """
 
+    _checks = declared(
+        rho=checks.live(checks.fraction),
+        momentum=checks.live(checks.fraction),
+        epsilon=checks.live(checks.non_negative),
+        centered=checks.flag,
+    )
+
     def __init__(
         self,
         learning_rate: Rate = 0.001,
@@ -52,15 +60,16 @@ class RMSprop(Optimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.rho = checks.fraction("rho", rho)
-        self.momentum = checks.fraction("momentum", momentum)
-        self.epsilon = checks.non_negative("epsilon", epsilon)
-        self.centered = checks.flag("centered", centered)
+        self.rho = rho
+        self.momentum = momentum
+        self.epsilon = epsilon
+        self.centered = centered
 
     def rule(self) -> Rule:
+        coasts = not checks.is_zero(self.momentum) or self._keeps("momentum")
         state = [
             State("velocity", idle_decay="rho"),
-            State("momentum") if self.momentum else None,
+            State("momentum") if coasts else None,
             State("average_gradient", idle_decay="rho") if self.centered else None,
         ]
-        return Rule(rmsprop, state, still_when_idle=not self.momentum)
+        return Rule(rmsprop, state, still_when_idle=not coasts)

@@ -7,25 +7,71 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_sparse_opt import keras_internals as internals
 from keras_sparse_opt import report
+from keras_sparse_opt.checks import Check
 from keras_sparse_opt.gradients import Dense, Gradient, Rows
 from keras_sparse_opt.intake import take_in
+from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.common import Common
-from keras_sparse_opt.optimizers.config import portable
+from keras_sparse_opt.optimizers.config import portable, revived, serialised
+from keras_sparse_opt.stock import stock_state
 from keras_sparse_opt.tensors import Tensor, Variable, dtype_of, path_of
+
+
+def _belongs_inside(default: Any = None) -> Check:
+    def check(name: str, value: Any) -> Any:
+        if value is not default and (default is None or value != default):
+            raise ValueError(
+                f"Expected `{name}` to be set on an inner optimizer, which takes the step. "
+                f"Received: {name}={value!r} on its wrapper."
+            )
+        return value
+
+    return check
 
 
 class Wrapper(Common):
     """An optimizer that hands its variables on to others, ours or stock."""
 
+    _checks = declared(
+        weight_decay=_belongs_inside(),
+        clipnorm=_belongs_inside(),
+        clipvalue=_belongs_inside(),
+        global_clipnorm=_belongs_inside(),
+        use_ema=_belongs_inside(False),
+        ema_momentum=_belongs_inside(0.99),
+        ema_overwrite_frequency=_belongs_inside(),
+        loss_scale_factor=_belongs_inside(),
+        gradient_accumulation_steps=_belongs_inside(),
+    )
+
     def build(self, var_list: Sequence[Variable]) -> None:
-        if not self.built:
-            count_before = len(self._variables)
-            super().build(list(var_list))
-            self._finish_build(count_before)
+        super().build(var_list)
+
+    @property
+    def variables(self) -> list[Variable]:
+        """Each once: inner optimizers may share an argument's variable."""
+        return list({id(variable): variable for variable in super().variables}.values())
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name not in internals.ALIASES]
 
     def get_config(self) -> dict[str, Any]:
-        return portable(super().get_config())
+        return portable(serialised(super().get_config()))
+
+    @classmethod
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
+    ) -> "Wrapper":
+        return cls(**revived(config, custom_objects))
+
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
+        for leaf in self._leaves():
+            # If every step overflowed, a stock optimizer's averages are still zeros.
+            averages = leaf.use_ema and not isinstance(leaf, Common)
+            if not averages or internals.step_variable(leaf).numpy() > 0:
+                leaf.finalize_variable_values(_trained_by(leaf, var_list))
 
     def _inner(self) -> list[keras.optimizers.Optimizer]:
         raise NotImplementedError
@@ -35,13 +81,20 @@ class Wrapper(Common):
         nested = [o._leaves() if isinstance(o, Wrapper) else [o] for o in self._inner()]
         return [leaf for leaves in nested for leaf in leaves if leaf.built]
 
+    def _our_leaves(self) -> list[Common]:
+        return [leaf for leaf in self._leaves() if isinstance(leaf, Common)]
+
     def _watched(self) -> list[Variable]:
-        return [v for leaf in self._leaves() if isinstance(leaf, Common) for v in leaf._watched()]
+        return [variable for leaf in self._our_leaves() for variable in leaf._watched()]
+
+    def _state_of(self, variable: Variable) -> dict[str, Variable]:
+        (leaf,) = [leaf for leaf in self._leaves() if _trained_by(leaf, [variable])]
+        return leaf.state_of(variable) if isinstance(leaf, Common) else stock_state(leaf, variable)
 
     def _taken_in(self, grads: Sequence[Any], variables: Sequence[Variable]) -> list[Any]:
         """Checks every gradient before any inner optimizer writes."""
         return [
-            g if self._overwrite_variable_with_gradient(v) else take_in(self._backend, g, v)
+            g if internals.is_overwritten(self, v) else take_in(self._backend, g, v, self._findings)
             for g, v in zip(grads, variables, strict=True)
         ]
 
@@ -61,7 +114,7 @@ class Wrapper(Common):
         return gradient
 
     def _tables(self) -> list[Variable]:
-        return [v for leaf in self._leaves() if isinstance(leaf, Common) for v in leaf._tables()]
+        return [variable for leaf in self._our_leaves() for variable in leaf._tables()]
 
     def _summary_lines(self) -> list[report.VariableSummary]:
         return [
@@ -71,17 +124,15 @@ class Wrapper(Common):
         ]
 
 
+def _trained_by(leaf: keras.optimizers.Optimizer, variables: Sequence[Variable]) -> list[Variable]:
+    keys = {internals.key_of(leaf, variable) for variable in internals.trained_variables(leaf)}
+    return [variable for variable in variables if internals.key_of(leaf, variable) in keys]
+
+
 def _stock_lines(optimizer: keras.optimizers.Optimizer) -> list[report.VariableSummary]:
-    lines = []
-    for variable in optimizer._trainable_variables:
-        # Keras names each state after its variable, and shapes it alike.
-        prefix = path_of(variable).replace("/", "_") + "_"
-        state = [
-            s
-            for s in optimizer.variables
-            if s.name.startswith(prefix) and s.shape == variable.shape
-        ]
+    lines, reason = [], f"Keras's {type(optimizer).__name__} updates it"
+    for variable in internals.trained_variables(optimizer):
+        state = stock_state(optimizer, variable).values()
         size = sum(math.prod(s.shape) * np.dtype(s.dtype).itemsize for s in state)
-        reason = f"Keras's {type(optimizer).__name__} updates it"
         lines.append(report.VariableSummary(path_of(variable), "dense", "stock", size, reason))
     return lines

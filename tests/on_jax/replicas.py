@@ -74,7 +74,7 @@ def train(setup, rank, ports, folder):
             if half is HALVES[0]:
                 model.save(folder / f"{rank}.keras")
                 model = keras.saving.load_model(folder / f"{rank}.keras")
-        assert lines(model.optimizer)[0].update == ("dense" if "dense" in name else "rows")
+        assert lines(model.optimizer)[0].update == scenarios.expected_update(name)
         results[name] = replicas(scenarios.everything(model))
         if "dense" not in name and setup != "two processes":
             check_program(name)

@@ -117,6 +117,30 @@ def test_without_the_private_api_the_gradient_is_dense(monkeypatch):
     assert captured(LOOKUPS, (5, 5)) == [False, False]
 
 
+@pytest.mark.parametrize(("part", "value"), [("_equation", lambda value: None), ("CALLS", ())])
+def test_a_changed_private_api_is_named(part, value, monkeypatch):
+    monkeypatch.setattr(capture, part, value)
+    model = bag_model(50_000)
+    model.compile(kso.Adagrad(), "mse")
+    with pytest.warns(kso.DenseGradientWarning, match=f"private API.*JAX {jax.__version__}"):
+        fit(model, *bag_data(4))
+
+
+@pytest.mark.parametrize("donated", [(), (0, 1)], ids=["kept", "donated"])
+def test_a_decay_cannot_change_while_a_loop_holds_the_state(donated):
+    variable, optimizer = table(), kso.RMSprop(lazy=False)
+    optimizer.build([variable])
+    gradient = kso.RowGradient(IDS[0], jnp.ones((2, 1)))
+    step = jax.jit(lambda w, s: optimizer.stateless_apply(s, [gradient], w), donate_argnums=donated)
+    _, state = step([variable.value], [v.value for v in optimizer.variables])
+    with pytest.raises(ValueError, match=r"assign the state to `optimizer\.variables` first"):
+        optimizer.rho = 0.5
+    assert optimizer.rho == 0.9
+    optimizer.set_weights(state)
+    optimizer.rho = 0.5
+    assert_close(optimizer.state_of(variable)["last_step"], 1)
+
+
 def test_eager_jax_is_named_as_the_cause():
     model = bag_model(50_000)
     model.compile(kso.Adagrad(), "mse", run_eagerly=True)

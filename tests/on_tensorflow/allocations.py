@@ -7,6 +7,8 @@ def makes_a_table(model, x, y):
     size, data = model.weights[0].shape[0], (tf.constant(x), tf.constant(y))
     model._symbolic_build(data_batch=data)
     step = tf.function(model.train_step, jit_compile=model.jit_compile, autograph=False)
+    if model.run_eagerly:
+        step = model.train_step
     if model.jit_compile:
         text = step.experimental_get_compiler_ir(data)(stage="optimized_hlo")
         # With accumulation, the loop is the updating step, which may pass over the table.

@@ -66,7 +66,7 @@ def train(setup, rank, ports, folder):
         with strategy.scope():
             model = keras.saving.load_model(folder / f"{rank}.keras")
         distributed_fit(strategy, model, HALVES[1])
-        assert lines(model.optimizer)[0][1:3] == ("dense" if "dense" in name else "rows", "native")
+        assert lines(model.optimizer)[0][1:3] == (scenarios.expected_update(name), "native")
         results[name] = replicas(strategy, scenarios.everything(model))
     results.update({name: step_by_hand(strategy, name) for name in scenarios.STEPS})
     if setup == "mirrored":

@@ -13,9 +13,11 @@ from helpers import (
     bag_data,
     bag_model,
     densely,
+    finish,
     fit,
     lines,
     rows,
+    start_python,
     table,
 )
 from keras_sparse_opt_tensorflow import internals, resource_ops
@@ -159,3 +161,30 @@ def test_tensorflows_own_checkpoints(tmp_path):
     tf.train.Checkpoint(optimizer=loaded).restore(file).assert_consumed()
     for ours, theirs in zip(loaded.variables, saved.variables, strict=True):
         np.testing.assert_array_equal(ours.numpy(), theirs.numpy())
+
+
+class Trainer(tf.Module):
+    def __init__(self):
+        self.table, self.optimizer = tf.Variable(tf.ones((50_000, 4))), kso.Adagrad(0.1, 0.0)
+        self.optimizer.build([self.table])
+
+    @tf.function(input_signature=[tf.TensorSpec([None], "int32")], autograph=False)
+    def train(self, ids):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.gather(self.table, ids))
+        self.optimizer.apply(tape.gradient(loss, [self.table]))
+        return self.table[:3, 0]
+
+
+def test_a_saved_model_trains_in_a_new_process(tmp_path):
+    trainer = Trainer()
+    trainer.train([1])
+    assert lines(trainer.optimizer)[0].path == "fused"
+    concrete = trainer.train.get_concrete_function()
+    with pytest.raises(ValueError, match=r"Save the `tf\.function` itself"):
+        tf.saved_model.save(trainer, tmp_path / "refused", signatures=concrete)
+    tf.saved_model.save(trainer, tmp_path / "model", signatures=trainer.train)
+    script = (
+        "import sys, tensorflow as tf; m = tf.saved_model.load(sys.argv[1]); print(m.train([2]))"
+    )
+    assert "[1.  0.9 0.9]" in finish(start_python("-c", script, tmp_path / "model"))

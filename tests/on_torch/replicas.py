@@ -99,8 +99,8 @@ def train(setup, rank, ports, folder):
             if half is HALVES[0]:
                 model.save(folder / f"{rank}.keras")
                 model = keras.saving.load_model(folder / f"{rank}.keras")
-        is_on_rows = setup == "exchange" and "dense" not in name
-        assert lines(model.optimizer)[0].update == ("rows" if is_on_rows else "dense")
+        expected = scenarios.expected_update(name) if setup == "exchange" else "dense"
+        assert lines(model.optimizer)[0].update == expected
         results[name] = arrays(model)
     for name, make in scenarios.STEPS.items():
         optimizer, shares = make()

@@ -11,7 +11,17 @@ from torch.nn.functional import embedding
 from torch.utils.checkpoint import checkpoint
 
 import keras_sparse_opt as kso
-from helpers import array, assert_close, assert_same_weights, bag_data, bag_model, fit, lines, table
+from helpers import (
+    Probe,
+    array,
+    assert_close,
+    assert_same_weights,
+    bag_data,
+    bag_model,
+    fit,
+    lines,
+    table,
+)
 from keras_sparse_opt_torch import capture
 
 IDS = torch.tensor([[1, 3], [3, 0]])
@@ -114,6 +124,56 @@ def after_a_failed_pass(t, scale):
     rows.sum().backward()
 
 
+def a_hook_that_masks_rows(t, scale):
+    def mask(gradient):
+        gradient = gradient.clone()
+        gradient[:2] = 0
+        return gradient
+
+    with t.register_hook(mask):
+        scale(lookup(t)).backward()
+
+
+def a_hook_added_after_the_loss(t, scale):
+    loss = scale(lookup(t))
+    with t.register_hook(lambda gradient: gradient.clamp(max=1)):
+        loss.backward()
+
+
+def a_hook_after_accumulation(t, scale):
+    with t.register_post_accumulate_grad_hook(lambda t: t.grad.clamp_(max=1) is None or None):
+        scale(lookup(t)).backward()
+
+
+def a_hook_on_the_lookups_node(t, scale):
+    rows = embedding(IDS, t)
+    rows.grad_fn.register_hook(lambda into, out: (3 * into[0], *into[1:]))
+    scale((rows**2).sum()).backward()
+
+
+def a_hook_on_the_rows(t, scale):
+    rows = embedding(IDS, t)
+    rows.register_hook(lambda gradient: 3 * gradient)
+    scale((rows**2).sum()).backward()
+    assert t.grad.is_sparse == isinstance(t, torch.nn.Parameter)
+
+
+def the_ids_refilled(t, scale):
+    ids = torch.tensor([1, 2])
+    scale(embedding(ids, t).sum()).backward()
+    ids += 2
+    scale(embedding(ids, t).sum()).backward()
+    ids.zero_()
+
+
+def the_incoming_gradient_refilled(t, scale):
+    incoming = torch.ones(2, 2)
+    scale(embedding(IDS[0], t)).backward(incoming)
+    t.grad *= 2
+    assert (incoming == 1).all()
+    incoming.zero_()
+
+
 @pytest.mark.parametrize(
     "run",
     [
@@ -126,6 +186,13 @@ def after_a_failed_pass(t, scale):
         through_autograd_grad,
         second_order,
         after_a_failed_pass,
+        a_hook_that_masks_rows,
+        a_hook_added_after_the_loss,
+        a_hook_after_accumulation,
+        a_hook_on_the_lookups_node,
+        a_hook_on_the_rows,
+        the_ids_refilled,
+        the_incoming_gradient_refilled,
     ],
 )
 def test_any_use_of_autograd_gives_the_same_step(run, watched):
@@ -144,6 +211,55 @@ def test_without_the_private_api_the_gradient_is_dense(watched, monkeypatch):
     parameter, optimizer = watched
     optimizer.scale_loss(lookup(parameter)).backward()
     assert_close(parameter.grad, true_gradient(lookup, parameter))
+
+
+@pytest.mark.parametrize("part", ["_pass_id", "_NO_PADDING"])
+def test_a_changed_private_api_is_named(part, monkeypatch):
+    monkeypatch.setattr(capture, part, ())
+    model = bag_model(50_000)
+    model.compile(kso.Adagrad(), "mse")
+    with pytest.warns(kso.DenseGradientWarning, match="private API") as caught:
+        fit(model, *bag_data(8))
+    assert f"torch {torch.__version__}" in str(caught.pop(kso.DenseGradientWarning).message)
+
+
+def test_a_hook_masks_rows_in_fit():
+    probe = Probe(kso.Adam(0.1))
+    probe.table.value.register_hook(lambda gradient: gradient * (torch.arange(5) > 2)[:, None])
+    assert_close(probe.step([1, 3, 3], [1, 1, 1]), [1, 1, 1, 0.9, 1])
+    assert "a hook on it" in lines(probe.optimizer)[0].reason
+
+
+def test_two_tables_do_not_share_a_gradients_memory():
+    variables, optimizer = [table(np.zeros((5, 1))), table(np.zeros((5, 1)))], kso.SGD(1.0)
+    optimizer.build(variables)
+    first, second = (embedding(IDS[0], variable.value) for variable in variables)
+    optimizer.scale_loss(((first + second) * torch.ones(2, 1)).sum()).backward()
+    for variable in variables:
+        variable.value.grad /= 2
+    optimizer.apply([variable.value.grad for variable in variables])
+    for variable in variables:
+        assert_close(variable, [0, -0.5, 0, -0.5, 0])
+
+
+@pytest.mark.parametrize(
+    ("clip", "option"),
+    [
+        (torch.nn.utils.clip_grad_norm_, "global_clipnorm"),
+        (torch.nn.utils.clip_grad_value_, "clipvalue"),
+    ],
+    ids=["norm", "value"],
+)
+def test_the_way_out_of_torchs_own_clipping(clip, option, watched):
+    parameter, optimizer = watched
+    plain = parameter.detach().clone().requires_grad_()
+    lookup(plain).backward()
+    clip([plain], 3.0)
+    setattr(optimizer, option, 3.0)
+    optimizer.scale_loss(lookup(parameter)).backward()
+    optimizer.apply([parameter.grad])
+    assert_close(parameter, array(plain - plain.grad))
+    assert lines(optimizer)[0].update == "rows"
 
 
 def test_sparse_gradients_from_any_source(path):

@@ -47,7 +47,7 @@ def step_on_meta(variant, dtype="float32", **options):
             optimizer.apply(gradients)
     assert recorder.devices == {"meta"}
     assert recorder.calls["index_copy_"] > 0
-    assert lines(optimizer)[0][1:3] == ("rows", "native")
+    assert lines(optimizer)[0][1:3] == ("dense" if optimizer.use_ema else "rows", "native")
 
 
 @every_class
@@ -95,19 +95,41 @@ def test_launches_do_not_grow_with_the_number_of_small_variables():
     assert calls(2)["_foreach_copy_"] == 1
 
 
-def test_deterministic_when_asked(force, monkeypatch):
+class Racing(TorchDispatchMode):
+    """Does what a GPU may: writes in any order, and sums in any order unless told not to."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.random = np.random.default_rng(seed)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.overloadpacket.__name__
+        is_ordered = torch.are_deterministic_algorithms_enabled()
+        # torch has no deterministic form of these on CUDA.
+        assert name not in ("put_", "scatter_reduce_", "index_reduce_", "histc", "bincount")
+        assert name != "cumsum" or not args[0].is_floating_point()
+        if name == "index_copy_" or (name == "index_add_" and not is_ordered):
+            target, axis, ids, values = args
+            order = torch.from_numpy(self.random.permutation(len(ids)))
+            args = (target, axis, ids[order], values[order])
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("is_asked", [True, False])
+def test_deterministic_when_asked(is_asked, force, monkeypatch):
     force("native")
     monkeypatch.setattr("keras_sparse_opt_torch.rows.is_on_host", lambda tensor: False)
     random = np.random.default_rng(0)
     gradient = kso.RowGradient(random.integers(50, size=20_000), random.normal(size=(20_000, 16)))
 
-    def run():
+    def run(seed):
         variable = table(np.ones((100, 16)))
-        kso.Adam(0.1).apply([gradient], [variable])
+        with Racing(seed):
+            kso.SGD(0.1).apply([gradient], [variable])
         return array(variable)
 
-    torch.use_deterministic_algorithms(True)  # an op with no deterministic form now raises
+    torch.use_deterministic_algorithms(is_asked)
     try:
-        assert (run() == run()).all()
+        assert (run(1) == run(2)).all() == is_asked
     finally:
         torch.use_deterministic_algorithms(False)

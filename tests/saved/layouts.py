@@ -14,17 +14,12 @@ import keras
 import numpy as np
 
 import keras_sparse_opt as kso
+from catalog import multi
 from helpers import BACKEND, array, bag_data, bag_model, fit
 
 FOLDER = Path(__file__).parent
 X, Y = bag_data()
 X[0, 0] = X[-1, 0] = 18  # a row that idles across the save
-
-
-def _multi():
-    rules = keras.optimizers.OptimizerMap(keras.optimizers.Adam(0.1))
-    rules[".*embeddings"] = kso.Adagrad(0.1)
-    return kso.MultiOptimizer(rules)
 
 
 def _with_options():
@@ -53,8 +48,8 @@ LAYOUTS = {
     "lion": lambda: kso.Lion(0.1),
     "add_sign": kso.AddSign,
     "power_sign": kso.PowerSign,
-    "multi": _multi,
-    "loss_scale": lambda: kso.LossScaleOptimizer(_multi(), 8.0, 2),
+    "multi": multi,
+    "loss_scale": lambda: kso.LossScaleOptimizer(multi(), 8.0, 2),
 }
 
 

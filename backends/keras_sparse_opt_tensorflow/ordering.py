@@ -1,0 +1,35 @@
+"""Makes a table's update wait for look-ups that its gradient doesn't need.
+
+A look-up that feeds only a metric, or a linear loss, is not upstream of the gradient. It may then
+still hold the table when the update starts, and TensorFlow would copy the table at each step.
+"""
+
+import tensorflow as tf
+
+from keras_sparse_opt.tensors import Variable
+from keras_sparse_opt_tensorflow.internals import is_in_xla
+from keras_sparse_opt_tensorflow.variables import native
+
+_FORMS = ("ReadVariableOp", "Identity", "Cast", "StopGradient")
+_LOOKUPS = ("GatherV2", "GatherNd", "ResourceGather", "PartitionedCall", "StatefulPartitionedCall")
+
+
+def after_lookups(values: tf.Tensor, variable: Variable) -> tf.Tensor:
+    """The same values, once the graph's earlier look-ups of the variable have run."""
+    if not tf.inside_function():
+        return values
+    lookups, stack = [], [tf.compat.v1.get_default_graph().capture(native(variable).handle)]
+    while stack:
+        for op in stack.pop().consumers():
+            if op.type in _FORMS:
+                stack.append(op.outputs[0])
+            elif op.type in _LOOKUPS:
+                lookups.append(op)
+    if not is_in_xla():
+        with tf.control_dependencies(lookups):
+            return tf.identity(values)
+    # XLA heeds the data flow alone. It can't know this zero without reading all of the rows.
+    for rows in (op.outputs[0] for op in lookups if "Gather" in op.type):
+        count = tf.reduce_sum(tf.cast(tf.math.is_nan(rows), tf.int32))
+        values = values - tf.cast(tf.minimum(count, 0), values.dtype)
+    return values

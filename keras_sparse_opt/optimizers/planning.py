@@ -1,0 +1,237 @@
+"""Makes an optimizer's plans and state at `build`, and keeps the plans true to its arguments."""
+
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+
+from keras_sparse_opt import (
+    accumulation,
+    averaging,
+    checks,
+    counters,
+    precision,
+    rounding,
+    saving,
+    scalars,
+    stock,
+)
+from keras_sparse_opt import keras_internals as internals
+from keras_sparse_opt.formula import Formula
+from keras_sparse_opt.optimizers.common import Common
+from keras_sparse_opt.optimizers.stateful import Array, Filled
+from keras_sparse_opt.pipeline import Pipeline
+from keras_sparse_opt.plans import LAST_STEP, Plan, make_plans
+from keras_sparse_opt.rule import Rule
+from keras_sparse_opt.tensors import Variable, path_of
+
+
+class Planning(Common):
+    """The part of `Optimizer` that decides what each variable keeps, and which formula it gets."""
+
+    def rule(self) -> Rule:
+        raise NotImplementedError
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        if self.built:  # Keras itself refuses from 3.16 on
+            raise ValueError(
+                "Expected `exclude_from_weight_decay` before the optimizer is built. Received: a "
+                "call after it. Call it before `fit`."
+            )
+        super().exclude_from_weight_decay(var_list, var_names)
+
+    # Building
+
+    def _create_state(self, variables: list[Variable]) -> None:
+        rule, stepped = self.rule(), self._stepped(variables)
+        scalars.flags_of(self, rule)  # like all checks, before any state exists
+        for variable in stepped:
+            checks.trainable(variable)
+            self._backend.check_supported(variable)
+        self._check_patterns(stepped)
+        with precision.kept(stepped):
+            super()._create_state(variables)
+            plans = self._plans_for(stepped, rule)
+            for plan in plans:
+                self._give_state(plan)
+            dtype = max((plan.formula.dtype for plan in plans), default="float32")
+            shared_state = {
+                state.name: self.add_variable((), Filled(state.initial), dtype, name=state.name)
+                for state in rule.shared
+            }
+            accumulator = None
+            if self.gradient_accumulation_steps:
+                name = accumulation.PRESENT
+                present = self.add_variable((len(plans),), dtype="float32", name=name)
+                accumulator = accumulation.Accumulator(self._backend, plans, present)
+        self._pipeline = Pipeline(self._backend, rule, plans, shared_state, accumulator)
+        self._pipeline.set_idle_decays(self._decays_under(rule))
+        self._positions = {internals.key_of(self, v): i for i, v in enumerate(stepped)}
+
+    def _stepped(self, variables: Sequence[Variable]) -> list[Variable]:
+        return [variable for variable in variables if not internals.is_overwritten(self, variable)]
+
+    def _check_patterns(self, variables: Sequence[Variable]) -> None:
+        paths = [path_of(variable) for variable in variables]
+        for pattern in self.tables or ():
+            if not any(re.search(pattern, path) for path in paths):
+                message = f"`tables` pattern {pattern!r} matches none of {paths}."
+                warnings.warn(message, stacklevel=2)
+
+    def _plans_for(self, variables: Sequence[Variable], rule: Rule) -> list[Plan]:
+        decays = self.built and not (self.weight_decay is None or checks.is_zero(self.weight_decay))
+        plans = make_plans(
+            Formula(rule, "float32", scalars.flags_of(self, rule)),
+            self.lazy,
+            [(v, self._is_table(v), decays and self._decays(v)) for v in variables],
+        )
+        for plan in plans if self.built else ():
+            plan.salt = rounding.salt(self.seed, internals.position_of(self, plan.variable))
+        return plans
+
+    def _is_table(self, variable: Variable) -> bool:
+        path = path_of(variable)
+        is_named = path.rpartition("/")[2] == "embeddings"
+        is_matched = any(re.search(pattern, path) for pattern in self.tables or ())
+        return len(variable.shape) > 0 and (is_named or is_matched)
+
+    def _give_state(self, plan: Plan) -> None:
+        variable, seen = plan.variable, accumulation.SEEN
+        for name, rank, initial, dtype in plan.state_specs:
+            plan.state[name] = self._add_state(variable, name, rank, Filled(initial), dtype)
+        if self.use_ema:
+            plan.extra[averaging.AVERAGE] = internals.average_of(self, variable)
+        if self.gradient_accumulation_steps:
+            plan.extra[accumulation.BUFFER] = internals.accumulator_of(self, variable)
+            plan.extra[seen] = self._add_state(variable, seen, 1, Filled(0.0), "float32")
+        if plan.table:
+            self._backend.settle([variable, *plan.state.values()])
+
+    def _foreseen(self, model: keras.Model) -> tuple[list[Variable], list[Array]] | None:
+        compiled_with = getattr(model, "optimizer", None)
+        if not (variables := stock.share_of(self, compiled_with, model.trainable_variables)):
+            return None
+        rule, arrays = self.rule(), []
+        plans = self._plans_for(self._stepped(variables), rule)
+        for plan in plans:
+            shape = plan.variable.shape
+            shapes = {spec.name: shape[: spec.rank] for spec in plan.state_specs}
+            if self.use_ema:
+                shapes[averaging.AVERAGE] = shape
+            if self.gradient_accumulation_steps:
+                shapes[accumulation.SEEN] = shape[:1]
+            arrays += [Array(role, own, plan.variable) for role, own in shapes.items()]
+        if self.gradient_accumulation_steps:
+            arrays += [Array(accumulation.BUFFER, v.shape, v) for v in variables]
+            arrays.append(Array(accumulation.PRESENT, [len(plans)]))
+        return variables, arrays + [Array(state.name, ()) for state in rule.shared]
+
+    # Changes after `build`
+
+    def _keeps(self, name: str) -> bool:
+        """Whether the optimizer has been built with state of that name."""
+        return self.built and any(slot.name == name for slot in self._pipeline.rule.slots)
+
+    def _accept(self, name: str, old: Any) -> None:
+        if not self.built:
+            return
+        if name == "use_ema" and self.use_ema:
+            plans = self._pipeline.plans
+            self._require(all(averaging.AVERAGE in plan.extra for plan in plans), name)
+        elif name == "gradient_accumulation_steps":
+            # Counters and a half-full buffer are both measured in the old number of steps.
+            self._require(bool(old and getattr(self, name)) and not self._counted(), name)
+            self._require(self._current_step(name) % old == 0, name)
+        elif name == "tables":
+            self._check_patterns([plan.variable for plan in self._pipeline.plans])
+        self._replan(name)
+
+    def _replan(self, name: str) -> None:
+        pipeline, rule = self._pipeline, self.rule()
+        plans = self._plans_for([plan.variable for plan in pipeline.plans], rule)
+        pairs = list(zip(pipeline.plans, plans, strict=True))
+        has_same_state = all(old.state_specs == new.state_specs for old, new in pairs)
+        self._require(has_same_state and rule.shared == pipeline.rule.shared, name)
+        if rule.prepare and self._counted() and not self._holds_state():
+            raise self._held_elsewhere(name)  # `prepare` may read the step
+        decays = self._decays_under(rule)
+        if pipeline.idle_decays and decays != pipeline.idle_decays:
+            self._current_step(name)
+            self._catch_up(self._counted(), pipeline.idle_decays)
+        pipeline.rule = rule
+        for old, new in pairs:
+            old.table, old.lazy, old.formula, old.salt = new.table, new.lazy, new.formula, new.salt
+        pipeline.set_idle_decays(decays)
+
+    def _require(self, is_possible: bool, name: str) -> None:
+        if not is_possible:
+            raise ValueError(
+                f"Expected `{name}` to be set before `build`, as the optimizer's state depends on "
+                f"it. Received: {name}={getattr(self, name)!r} after it. Pass it to a new "
+                "optimizer. A number that must start at 0 can be a `keras.Variable`."
+            )
+
+    def _current_step(self, name: str) -> int:
+        """Raises unless the optimizer's variables hold its state."""
+        if not self._holds_state() or self._is_tracing():
+            raise self._held_elsewhere(name)
+        return int(internals.step_variable(self).numpy())
+
+    def _held_elsewhere(self, name: str) -> ValueError:
+        return ValueError(
+            f"Expected the optimizer's state in its variables, since a change of `{name}` acts on "
+            "it. Received: state that a training loop holds. In a callback, assign through "
+            "`self.model.optimizer`. In a loop of your own, assign the state to "
+            "`optimizer.variables` first, and read it again afterwards."
+        )
+
+    # Counters
+
+    def _counted(self) -> list[Plan]:
+        return [plan for plan in self._pipeline.plans if plan.formula.catches_up]
+
+    def _decays_under(self, rule: Rule) -> dict[str, float] | None:
+        if not self._counted():
+            return {}
+        return scalars.idle_decays(self, self._backend, rule, self._pipeline.shared_state)
+
+    def _idle_decays(self) -> dict[str, float] | None:
+        return self._pipeline.idle_decays
+
+    def _catch_up(self, plans: Sequence[Plan], decays: dict[str, float]) -> None:
+        self._on_each(plans, lambda p: counters.catch_up(self._backend, p, decays, self.iterations))
+
+    def _on_each(self, plans: Sequence[Plan], function: Callable[[Plan], None]) -> None:
+        def run() -> None:
+            for plan in plans:
+                function(plan)
+
+        if variables := [plan.variable for plan in plans]:
+            with precision.kept(variables):
+                self._backend.on_replicas(run, variables)
+
+    # Loading
+
+    def _restored(self, layout: saving.Layout, loaded: set[int]) -> None:
+        backend, plans = self._backend, self._pipeline.plans
+        decayed = [plan.formula.decays for plan in plans]
+        self._replan("weight_decay")  # the file may have brought exclusions
+        if decayed != [plan.formula.decays for plan in plans]:
+            self._forget_traces("weight_decay")
+
+        lagging = [plan for plan in self._counted() if id(plan.state[LAST_STEP]) in loaded]
+        if layout.idle_decays and layout.idle_decays != self._pipeline.idle_decays:
+            self._catch_up(lagging, layout.idle_decays)
+
+        def restart(plan: Plan) -> None:
+            """What the file lacks must agree with the weights and the step that it brought."""
+            if plan.formula.catches_up and id(plan.state[LAST_STEP]) not in loaded:
+                counters.restart(backend, plan, self.iterations)
+            average = plan.extra.get(averaging.AVERAGE)
+            if average is not None and id(average) not in loaded:
+                backend.write(average, averaging.initial(backend, plan.variable))
+
+        if any(id(v) not in loaded for plan in plans for v in plan.all_state):
+            self._on_each(plans, restart)

@@ -1,0 +1,223 @@
+"""For each row of docs/costs.md, the page, `summary()` and the measured allocations agree."""
+
+import contextlib
+import importlib
+
+import keras
+import numpy as np
+import pytest
+from keras import constraints, layers, ops
+
+import keras_sparse_opt as kso
+from catalog import multi
+from helpers import BACKEND, ROOT, assert_same_weights, bag_data, bag_model, densely, fit, lines
+
+pytestmark = pytest.mark.filterwarnings("ignore::keras_sparse_opt.DenseGradientWarning")
+
+SIZE, WIDTH = 100_003, 8
+X, Y = bag_data(4, SIZE)
+
+makes_a_table = importlib.import_module(f"on_{BACKEND}.allocations").makes_a_table
+
+
+def documented():
+    """The page's cell for this backend, by case."""
+    text = (ROOT / "docs" / "costs.md").read_text()
+    header, _, *body = [
+        [cell.strip() for cell in line.split("|")[1:-1]]
+        for line in text.splitlines()
+        if line.startswith("|")
+    ]
+    column = [name.lower() for name in header].index(BACKEND)
+    return {row[0]: row[column] for row in body}
+
+
+def compiled(model, optimizer=None, loss="mse", **options):
+    model.compile(optimizer or kso.Adagrad(), loss, **options)
+    return model
+
+
+def bags(optimizer=None, **layer):
+    return compiled(bag_model(SIZE, WIDTH, **layer), optimizer)
+
+
+def on_ids(function, optimizer=None, layer=layers.Embedding, **options):
+    ids = keras.Input((3,), dtype="int32")
+    table = layer(SIZE, WIDTH, keras.initializers.RandomUniform(seed=1))
+    return compiled(keras.Model(ids, function(table, ids)), optimizer, **options)
+
+
+def pooled(rows):
+    return ops.sum(rows, axis=(1, 2))[:, None]
+
+
+def linear_loss(optimizer=None, **options):
+    return on_ids(
+        lambda t, ids: pooled(t(ids)), optimizer, loss=lambda y, p: ops.mean(p), **options
+    )
+
+
+def a_head_for_a_metric(optimizer=None, **options):
+    def heads(table, ids):
+        return pooled(table(ids)), table(ids + 1)
+
+    def loss(y, heads):
+        return ops.mean((heads[0] - y) ** 2)
+
+    class Heads(keras.Model):
+        def compute_loss(self, x, y, y_pred, *args, **kwargs):
+            return loss(y, y_pred)
+
+        def compute_metrics(self, x, y, y_pred, *args, **kwargs):
+            return {"extra": ops.sum(y_pred[1])}
+
+    ids = keras.Input((3,), dtype="int32")
+    table = layers.Embedding(SIZE, WIDTH, keras.initializers.RandomUniform(seed=1))
+    return compiled(Heads(ids, heads(table, ids)), optimizer, None, **options)
+
+
+def mixed():
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    return bags(dtype="float32")
+
+
+def hooked():
+    model = bags()
+    model.weights[0].value.register_hook(lambda gradient: gradient)
+    return model
+
+
+def tied():
+    def logits(table, ids):
+        return ops.sum(table(ops.sum(table(ids), axis=1), reverse=True), axis=1, keepdims=True)
+
+    def layer(size, width, initializer):
+        return layers.ReversibleEmbedding(size, width, embeddings_initializer=initializer)
+
+    return on_ids(logits, layer=layer)
+
+
+CASES = {
+    "`Embedding` or `keras.ops.take`, lazy": [bags],
+    "`lazy=False`, [where idle weights stay still](semantics.md#idle-rows)": [
+        lambda: bags(kso.RMSprop(lazy=False))
+    ],
+    "The same, with a decay that is a variable or a schedule": [
+        lambda: bags(kso.RMSprop(rho=keras.Variable(0.9), lazy=False))
+    ],
+    "`lazy=False`, otherwise": [lambda: bags(kso.Adam(lazy=False))],
+    "Clipping, `loss_scale_factor`, lazy weight decay": [
+        lambda: bags(kso.Adagrad(global_clipnorm=1.0, loss_scale_factor=8.0, weight_decay=0.1))
+    ],
+    "A constraint on each row": [lambda: bags(embeddings_constraint=constraints.UnitNorm(axis=1))],
+    "Any other constraint": [lambda: bags(embeddings_constraint=constraints.UnitNorm(axis=0))],
+    "Accumulation, a micro-step": [lambda: bags(kso.Adagrad(gradient_accumulation_steps=1000))],
+    "Accumulation, the updating step": [lambda: bags(kso.Adagrad(gradient_accumulation_steps=2))],
+    "`use_ema`": [lambda: bags(kso.Adagrad(use_ema=True))],
+    "`kso.LossScaleOptimizer`, `kso.MultiOptimizer`": [
+        lambda: bags(kso.LossScaleOptimizer(multi()))
+    ],
+    "Keras's `LossScaleOptimizer`": [
+        lambda: bags(keras.optimizers.LossScaleOptimizer(kso.Adagrad()))
+    ],
+    "Keras's `MultiOptimizer`": [lambda: bags(multi(library=keras.optimizers))],
+    "Mixed precision, float32 table": [mixed],
+    "A table that its own mixed policy casts": [lambda: bags(dtype="mixed_bfloat16")],
+    "A 16-bit table": [lambda: bags(dtype="bfloat16"), lambda: bags(dtype="float16")],
+    "`embeddings_regularizer`": [lambda: bags(embeddings_regularizer="l2")],
+    "A tied output layer": [tied],
+    "A look-up that feeds only a metric or a linear loss": [
+        linear_loss,
+        a_head_for_a_metric,
+        lambda: linear_loss(kso.LossScaleOptimizer(kso.Adam())),
+    ],
+    "A look-up of exactly one id": [
+        lambda: on_ids(lambda t, ids: ops.broadcast_to(layers.Dense(1)(t(ids[:1, 0])), (4, 1)))
+    ],
+    "A hook on the table's gradient": [hooked],
+    "`run_eagerly=True`": [lambda: compiled(bag_model(SIZE, WIDTH), run_eagerly=True)],
+    "`jit_compile=True`": [lambda: compiled(bag_model(SIZE, WIDTH), jit_compile=True)],
+}
+
+
+def first_line(optimizer):
+    while not hasattr(optimizer, "summary"):  # one of Keras's wrappers
+        optimizer = getattr(optimizer, "inner_optimizer", None) or optimizer.optimizers[0]
+    return lines(optimizer)[0]
+
+
+def quick_compiler(model):
+    if BACKEND != "torch" or not model.jit_compile:
+        return contextlib.nullcontext()
+    import torch
+
+    torch.compiler.reset()
+    return torch.compiler.set_stance(force_backend="aot_eager")
+
+
+def assert_costs(model, expected):
+    with quick_compiler(model):
+        for _ in range(2):
+            model.train_on_batch(X, Y)
+        line = first_line(model.optimizer)
+        measured = "table" if makes_a_table(model, X, Y) else "rows"
+    assert measured == (expected or measured)
+    assert line.update == {"table": "dense", "rows": "rows"}[measured]
+    assert line.reason or measured == "rows"
+
+
+def test_every_row_has_a_case():
+    assert list(documented()) == list(CASES)
+
+
+@pytest.mark.parametrize("case", [case for case, cell in documented().items() if cell != "-"])
+def test_a_row(case, policy):
+    for make in CASES[case]:
+        assert_costs(make(), documented()[case])
+
+
+@pytest.mark.parametrize("make", [linear_loss, a_head_for_a_metric])
+def test_a_lookup_that_no_gradient_needs_without_the_kernel(make, force):
+    force("native")
+    assert_costs(make(), "rows")
+    if BACKEND == "tensorflow":
+        assert_costs(make(jit_compile=True), "rows")
+    stock = make(densely(keras.optimizers.Adagrad()))
+    assert_same_weights(fit(make(), X, Y), fit(stock, X, Y))
+
+
+@pytest.mark.only("jax")
+def test_a_table_that_only_a_metric_uses():
+    assert_costs(on_ids(lambda table, ids: ops.stop_gradient(pooled(table(ids)))), "rows")
+
+
+def test_a_bfloat16_table_with_a_constraint():
+    """What it costs on JAX depends on the version of XLA."""
+    model = bags(dtype="bfloat16", embeddings_constraint=constraints.NonNeg())
+    assert_costs(model, None if BACKEND == "jax" else "rows")
+
+
+@pytest.mark.only("tensorflow", "torch")
+def test_the_portable_path(force):
+    force("portable")
+    assert_costs(bags(), "table")
+
+
+@pytest.mark.only("jax", "torch")
+def test_a_step_that_returns_a_new_table():
+    variable, optimizer = keras.Variable("ones", (SIZE, WIDTH)), kso.SGD()
+    optimizer.build([variable])
+    gradient = kso.RowGradient([1], np.ones((1, WIDTH), "float32"))
+    state = [each.value for each in optimizer.variables]
+    (new,), _ = optimizer.stateless_apply(state, [gradient], [variable.value])
+    assert float(new[1, 0].item()) < 1 == variable.numpy()[1, 0]
+    assert lines(optimizer)[0].update == "dense"
+    assert "cop" in lines(optimizer)[0].reason
+
+
+def test_counters_that_sit_a_step_out():
+    variables = [keras.Variable("ones", (5, 1), name="embeddings") for _ in range(2)]
+    optimizer, gradient = kso.AddSign(), kso.RowGradient([1], [[1.0]])
+    optimizer.apply([gradient, gradient], variables)
+    optimizer.apply([gradient], variables[:1])
+    assert [line.update for line in lines(optimizer)] == ["rows", "dense"]
