@@ -1,11 +1,20 @@
-# Each target first makes a virtual environment in .venv, if there is none.
+# Each target first makes a virtual environment, if there is none. That is .venv, unless STACK is
+# "oldest" (every lower bound; needs Python 3.11 or 3.12) or "newest" (JAX alone, on Python 3.13).
 PYTHON ?= python3
-BIN := .venv/bin
-READY := .venv/ready
-BACKENDS := jax tensorflow torch
+NEWEST_PYTHON ?= python3.13
+VENV := .venv$(STACK:%=-%)
+BIN := $(VENV)/bin
+READY := $(VENV)/ready
+BACKENDS := jax $(if $(filter newest,$(STACK)),,tensorflow torch)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: test $(BACKENDS:%=test-%) lint demo bench gpu notebooks check-notebooks check-install
+# The tests that lean hardest on a framework's version.
+TELLING := tests/on_$$KERAS_BACKEND tests/test_cases.py tests/test_costs.py tests/test_options.py \
+	tests/test_rounding.py tests/test_saving.py tests/test_loading.py tests/test_arguments.py \
+	-k "not (fbgemm or union or equals_stock or every_number or torch_compile or saved_model)"
+
+.PHONY: test $(BACKENDS:%=test-%) lint demo bench gpu notebooks check-notebooks check-install \
+	check-stacks check-stack
 
 # One backend a process, all at once. All run even if one fails.
 test: $(READY)
@@ -13,7 +22,7 @@ test: $(READY)
 		$(BACKENDS:%=test-%)
 
 $(BACKENDS:%=test-%): test-%: $(READY)
-	OMP_WAIT_POLICY=passive KERAS_BACKEND=$* $(BIN)/python -m pytest -q
+	export KERAS_BACKEND=$*; OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q $(if $(STACK),$(TELLING))
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -21,7 +30,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 demo: $(READY)
-	$(BIN)/python tutorials/demo.py
+	$(if $(filter newest,$(STACK)),KERAS_BACKEND=jax) $(BIN)/python tutorials/demo.py
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ONLY)
@@ -39,9 +48,28 @@ check-notebooks: $(READY)
 check-install: $(READY)
 	$(BIN)/python tests/installs.py
 
+check-stacks:
+	$(MAKE) check-stack STACK=oldest
+	$(MAKE) check-stack STACK=newest
+
+check-stack: test
+	KERAS_BACKEND=jax $(BIN)/python tutorials/demo.py | grep -E 'embeddings.+rows.+fused'
+
 # FBGEMM, an oracle and a rival, is built for one release of torch and for Linux.
-$(READY): pyproject.toml
+.venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet torch==2.13.0 \
+	.venv/bin/python -m pip install --quiet torch==2.13.0 \
 		'fbgemm-gpu-cpu==1.8.0; sys_platform == "linux"' --editable '.[tensorflow,jax,torch,dev]'
+	touch $@
+
+.venv-oldest/ready: .venv/ready
+	.venv/bin/uv venv --quiet --clear --python .venv/bin/python .venv-oldest
+	.venv/bin/uv pip install --quiet --python .venv-oldest --resolution lowest-direct \
+		--editable '.[tensorflow,jax,torch,demo,test]'
+	touch $@
+
+# pyenv runs a Python that isn't its default only if PYENV_VERSION names it.
+.venv-newest/ready: .venv/ready
+	PYENV_VERSION=3.13 $(NEWEST_PYTHON) -m venv --clear --without-pip .venv-newest
+	.venv/bin/uv pip install --quiet --python .venv-newest --editable '.[jax,demo,test]'
 	touch $@

@@ -16,7 +16,9 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
-      - name: Make room for torch's CUDA build, which is installed twice
+          python-version: |
+            3.13
+            3.11
+      - name: Make room for torch's CUDA build, which is installed three times
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android
       - run: bash .ci/run
