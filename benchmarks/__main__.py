@@ -13,17 +13,19 @@ from collections.abc import Callable
 from pathlib import Path
 
 import psutil
+from llvmlite import binding
 from matplotlib.figure import Figure
 
 from benchmarks.publish import ROOT, publish, table
-from benchmarks.timing import measure
+from benchmarks.timing import HEAP_KEPT, measure
 
 BACKENDS = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "torch"}
+VECTORS = {"avx2": "AVX2", "fma": "FMA", "avx512f": "AVX-512", "neon": "NEON", "sve": "SVE"}
 Results = dict[str, float]
 
 
-def on_each(section: str) -> list[Results]:
-    return [measure(backend, "steps", section) for backend in BACKENDS]
+def on_each(section: str, **environment: str) -> list[Results]:
+    return [measure(backend, "steps", section, **environment) for backend in BACKENDS]
 
 
 def by_backend(
@@ -40,27 +42,48 @@ def ratio(first: str, second: str) -> Callable[[Results], str]:
 def machine() -> str:
     info = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    features = binding.get_host_cpu_features()
+    vectors = ", ".join(label for name, label in VECTORS.items() if features.get(name))
     names = ("keras", "tensorflow", "jax", "torch", "numba", "fbgemm-gpu-cpu")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
+    onednn = [
+        "on" if measure(name, "steps", "onednn")["on"] else "off"
+        for name in ("tensorflow", "torch")
+    ]
     return (
         f"{found[1] if found else platform.processor()}, {os.cpu_count()} cores, "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}, "
-        f"Python {platform.python_version()};\n{versions}."
+        f"Python {platform.python_version()}.\n"
+        f"Vector instructions: {vectors}{'' if features.get('avx512f') else '; no AVX-512'}. "
+        f"oneDNN is {onednn[0]} in TensorFlow and {onednn[1]} in torch.\n{versions}."
     )
 
 
 def headline() -> str:
+    """Each ratio is between rivals in one process."""
+
+    def best(r: Results) -> float:
+        return min(time for name, time in r.items() if name.startswith("stock"))
+
+    results = []
+    for runs in zip(on_each("headline"), on_each("headline", **HEAP_KEPT), strict=True):
+        hardest = min(runs, key=lambda r: best(r) / r["ours"])
+        installed = {"installed": runs[0]["stock"], "beside": runs[0]["ours"]}
+        results.append({**hardest, **installed})
     rows: dict[str, Callable[[Results], str]] = {
-        "`keras.optimizers.Adagrad`": lambda r: f"{r['stock']:.0f} ms",
+        "`keras.optimizers.Adagrad` at its best": lambda r: f"{best(r):.0f} ms",
         "`kso.Adagrad`": lambda r: f"{r['ours']:.1f} ms",
-        "**Speed-up**": lambda r: f"**{r['stock'] / r['ours']:.0f}x**",
-        "Speed-up without the CPU kernel": lambda r: f"{r['stock'] / r['native']:.0f}x",
+        "**Speed-up**": lambda r: f"**{best(r) / r['ours']:.0f}x**",
+        "Speed-up without the CPU kernel": lambda r: f"{best(r) / r['native']:.0f}x",
+        "Both as installed": lambda r: (
+            f"{r['installed']:.0f} / {r['beside']:.1f} ms = {r['installed'] / r['beside']:.0f}x"
+        ),
     }
-    return by_backend("One `fit` step, 1M x 64 table", on_each("headline"), rows)
+    return by_backend("One `fit` step, 1M x 64 table", results, rows)
 
 
 def sizes() -> str:
-    results = on_each("sizes")
+    results = on_each("sizes", **HEAP_KEPT)
     figure = Figure((9, 3), layout="constrained")
     panels = figure.subplots(1, 3, sharey=True)
     for axes, name, times in zip(panels, BACKENDS.values(), results, strict=True):
@@ -107,7 +130,7 @@ def frozen() -> str:
 
 
 def update() -> str:
-    results = measure("torch", "updates", "update")
+    results = measure("torch", "updates", "update", **HEAP_KEPT)
     rivals = [
         ("`kso.Adagrad`", "ours", "ours"),
         ("FBGEMM `EXACT_ADAGRAD` backward", "fbgemm", "ours"),

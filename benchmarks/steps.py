@@ -28,7 +28,23 @@ def headline() -> dict[str, float]:
     native = mock.patch.dict(os.environ, KERAS_SPARSE_OPT_PATH="native")(
         bags(kso.Adagrad()).__call__
     )
-    return race({"stock": bags(Stock()), "ours": bags(kso.Adagrad()), "native": native})
+    runners = {"stock": bags(Stock()), "ours": bags(kso.Adagrad()), "native": native}
+    # JAX compiles by default. On the others it is a choice, which may suit the dense step.
+    if keras.backend.backend() != "jax":
+        runners["stock compiled"] = bags(Stock())
+        runners["stock compiled"].model.jit_compile = True
+    return race(runners)
+
+
+def onednn() -> dict[str, float]:
+    """Whether the framework's CPU ops use oneDNN. JAX has no switch for it."""
+    if keras.backend.backend() == "torch":
+        import torch
+
+        return {"on": torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled}
+    from tensorflow.python.util import _pywrap_util_port
+
+    return {"on": _pywrap_util_port.IsMklEnabled()}
 
 
 def sizes() -> dict[str, float]:

@@ -12,6 +12,14 @@ from typing import Any
 # Takes a number of steps, and returns the seconds that each one took.
 Runner = Callable[[int], list[float]]
 
+# With these, glibc keeps the memory that is freed. Otherwise each table-sized temporary is mapped
+# anew, and its page faults can take most of a dense step.
+HEAP_KEPT = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "8000000000",
+    "MALLOC_ARENA_MAX": "1",
+}
+
 
 def race(
     runners: Mapping[str, Runner], rounds: int = 5, seconds: float = 0.4, steps: int | None = None

@@ -54,7 +54,18 @@ def sparse_apply_keras_momentum(
     use_locking: bool = False,
     use_nesterov: bool = False,
 ) -> Variable:
-    """The rule of `kso.KerasMomentum`."""
+    """The rule of `kso.KerasMomentum`.
+
+    Args:
+        var: The variable to update.
+        accum: The velocity, which includes the learning rate.
+        lr: The learning rate, 0 or more.
+        grad: One row of the gradient for each index.
+        indices: The row of `var` that each row of `grad` belongs to. Repeats are summed.
+        momentum: The share of `accum` that is kept.
+        use_locking: Concurrent calls lose no update.
+        use_nesterov: Look one step ahead.
+    """
     factors = {"lr": lr, "momentum": momentum}
     return call(
         descent.keras_momentum,
@@ -78,7 +89,18 @@ def sparse_apply_momentum(
     use_locking: bool = False,
     use_nesterov: bool = False,
 ) -> Variable:
-    """The rule of `kso.Momentum`."""
+    """The rule of `kso.Momentum`.
+
+    Args:
+        var: The variable to update.
+        accum: The decayed sum of gradients.
+        lr: The learning rate, 0 or more.
+        grad: One row of the gradient for each index.
+        indices: The row of `var` that each row of `grad` belongs to. Repeats are summed.
+        momentum: The share of `accum` that is kept.
+        use_locking: Concurrent calls lose no update.
+        use_nesterov: Look one step ahead.
+    """
     factors = {"lr": lr, "momentum": momentum}
     return call(
         descent.classical_momentum,
@@ -101,7 +123,17 @@ def sparse_apply_proximal_gradient_descent(
     indices: Tensor,
     use_locking: bool = False,
 ) -> Variable:
-    """The rule of `kso.ProximalSGD`. `alpha` is the learning rate."""
+    """The rule of `kso.ProximalSGD`.
+
+    Args:
+        var: The variable to update.
+        alpha: The learning rate, 0 or more.
+        l1: The strength of the l1 penalty, 0 or more.
+        l2: The strength of the l2 penalty, 0 or more.
+        grad: One row of the gradient for each index.
+        indices: The row of `var` that each row of `grad` belongs to. Repeats are summed.
+        use_locking: Concurrent calls lose no update.
+    """
     factors = {"lr": alpha, "l1": l1, "l2": l2}
     return call(descent.proximal_descent, var, {}, grad, indices, factors, use_locking)
 
@@ -115,7 +147,17 @@ def sparse_apply_adagrad(
     use_locking: bool = False,
     update_slots: bool = True,
 ) -> Variable:
-    """The rule of `kso.Adagrad`, with no epsilon."""
+    """The rule of `kso.Adagrad`, with no epsilon.
+
+    Args:
+        var: The variable to update.
+        accum: The sum of squared gradients.
+        lr: The learning rate, 0 or more.
+        grad: One row of the gradient for each index.
+        indices: The row of `var` that each row of `grad` belongs to. Repeats are summed.
+        use_locking: Concurrent calls lose no update.
+        update_slots: False freezes `accum`. The weights still move.
+    """
     factors = {"lr": lr, "epsilon": 0.0}
     return call(
         adagrad.adagrad,
@@ -139,7 +181,18 @@ def sparse_apply_proximal_adagrad(
     indices: Tensor,
     use_locking: bool = False,
 ) -> Variable:
-    """The rule of `kso.ProximalAdagrad`, with adaptive shrinkage."""
+    """The rule of `kso.ProximalAdagrad`, with adaptive shrinkage.
+
+    Args:
+        var: The variable to update.
+        accum: The sum of squared gradients.
+        lr: The learning rate, 0 or more.
+        l1: The strength of the l1 penalty, 0 or more.
+        l2: The strength of the l2 penalty, 0 or more.
+        grad: One row of the gradient for each index.
+        indices: The row of `var` that each row of `grad` belongs to. Repeats are summed.
+        use_locking: Concurrent calls lose no update.
+    """
     factors = {"lr": lr, "l1": l1, "l2": l2}
     return call(
         adagrad.proximal_adagrad,
@@ -165,7 +218,20 @@ def sparse_apply_adagrad_da(
     global_step: Tensor,
     use_locking: bool = False,
 ) -> Variable:
-    """The rule of `kso.AdagradDA`. `global_step` counts from 1."""
+    """The rule of `kso.AdagradDA`.
+
+    Args:
+        var: The variable to update.
+        gradient_accumulator: The sum of the gradients so far.
+        gradient_squared_accumulator: The sum of their squares.
+        grad: One row of the gradient for each index.
+        indices: The row of `var` that each row of `grad` belongs to. Repeats are summed.
+        lr: The learning rate, 0 or more.
+        l1: The strength of the l1 penalty, 0 or more.
+        l2: The strength of the l2 penalty, 0 or more.
+        global_step: The number of this step, from 1.
+        use_locking: Concurrent calls lose no update.
+    """
     state = {
         "gradient_accumulator": gradient_accumulator,
         "gradient_squared_accumulator": gradient_squared_accumulator,
@@ -196,7 +262,21 @@ def sparse_apply_ftrl(
     use_locking: bool = False,
     multiply_linear_by_lr: bool = False,
 ) -> Variable:
-    """`sparse_apply_ftrl_v2` with no `l2_shrinkage`."""
+    """`sparse_apply_ftrl_v2` with no `l2_shrinkage`.
+
+    Args:
+        var: The variable to update.
+        accum: The sum of squared gradients.
+        linear: The linear term that the weight is solved from.
+        grad: One row of the gradient for each index.
+        indices: The row of `var` that each row of `grad` belongs to. Repeats are summed.
+        lr: The learning rate, 0 or more.
+        l1: The strength of the l1 penalty, 0 or more.
+        l2: The strength of the l2 penalty, 0 or more.
+        lr_power: The power of `accum` in the step's size, 0 or less. -0.5 is the usual one.
+        use_locking: Concurrent calls lose no update.
+        multiply_linear_by_lr: `linear` is kept multiplied by the learning rate.
+    """
     return sparse_apply_ftrl_v2(
         var,
         accum,
@@ -227,7 +307,22 @@ def sparse_apply_ftrl_v2(
     use_locking: bool = False,
     multiply_linear_by_lr: bool = False,
 ) -> Variable:
-    """The rule of `kso.Ftrl`, with no `beta`."""
+    """The rule of `kso.Ftrl`, with no `beta`.
+
+    Args:
+        var: The variable to update.
+        accum: The sum of squared gradients.
+        linear: The linear term that the weight is solved from.
+        grad: One row of the gradient for each index.
+        indices: The row of `var` that each row of `grad` belongs to. Repeats are summed.
+        lr: The learning rate, 0 or more.
+        l1: The strength of the l1 penalty, 0 or more.
+        l2: The strength of the l2 penalty, 0 or more.
+        l2_shrinkage: The strength of a penalty on the weights that are in use, 0 or more.
+        lr_power: The power of `accum` in the step's size, 0 or less. -0.5 is the usual one.
+        use_locking: Concurrent calls lose no update.
+        multiply_linear_by_lr: `linear` is kept multiplied by the learning rate.
+    """
     factors = {"lr": lr, "l1": l1, "l2": l2, "l2_shrinkage": l2_shrinkage, "lr_power": lr_power}
 
     def prepare(
@@ -260,7 +355,19 @@ def sparse_apply_adadelta(
     indices: Tensor,
     use_locking: bool = False,
 ) -> Variable:
-    """The rule of `kso.Adadelta`."""
+    """The rule of `kso.Adadelta`.
+
+    Args:
+        var: The variable to update.
+        accum: The running mean of squared gradients.
+        accum_update: The running mean of squared steps.
+        lr: The learning rate, 0 or more.
+        rho: The decay of the running means.
+        epsilon: Added inside both roots.
+        grad: One row of the gradient for each index.
+        indices: The row of `var` that each row of `grad` belongs to. Repeats are summed.
+        use_locking: Concurrent calls lose no update.
+    """
     state = {"accum": accum, "accum_update": accum_update}
     factors = {"lr": lr, "rho": rho, "epsilon": epsilon}
     return call(rms.adadelta, var, state, grad, indices, factors, use_locking)
@@ -278,7 +385,20 @@ def sparse_apply_rms_prop(
     indices: Tensor,
     use_locking: bool = False,
 ) -> Variable:
-    """The rule of `kso.RMSprop`."""
+    """The rule of `kso.RMSprop`.
+
+    Args:
+        var: The variable to update.
+        ms: The running mean of squared gradients.
+        mom: The last step.
+        lr: The learning rate, 0 or more.
+        rho: The decay of the running means.
+        momentum: The share of the last step that is kept.
+        epsilon: Added inside the root.
+        grad: One row of the gradient for each index.
+        indices: The row of `var` that each row of `grad` belongs to. Repeats are summed.
+        use_locking: Concurrent calls lose no update.
+    """
     return sparse_apply_centered_rms_prop(
         var, ABSENT, ms, mom, lr, rho, momentum, epsilon, grad, indices, use_locking
     )
@@ -297,7 +417,21 @@ def sparse_apply_centered_rms_prop(
     indices: Tensor,
     use_locking: bool = False,
 ) -> Variable:
-    """The rule of `kso.RMSprop(centered=True)`."""
+    """The rule of `kso.RMSprop(centered=True)`.
+
+    Args:
+        var: The variable to update.
+        mg: The running mean of the gradient.
+        ms: The running mean of squared gradients.
+        mom: The last step.
+        lr: The learning rate, 0 or more.
+        rho: The decay of the running means.
+        momentum: The share of the last step that is kept.
+        epsilon: Added inside the root.
+        grad: One row of the gradient for each index.
+        indices: The row of `var` that each row of `grad` belongs to. Repeats are summed.
+        use_locking: Concurrent calls lose no update.
+    """
     state = {"ms": ms, "mom": mom, "mg": mg}
     factors = {"lr": lr, "rho": rho, "momentum": momentum, "epsilon": epsilon}
     return call(rms.rmsprop, var, state, grad, indices, factors, use_locking)
@@ -313,7 +447,18 @@ def apply_add_sign(
     grad: Tensor,
     use_locking: bool = False,
 ) -> Variable:
-    """The rule of `kso.AddSign`, on a dense gradient."""
+    """The rule of `kso.AddSign`, on a dense gradient.
+
+    Args:
+        var: The variable to update.
+        m: The running mean of the gradient.
+        lr: The learning rate, 0 or more.
+        alpha: The factor on the step before the signs have their say.
+        sign_decay: The weight of the signs' agreement.
+        beta: The decay of `m`.
+        grad: The gradient, shaped like `var`.
+        use_locking: Concurrent calls lose no update.
+    """
     factors = {"lr": lr, "alpha": alpha, "sign_decay": sign_decay, "beta": beta}
     return call(sign.add_sign, var, {"m": m}, grad, ABSENT, factors, use_locking)
 
@@ -328,7 +473,18 @@ def apply_power_sign(
     grad: Tensor,
     use_locking: bool = False,
 ) -> Variable:
-    """The rule of `kso.PowerSign`, on a dense gradient. `logbase` is the logarithm of its base."""
+    """The rule of `kso.PowerSign`, on a dense gradient.
+
+    Args:
+        var: The variable to update.
+        m: The running mean of the gradient.
+        lr: The learning rate, 0 or more.
+        logbase: The natural logarithm of the base.
+        sign_decay: The weight of the signs' agreement.
+        beta: The decay of `m`.
+        grad: The gradient, shaped like `var`.
+        use_locking: Concurrent calls lose no update.
+    """
     factors = {"lr": lr, "logbase": logbase, "sign_decay": sign_decay, "beta": beta}
 
     def prepare(logbase: Tensor, sign_decay: Tensor, **_: Tensor) -> dict[str, Tensor]:
@@ -351,7 +507,22 @@ def apply_adam(
     use_locking: bool = False,
     use_nesterov: bool = False,
 ) -> Variable:
-    """The rule of `kso.Adam`, on a dense gradient."""
+    """The rule of `kso.Adam`, on a dense gradient.
+
+    Args:
+        var: The variable to update.
+        m: The running mean of the gradient.
+        v: The running mean of squared gradients.
+        beta1_power: `beta1` to the power of this step's number, so below 1.
+        beta2_power: The same for `beta2`.
+        lr: The learning rate, 0 or more.
+        beta1: The decay of `m`.
+        beta2: The decay of `v`.
+        epsilon: Added outside the root.
+        grad: The gradient, shaped like `var`.
+        use_locking: Concurrent calls lose no update.
+        use_nesterov: Look one step ahead.
+    """
     state = {"m": m, "v": v, "vhat": ABSENT}
     factors = {
         "beta1_power": beta1_power,
@@ -388,7 +559,22 @@ def apply_adam_with_amsgrad(
     grad: Tensor,
     use_locking: bool = False,
 ) -> Variable:
-    """The rule of `kso.Adam(amsgrad=True)`, on a dense gradient."""
+    """The rule of `kso.Adam(amsgrad=True)`, on a dense gradient.
+
+    Args:
+        var: The variable to update.
+        m: The running mean of the gradient.
+        v: The running mean of squared gradients.
+        vhat: The largest `v` so far.
+        beta1_power: `beta1` to the power of this step's number, so below 1.
+        beta2_power: The same for `beta2`.
+        lr: The learning rate, 0 or more.
+        beta1: The decay of `m`.
+        beta2: The decay of `v`.
+        epsilon: Added outside the root.
+        grad: The gradient, shaped like `var`.
+        use_locking: Concurrent calls lose no update.
+    """
     state = {"m": m, "v": v, "vhat": vhat}
     factors = {
         "beta1_power": beta1_power,
@@ -415,7 +601,20 @@ def apply_ada_max(
     grad: Tensor,
     use_locking: bool = False,
 ) -> Variable:
-    """The rule of `kso.Adamax`, on a dense gradient."""
+    """The rule of `kso.Adamax`, on a dense gradient.
+
+    Args:
+        var: The variable to update.
+        m: The running mean of the gradient.
+        v: The decayed maximum of the gradient's size.
+        beta1_power: `beta1` to the power of this step's number, so below 1.
+        lr: The learning rate, 0 or more.
+        beta1: The decay of `m`.
+        beta2: The decay of `v`.
+        epsilon: Added to `v`.
+        grad: The gradient, shaped like `var`.
+        use_locking: Concurrent calls lose no update.
+    """
     factors = {
         "beta1_power": beta1_power,
         "lr": lr,

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from keras import ops
 
 from keras_sparse_opt.gradients import Rows
-from keras_sparse_opt.tensors import Tensor, Variable, as_column, dtype_of
+from keras_sparse_opt.tensors import Tensor, Variable, as_column
 
 if TYPE_CHECKING:
     from keras_sparse_opt.backend import Backend
@@ -36,10 +36,9 @@ class RowAccess:
 
     def sum_into(self, values: Tensor, ids: Tensor, size: int) -> Tensor:
         """`size` rows of zeros, plus each row of `values` at its id."""
-        zeros = ops.zeros((size, *values.shape[1:]), dtype_of(values))
         inside = is_inside(ids, size)
         values = ops.where(as_column(inside, len(values.shape)), values, ops.zeros_like(values))
-        return ops.scatter_update(zeros, ops.where(inside, ids, 0)[:, None], values, "add")
+        return ops.scatter(ops.where(inside, ids, 0)[:, None], values, (size, *values.shape[1:]))
 
     def gather(self, variable: Variable, rows: Rows) -> Tensor:
         """The rows at the ids. What it gives for an id outside the table is arbitrary."""

@@ -10,6 +10,7 @@ from keras import ops
 import keras_sparse_opt as kso
 from helpers import (
     BACKEND,
+    KERAS_VERSION,
     Probe,
     array,
     assert_close,
@@ -165,6 +166,8 @@ def test_the_number_of_ids_causes_no_second_compilation(path, monkeypatch):
 )
 @pytest.mark.parametrize("path", ["native", "fused"], indirect=True)
 def test_compilers_agree(options, path):
+    if BACKEND == "torch" and "steps_per_execution" in options and KERAS_VERSION < (3, 16):
+        pytest.skip("this Keras takes one step at a time on torch")
     model, reference = bag_model(), bag_model()
     model.compile(kso.Adam(0.1), "mse", **options)
     reference.compile(kso.Adam(0.1), "mse")

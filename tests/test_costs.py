@@ -69,7 +69,7 @@ def a_head_for_a_metric(optimizer=None, **options):
             return loss(y, y_pred)
 
         def compute_metrics(self, x, y, y_pred, *args, **kwargs):
-            return {"extra": ops.sum(y_pred[1])}
+            return {"extra": ops.stop_gradient(ops.sum(y_pred[1]))}
 
     ids = keras.Input((3,), dtype="int32")
     table = layers.Embedding(SIZE, WIDTH, keras.initializers.RandomUniform(seed=1))

@@ -118,10 +118,10 @@ def test_resume_from_callbacks(tmp_path):
 @pytest.mark.parametrize("name", layouts.LAYOUTS)
 def test_files_of_format_1_resume_on_any_backend(name):
     """Each file comes from one backend, and its expected weights from training on there."""
-    (file,) = layouts.FOLDER.glob(f"{name}.*.keras")
+    (file,), made = layouts.FOLDER.glob(f"{name}.*.keras"), layouts.LAYOUTS[name]()
     with warnings.catch_warnings(action="error", category=UserWarning):
         model = keras.saving.load_model(file)
-    assert type(model.optimizer) is type(layouts.LAYOUTS[name]())
+    assert type(model.optimizer) is type(made)
     assert array(model.optimizer.iterations) > 0
     model.jit_compile = BACKEND == "jax"  # the file has the choice of the backend that saved it
     layouts.second_half(model)

@@ -27,7 +27,8 @@ def main() -> None:
     for name, (milliseconds, rmse) in results.items():
         print(f"{name:26}{milliseconds:>10.1f}{rmse:>16.4f}")
     (stock, _), (ours, _) = results.values()
-    print(f"\nA step is {stock / ours:.0f} times as fast.")
+    print(f"\nOn this run a step was {stock / ours:.1f} times as fast.")
+    print("Keras's time depends much on the machine and its allocator: see docs/benchmarks.md.")
     if keras.backend.backend() == "tensorflow":
         print("The errors differ because here Keras squares each repeat of an id separately.")
 

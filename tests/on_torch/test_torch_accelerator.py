@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import keras_sparse_opt as kso
 from catalog import every_class, make
-from helpers import array, lines, table
+from helpers import KERAS_VERSION, array, lines, table
 from test_rules import SHAPES, check_against_oracle
 
 
@@ -30,6 +30,8 @@ class Recorder(TorchDispatchMode):
 
 def step_on_meta(variant, dtype="float32", **options):
     """A meta tensor has no values, so reading one on the host raises."""
+    if KERAS_VERSION < (3, 16):
+        pytest.skip("this Keras can't fill a tensor on the meta device")
     with keras.device("meta"):
         optimizer = make(variant, **options)
         big = keras.Variable("ones", (100_000, 8), dtype, name="embeddings")
