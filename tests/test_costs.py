@@ -62,7 +62,7 @@ def a_head_for_a_metric(optimizer=None, **options):
         return pooled(table(ids)), table(ids + 1)
 
     def loss(y, heads):
-        return ops.mean((heads[0] - y) ** 2)
+        return ops.mean(ops.subtract(heads[0], y) ** 2)
 
     class Heads(keras.Model):
         def compute_loss(self, x, y, y_pred, *args, **kwargs):
@@ -131,9 +131,6 @@ CASES = {
         a_head_for_a_metric,
         lambda: linear_loss(kso.LossScaleOptimizer(kso.Adam())),
     ],
-    "A look-up of exactly one id": [
-        lambda: on_ids(lambda t, ids: ops.broadcast_to(layers.Dense(1)(t(ids[:1, 0])), (4, 1)))
-    ],
     "A hook on the table's gradient": [hooked],
     "`run_eagerly=True`": [lambda: compiled(bag_model(SIZE, WIDTH), run_eagerly=True)],
     "`jit_compile=True`": [lambda: compiled(bag_model(SIZE, WIDTH), jit_compile=True)],
@@ -189,6 +186,16 @@ def test_a_lookup_that_no_gradient_needs_without_the_kernel(make, force):
 @pytest.mark.only("jax")
 def test_a_table_that_only_a_metric_uses():
     assert_costs(on_ids(lambda table, ids: ops.stop_gradient(pooled(table(ids)))), "rows")
+
+
+def test_a_lookup_of_exactly_one_id():
+    """Whether JAX copies the table depends on the version of XLA, so `summary()` says it may."""
+    model = on_ids(lambda t, ids: ops.broadcast_to(layers.Dense(1)(t(ids[:1, 0])), (4, 1)))
+    if BACKEND == "jax":
+        assert "exactly one id" in lines(fit(model, X, Y).optimizer)[0].reason
+        assert lines(model.optimizer)[0].update == "dense"
+    else:
+        assert_costs(model, "rows")
 
 
 def test_a_bfloat16_table_with_a_constraint():

@@ -39,7 +39,7 @@ EAGER_WRITE = Cause(
     "Take the step inside `jax.jit`, and donate the weights and the state",
 )
 ONE_ID = Cause(
-    "XLA turns a look-up of exactly one id into a slice, and then usually copies the table",
+    "XLA turns a look-up of exactly one id into a slice, and may then copy the table",
     "Look up two ids or more at once",
 )
 BFLOAT16 = Cause(
