@@ -9,8 +9,9 @@ BACKENDS := jax $(if $(filter newest,$(STACK)),,tensorflow torch)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 # The tests that lean hardest on a framework's version.
-TELLING := tests/on_$$KERAS_BACKEND tests/test_cases.py tests/test_costs.py tests/test_options.py \
-	tests/test_rounding.py tests/test_saving.py tests/test_loading.py tests/test_arguments.py \
+TELLING := tests/backends/on_$$KERAS_BACKEND tests/runtime tests/test_released.py \
+	$(patsubst %,tests/training/test_%.py,costs options saving loading) \
+	tests/rules/test_rounding.py tests/optimizers/test_arguments.py \
 	-k "not (fbgemm or union or equals_stock or every_number or torch_compile or saved_model)"
 
 .PHONY: test $(BACKENDS:%=test-%) lint demo bench gpu notebooks check-notebooks check-install \
@@ -28,6 +29,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 demo: $(READY)
 	$(if $(filter newest,$(STACK)),KERAS_BACKEND=jax) $(BIN)/python tutorials/demo.py

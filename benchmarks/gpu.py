@@ -16,7 +16,7 @@ _SHARED = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH"
 
 
 def start_tests(backend: str) -> subprocess.Popen[bytes]:
-    files = [f"tests/test_{name}.py" for name in ("rules", "cases", "options", "rounding")]
+    files = ["tests/rules", "tests/runtime/test_known_faults.py", "tests/training/test_options.py"]
     command = [sys.executable, "-m", "pytest", "-q", *files, "-k", "native or under_xla"]
     return subprocess.Popen(
         command, cwd=ROOT, env={**os.environ, **_SHARED, "KERAS_BACKEND": backend}

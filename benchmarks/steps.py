@@ -13,7 +13,7 @@ import psutil
 import keras_sparse_opt as kso
 from benchmarks.timing import race, repeating, serve
 from benchmarks.workloads import Fit, bags, dlrm, linear, no_table
-from keras_sparse_opt.kernel import pages
+from keras_sparse_opt.cpu import pages
 
 Stock = keras.optimizers.Adagrad
 

@@ -11,8 +11,8 @@ import torch
 import keras_sparse_opt as kso
 from benchmarks.ids import DLRM_SIZES, draw_ids
 from benchmarks.timing import Runner, race, repeating, serve
-from keras_sparse_opt import kernel
-from keras_sparse_opt.kernel import pages
+from keras_sparse_opt.cpu import pages
+from keras_sparse_opt.cpu.engine import CpuEngine
 
 ROWS, WIDTH, COUNT = 1_000_000, 64, 32_768
 VALUES = torch.randn(COUNT, WIDTH)
@@ -100,18 +100,18 @@ def tuning() -> dict[str, float]:
     bandwidth = 2 * block.nbytes / times.pop("stream") / 1e6
     times.update({"GB/s": bandwidth, "floor": moved / bandwidth / 1e6})
 
-    optimizer, values, run = kso.Adagrad(), torch.randn(2048, 16), kernel.run
+    optimizer, values, run = kso.Adagrad(), torch.randn(2048, 16), CpuEngine.run
     optimizer.build([keras.Variable("ones", (size, 16), name="embeddings") for size in DLRM_SIZES])
     together = repeating(
         optimizer.apply,
         lambda: [kso.RowGradient(draw_ids(size, 2048, True), values) for size in DLRM_SIZES],
     )
 
-    def run_each(backend: Any, updates: Any, steps: Any, native: Any) -> None:
-        for update, step in zip(updates, steps, strict=True):
-            run(backend, [update], [step], native)
+    def run_each(engine: CpuEngine, jobs: Any, forced: str) -> None:
+        for job in jobs:
+            run(engine, [job], forced)
 
-    apart = mock.patch.object(kernel, "run", run_each)(together)
+    apart = mock.patch.object(CpuEngine, "run", run_each)(together)
     return {**times, **race({"one call": together, "a call each": apart})}
 
 

@@ -2,10 +2,11 @@
 
 from keras.optimizers import schedules
 
-from keras_sparse_opt import ops
+from keras_sparse_opt import ops, released_names
 from keras_sparse_opt.convert import from_keras
+from keras_sparse_opt.core.gradients import RowGradient
+from keras_sparse_opt.core.stock import OptimizerMap
 from keras_sparse_opt.distribute import exchange_rows
-from keras_sparse_opt.gradients import RowGradient
 from keras_sparse_opt.optimizers.adadelta import Adadelta
 from keras_sparse_opt.optimizers.adagrad import Adagrad, RowwiseAdagrad
 from keras_sparse_opt.optimizers.adagrad_da import AdagradDA
@@ -24,13 +25,14 @@ from keras_sparse_opt.optimizers.power_sign import PowerSign
 from keras_sparse_opt.optimizers.proximal_adagrad import ProximalAdagrad
 from keras_sparse_opt.optimizers.proximal_sgd import ProximalSGD
 from keras_sparse_opt.optimizers.rmsprop import RMSprop
-from keras_sparse_opt.report import DenseGradientWarning
-from keras_sparse_opt.rule import Rule, State
-from keras_sparse_opt.stock import OptimizerMap
+from keras_sparse_opt.rules.declaration import Rule, State
+from keras_sparse_opt.training.report import DenseGradientWarning
 
 __version__ = "0.2.0"
 
 LazyAdam = Adam
+
+released_names.register()
 
 __all__ = [
     "SGD",

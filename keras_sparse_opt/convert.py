@@ -5,14 +5,14 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_sparse_opt import keras_internals as internals
-from keras_sparse_opt.accumulation import SEEN
+from keras_sparse_opt.core import keras_internals as internals
+from keras_sparse_opt.core.stock import MultiOptimizer as StockMultiOptimizer
+from keras_sparse_opt.core.stock import OptimizerMap, stock_state
 from keras_sparse_opt.optimizers.adadelta import Adadelta
 from keras_sparse_opt.optimizers.adagrad import Adagrad
 from keras_sparse_opt.optimizers.adam import Adam, AdamW
 from keras_sparse_opt.optimizers.adamax import Adamax
 from keras_sparse_opt.optimizers.base import Optimizer
-from keras_sparse_opt.optimizers.common import Common
 from keras_sparse_opt.optimizers.ftrl import Ftrl
 from keras_sparse_opt.optimizers.keras_momentum import SGD
 from keras_sparse_opt.optimizers.lion import Lion
@@ -20,9 +20,9 @@ from keras_sparse_opt.optimizers.loss_scale import LossScaleOptimizer
 from keras_sparse_opt.optimizers.multi import MultiOptimizer
 from keras_sparse_opt.optimizers.nadam import Nadam
 from keras_sparse_opt.optimizers.rmsprop import RMSprop
-from keras_sparse_opt.plans import LAST_STEP
-from keras_sparse_opt.stock import MultiOptimizer as StockMultiOptimizer
-from keras_sparse_opt.stock import OptimizerMap, stock_state
+from keras_sparse_opt.optimizers.row_optimizer import RowOptimizer
+from keras_sparse_opt.rules.formula import LAST_STEP
+from keras_sparse_opt.training.accumulation import SEEN
 
 _EQUIVALENTS: dict[str, type[Optimizer]] = {
     cls.__name__: cls
@@ -50,7 +50,7 @@ def from_keras(optimizer: keras.optimizers.Optimizer, **options: Any) -> Any:
     >>> print(optimizer.iterations.numpy(), optimizer.state_of(table)["accumulator"].numpy())
     2 [ 0. 25.]
     """
-    if isinstance(optimizer, Common):
+    if isinstance(optimizer, RowOptimizer):
         return optimizer
     if unknown := options.keys() - {"lazy", "tables", "use_locking", "seed"}:
         raise ValueError(
@@ -121,7 +121,7 @@ def _converted_map(stock: keras.optimizers.Optimizer, options: dict[str, Any]) -
     return OptimizerMap(convert(routes.default_optimizer), patterns)
 
 
-def _with_own_state(ours: Common, stock: keras.optimizers.Optimizer) -> Common:
+def _with_own_state(ours: RowOptimizer, stock: keras.optimizers.Optimizer) -> RowOptimizer:
     if stock.built:
         ours.build(internals.trained_variables(stock))
     for variable, source in zip(*map(internals.own_variables, (ours, stock)), strict=True):

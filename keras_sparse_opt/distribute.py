@@ -2,8 +2,8 @@
 
 import keras
 
-from keras_sparse_opt import backend
-from keras_sparse_opt.optimizers.common import Common
+from keras_sparse_opt.optimizers.row_optimizer import RowOptimizer
+from keras_sparse_opt.runtime import backend
 
 
 def exchange_rows(model: keras.Model) -> None:
@@ -18,11 +18,11 @@ def exchange_rows(model: keras.Model) -> None:
         model: A built model, compiled with one of our optimizers.
     """
     optimizer = getattr(model, "optimizer", None)
-    if not isinstance(optimizer, Common) or not model.built:
+    if not isinstance(optimizer, RowOptimizer) or not model.built:
         raise ValueError(
             "Expected a built model that is compiled with an optimizer from keras_sparse_opt. "
             f"Received: built={model.built}, optimizer={optimizer!r}. Call `model.build` and "
             "`model.compile` first."
         )
     optimizer.build(model.trainable_variables)
-    backend.current().exchange_rows(model, optimizer._tables())
+    backend.current().replicas.exchange_rows(model, optimizer._tables())

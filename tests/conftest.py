@@ -17,7 +17,7 @@ settings.load_profile("quick")
 
 # These import their framework, and a run needs only the one that it is for.
 collect_ignore = [name for name in ("tensorflow", "jax", "torch") if name != BACKEND]
-collect_ignore = [f"on_{name}" for name in collect_ignore]
+collect_ignore = [f"backends/on_{name}" for name in collect_ignore]
 
 
 def pytest_report_header():

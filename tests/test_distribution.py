@@ -38,7 +38,10 @@ def expected():
 
 @pytest.mark.parametrize("setup", SETUPS)
 def test_equals_one_device(setup, expected, tmp_path):
-    script, ports = ROOT / "tests" / f"on_{BACKEND}" / "replicas.py", ",".join(free_ports(2))
+    script, ports = (
+        ROOT / "tests" / "backends" / f"on_{BACKEND}" / "replicas.py",
+        ",".join(free_ports(2)),
+    )
     ranks, names = range(SETUPS[setup][0]), SETUPS[setup][1]
     finish(*(start_python(script, setup, rank, ports, tmp_path) for rank in ranks))
     results = [pickle.loads((tmp_path / f"{rank}.pickle").read_bytes()) for rank in ranks]

@@ -1,5 +1,15 @@
 """keras_sparse_opt on JAX."""
 
-from keras_sparse_opt_jax.backend import Backend
+from keras_sparse_opt.runtime.backend import Backend
+from keras_sparse_opt_jax.capture import JaxCapture
+from keras_sparse_opt_jax.control import JaxControl
+from keras_sparse_opt_jax.engines import JaxCpuEngine, JaxEngine
+from keras_sparse_opt_jax.replicas import JaxReplicas
+from keras_sparse_opt_jax.rows import JaxRows
+from keras_sparse_opt_jax.storage import JaxStorage
 
-__all__ = ["Backend"]
+
+def create() -> Backend:
+    rows = JaxRows(JaxStorage())
+    native = JaxEngine(rows)
+    return Backend(JaxCapture(), rows, JaxControl(), JaxReplicas(), [JaxCpuEngine(native), native])

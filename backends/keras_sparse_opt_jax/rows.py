@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from keras_sparse_opt.gradients import Rows
-from keras_sparse_opt.row_access import RowAccess, is_inside
-from keras_sparse_opt.tensors import Variable, as_column
+from keras_sparse_opt.core.gradients import Rows
+from keras_sparse_opt.core.tensors import Variable, as_column
+from keras_sparse_opt.runtime.row_access import RowAccess, is_inside
 
 
 class JaxRows(RowAccess):
@@ -27,9 +27,9 @@ class JaxRows(RowAccess):
 
     def gather(self, variable: Variable, rows: Rows) -> jax.Array:
         return (
-            self.backend.read(variable).at[rows.ids].get(mode="clip", wrap_negative_indices=False)
+            self.storage.read(variable).at[rows.ids].get(mode="clip", wrap_negative_indices=False)
         )
 
     def scatter(self, variable: Variable, rows: Rows, values: jax.Array) -> None:
-        at = self.backend.read(variable).at[rows.ids]
-        self.backend.write(variable, at.set(values, mode="drop", wrap_negative_indices=False))
+        at = self.storage.read(variable).at[rows.ids]
+        self.storage.write(variable, at.set(values, mode="drop", wrap_negative_indices=False))

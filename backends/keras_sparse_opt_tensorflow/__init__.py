@@ -1,5 +1,18 @@
 """keras_sparse_opt on TensorFlow."""
 
-from keras_sparse_opt_tensorflow.backend import Backend
+from keras_sparse_opt.runtime.backend import Backend
+from keras_sparse_opt_tensorflow.bridge import TensorFlowCpuEngine
+from keras_sparse_opt_tensorflow.capture import TensorFlowCapture
+from keras_sparse_opt_tensorflow.control import TensorFlowControl
+from keras_sparse_opt_tensorflow.replicas import TensorFlowReplicas
+from keras_sparse_opt_tensorflow.resource_ops import TensorFlowEngine
+from keras_sparse_opt_tensorflow.rows import TensorFlowRows
+from keras_sparse_opt_tensorflow.storage import TensorFlowStorage
 
-__all__ = ["Backend"]
+
+def create() -> Backend:
+    rows = TensorFlowRows(TensorFlowStorage())
+    engines = [TensorFlowCpuEngine(), TensorFlowEngine(rows)]
+    return Backend(
+        TensorFlowCapture(), rows, TensorFlowControl(), TensorFlowReplicas(rows), engines
+    )

@@ -5,14 +5,38 @@ from typing import TYPE_CHECKING
 import numpy as np
 import tensorflow as tf
 
-from keras_sparse_opt.tensors import Variable
-from keras_sparse_opt_tensorflow.variables import native, stop_copying
+from keras_sparse_opt.core.causes import Cause
+from keras_sparse_opt.core.tensors import Variable
+from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine
+from keras_sparse_opt.runtime.engine import Update
+from keras_sparse_opt_tensorflow.internals import is_in_xla, is_saving
+from keras_sparse_opt_tensorflow.storage import device_type, is_mirrored, stop_copying, tf_variable
 
 if TYPE_CHECKING:
-    from keras_sparse_opt.kernel.launch import Launch, Operands
+    from keras_sparse_opt.cpu.launch import Launch, Operands
 
 
-def run(launch: "Launch", operands: "Operands") -> None:
+_UNDER_XLA = Cause("XLA can't call the CPU kernel")
+_SAVING = Cause("a SavedModel can't hold a call to the CPU kernel")
+_DISTRIBUTED = Cause("the CPU kernel doesn't run under `tf.distribute`")
+
+
+class TensorFlowCpuEngine(CpuEngine):
+    def out_of_reach(self, update: Update) -> Cause | None:
+        if is_in_xla():
+            return _UNDER_XLA
+        if is_saving():
+            return _SAVING
+        if tf.distribute.has_strategy() or any(map(is_mirrored, update.variables)):
+            return _DISTRIBUTED
+        is_on_cpu = all(device_type(variable) == "CPU" for variable in update.variables)
+        return None if is_on_cpu else NOT_ON_CPU
+
+    def call(self, launch: "Launch", operands: "Operands") -> None:
+        _call(launch, operands)
+
+
+def _call(launch: "Launch", operands: "Operands") -> None:
     variables, inputs, scalars = operands
     # Only once the gradients exist has the forward pass let go of the tables.
     with tf.control_dependencies(inputs):
@@ -31,7 +55,7 @@ def run(launch: "Launch", operands: "Operands") -> None:
         launch.on_arrays(own, arrays[split[0] : split[1]], arrays[split[1] :])
         return np.zeros((), "int32")
 
-    with tf.device(native(variables[0]).device):
+    with tf.device(tf_variable(variables[0]).device):
         done = tf.numpy_function(callback, [*tables, *inputs, *scalars], tf.int32)
     _refuse_saving(done.graph)
     # The graph can't see the write, so an op on each variable makes later reads wait for it.
@@ -53,7 +77,7 @@ def _refuse_saving(graph: tf.Graph) -> None:
 
 def _owned(variable: Variable) -> tf.Tensor:
     """The variable's buffer. The empty scatter copies it first if any other tensor shares it."""
-    own = native(variable)
+    own = tf_variable(variable)
     tf.raw_ops.ResourceScatterUpdate(
         resource=own.handle,
         indices=tf.zeros([0], tf.int32),

@@ -6,9 +6,9 @@ still hold the table when the update starts, and TensorFlow would copy the table
 
 import tensorflow as tf
 
-from keras_sparse_opt.tensors import Variable
+from keras_sparse_opt.core.tensors import Variable
 from keras_sparse_opt_tensorflow.internals import is_in_xla
-from keras_sparse_opt_tensorflow.variables import native
+from keras_sparse_opt_tensorflow.storage import tf_variable
 
 _FORMS = ("ReadVariableOp", "Identity", "Cast", "StopGradient")
 _LOOKUPS = ("GatherV2", "GatherNd", "ResourceGather", "PartitionedCall", "StatefulPartitionedCall")
@@ -18,7 +18,7 @@ def after_lookups(values: tf.Tensor, variable: Variable) -> tf.Tensor:
     """The same values, once the graph's earlier look-ups of the variable have run."""
     if not tf.inside_function():
         return values
-    lookups, stack = [], [tf.compat.v1.get_default_graph().capture(native(variable).handle)]
+    lookups, stack = [], [tf.compat.v1.get_default_graph().capture(tf_variable(variable).handle)]
     while stack:
         for op in stack.pop().consumers():
             if op.type in _FORMS:

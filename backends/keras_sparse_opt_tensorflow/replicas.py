@@ -5,65 +5,71 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_sparse_opt.gradients import Dense, Gradient, Rows, with_values
-from keras_sparse_opt.row_access import RowAccess
-from keras_sparse_opt.tensors import Variable
-from keras_sparse_opt_tensorflow.variables import native
+from keras_sparse_opt.core.gradients import Dense, Gradient, Rows, with_values
+from keras_sparse_opt.core.tensors import Tensor, Variable
+from keras_sparse_opt.runtime.interface import Control, Replicas
+from keras_sparse_opt.runtime.row_access import RowAccess
+from keras_sparse_opt_tensorflow.storage import is_mirrored, tf_variable
 
 
-def context() -> Any:
+class TensorFlowReplicas(Replicas):
+    def __init__(self, rows: RowAccess) -> None:
+        self.rows = rows
+
+    def exchange(
+        self, gradients: Sequence[Gradient | None], variables: Sequence[Variable]
+    ) -> Sequence[Gradient | None]:
+        if (replica := _context()) is None:
+            return gradients
+        dense = [gradient.values for gradient in gradients if isinstance(gradient, Dense)]
+        sums = iter(replica.all_reduce(tf.distribute.ReduceOp.SUM, dense) if dense else ())
+        result: list[Gradient | None] = []
+        for gradient, variable in zip(gradients, variables, strict=True):
+            if isinstance(gradient, Rows):
+                own = self.rows.merge(gradient, variable.shape[0])
+                ids, values = replica.all_gather((tf.cast(own.ids, tf.int64), own.values), axis=0)
+                result.append(Rows(ids, values, inside=own.inside, cause=gradient.cause))
+            else:
+                result.append(gradient and with_values(gradient, next(sums)))
+        return result
+
+    def on_each(self, function: Callable[[], None], variables: Sequence[Variable]) -> None:
+        if not variables:
+            return function()
+        replica, first = _context(), variables[0]
+        if is_mirrored(first):
+            is_inside_run = tf.distribute.has_strategy() and tf.distribute.get_replica_context()
+            if is_inside_run:
+                function()
+            else:
+                tf_variable(first).distribute_strategy.run(function)
+        # With one copy for all replicas, as under `CentralStorageStrategy`, one of them steps it.
+        elif replica is None or tf.get_static_value(replica.replica_id_in_sync_group) == 0:
+            function()
+
+    def run_if_all(
+        self,
+        control: Control,
+        flag: Tensor,
+        function: Callable[[], None],
+        variables: Sequence[Variable],
+    ) -> Tensor:
+        if (replica := _context()) is None:
+            return super().run_if_all(control, flag, function, variables)
+        failures = replica.all_reduce(tf.distribute.ReduceOp.SUM, 1 - tf.cast(flag, tf.float32))
+
+        # A replica can't branch around an exchange, so all of them branch together.
+        def branch(strategy: Any, failures: Any, functions: Any) -> None:
+            def run() -> None:
+                strategy.extended.call_for_each_replica(lambda own: own(), args=(functions,))
+
+            tf.cond(strategy.experimental_local_results(failures)[0] == 0, run, lambda: None)
+
+        replica.merge_call(branch, args=(failures, function))
+        return failures == 0
+
+
+def _context() -> Any:
     """The replica context, if this is one of several replicas."""
     own = tf.distribute.get_replica_context()
     return own if own is not None and own.num_replicas_in_sync > 1 else None
-
-
-def is_mirrored(variable: Variable) -> bool:
-    return isinstance(native(variable), tf.distribute.DistributedValues)
-
-
-def exchange(
-    access: RowAccess, gradients: Sequence[Gradient | None], variables: Sequence[Variable]
-) -> Sequence[Gradient | None]:
-    if (replica := context()) is None:
-        return gradients
-    dense = [gradient.values for gradient in gradients if isinstance(gradient, Dense)]
-    sums = iter(replica.all_reduce(tf.distribute.ReduceOp.SUM, dense) if dense else ())
-    result: list[Gradient | None] = []
-    for gradient, variable in zip(gradients, variables, strict=True):
-        if isinstance(gradient, Rows):
-            own = access.merge(gradient, variable.shape[0])
-            ids, values = replica.all_gather((tf.cast(own.ids, tf.int64), own.values), axis=0)
-            result.append(Rows(ids, values, inside=own.inside, cause=gradient.cause))
-        else:
-            result.append(gradient and with_values(gradient, next(sums)))
-    return result
-
-
-def on_each(function: Callable[[], None], variables: Sequence[Variable]) -> None:
-    if not variables:
-        return function()
-    replica, first = context(), variables[0]
-    if is_mirrored(first):
-        strategy = native(first).distribute_strategy
-        is_inside_run = tf.distribute.has_strategy() and tf.distribute.get_replica_context()
-        if is_inside_run:
-            function()
-        else:
-            strategy.run(function)
-    # With one copy for all replicas, as under `CentralStorageStrategy`, one of them steps it.
-    elif replica is None or tf.get_static_value(replica.replica_id_in_sync_group) == 0:
-        function()
-
-
-def run_if_all(replica: Any, flag: tf.Tensor, function: Callable[[], None]) -> tf.Tensor:
-    failures = replica.all_reduce(tf.distribute.ReduceOp.SUM, 1 - tf.cast(flag, tf.float32))
-
-    # A replica can't branch around an exchange, so all of them branch together.
-    def branch(strategy: Any, failures: Any, functions: Any) -> None:
-        def run() -> None:
-            strategy.extended.call_for_each_replica(lambda own: own(), args=(functions,))
-
-        tf.cond(strategy.experimental_local_results(failures)[0] == 0, run, lambda: None)
-
-    replica.merge_call(branch, args=(failures, function))
-    return failures == 0

@@ -1,18 +1,19 @@
 """Runs the five core rules by TensorFlow's own ops, where those compute the same thing."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from keras_sparse_opt import checks
-from keras_sparse_opt.formula import Update
-from keras_sparse_opt.gradients import Rows
+from keras_sparse_opt.core import checks
+from keras_sparse_opt.core.gradients import Rows
+from keras_sparse_opt.core.tensors import dtype_of
 from keras_sparse_opt.rules import adagrad, descent, rms, sign
-from keras_sparse_opt.tensors import dtype_of
+from keras_sparse_opt.runtime.engine import Update
+from keras_sparse_opt.runtime.tensor_engines import NativeEngine
 from keras_sparse_opt_tensorflow.internals import has_kernel, is_in_xla
 from keras_sparse_opt_tensorflow.rows import gather
-from keras_sparse_opt_tensorflow.variables import device_type, native, stop_copying
+from keras_sparse_opt_tensorflow.storage import device_type, stop_copying, tf_variable
 
 
 class _Op(NamedTuple):
@@ -54,7 +55,13 @@ _OPS: dict[Callable[..., Any], _Op] = {
 }
 
 
-def run(update: Update, generic: Callable[[Update], None]) -> None:
+class TensorFlowEngine(NativeEngine):
+    def step_all(self, updates: Sequence[Update]) -> None:
+        for update in updates:
+            _run(update, self.step)
+
+
+def _run(update: Update, generic: Callable[[Update], None]) -> None:
     formula, gradient, variables = update.formula, update.gradient, update.variables
     op = _OPS.get(formula.rule.update)
     inputs = {**update.scalars, **dict(formula.flags)}
@@ -75,7 +82,7 @@ def run(update: Update, generic: Callable[[Update], None]) -> None:
         own: inputs[theirs] if isinstance(inputs[theirs], bool) else _tensor(inputs[theirs], dtype)
         for own, theirs in {"lr": "learning_rate", **op.inputs}.items()
     }
-    handles = [native(variable).handle for variable in variables]
+    handles = [tf_variable(variable).handle for variable in variables]
     arguments.update(zip(("var", *op.state), handles, strict=True), grad=gradient.values)
     if isinstance(gradient, Rows):
         arguments["indices"] = gradient.ids

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from keras_sparse_opt.tensors import Variable
-from keras_sparse_opt_tensorflow.variables import native
+from keras_sparse_opt.core.tensors import Variable
+from keras_sparse_opt_tensorflow.storage import tf_variable
 
 
 def forget_traces_of(variables: Sequence[Variable]) -> None:
     """Empties the cache of each function that uses a variable, itself or through another."""
-    copies = [copy for own in map(native, variables) for copy in getattr(own, "values", [own])]
+    copies = [copy for own in map(tf_variable, variables) for copy in getattr(own, "values", [own])]
     handles = {id(copy.handle) for copy in copies}
     function_type = type(tf.function(lambda: None))
     for function in [each for each in gc.get_objects() if type(each) is function_type]:

@@ -2,11 +2,11 @@
 
 import tensorflow as tf
 
-from keras_sparse_opt.gradients import Rows
-from keras_sparse_opt.row_access import RowAccess, is_inside
-from keras_sparse_opt.tensors import Variable
+from keras_sparse_opt.core.gradients import Rows
+from keras_sparse_opt.core.tensors import Variable
+from keras_sparse_opt.runtime.row_access import RowAccess, is_inside
 from keras_sparse_opt_tensorflow.internals import is_in_xla
-from keras_sparse_opt_tensorflow.variables import native, stop_copying
+from keras_sparse_opt_tensorflow.storage import stop_copying, tf_variable
 
 
 class TensorFlowRows(RowAccess):
@@ -36,14 +36,14 @@ class TensorFlowRows(RowAccess):
         if not rows.inside and not is_in_xla():
             kept = tf.where(is_inside(ids, variable.shape[0]))[:, 0]
             ids, values = tf.gather(ids, kept), tf.gather(values, kept)
-        handle = native(variable).handle
+        handle = tf_variable(variable).handle
         tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=ids, updates=values)
         stop_copying(variable)
 
 
 def gather(variable: Variable, rows: Rows) -> tf.Tensor:
     ids = rows.ids if rows.inside else tf.clip_by_value(rows.ids, 0, variable.shape[0] - 1)
-    own = native(variable)
+    own = tf_variable(variable)
     # The ids are ready early, and a gather while the forward pass holds the table would copy it.
     with tf.control_dependencies([rows.values]):
         values = tf.raw_ops.ResourceGather(resource=own.handle, indices=ids, dtype=own.dtype)

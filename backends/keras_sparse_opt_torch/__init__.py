@@ -1,5 +1,15 @@
 """keras_sparse_opt on torch."""
 
-from keras_sparse_opt_torch.backend import Backend
+from keras_sparse_opt.runtime.backend import Backend
+from keras_sparse_opt_torch.capture import TorchCapture
+from keras_sparse_opt_torch.control import TorchControl
+from keras_sparse_opt_torch.engines import TorchCpuEngine, TorchEngine
+from keras_sparse_opt_torch.replicas import TorchReplicas
+from keras_sparse_opt_torch.rows import TorchRows
+from keras_sparse_opt_torch.storage import TorchStorage
 
-__all__ = ["Backend"]
+
+def create() -> Backend:
+    rows = TorchRows(TorchStorage())
+    engines = [TorchCpuEngine(), TorchEngine(rows)]
+    return Backend(TorchCapture(), rows, TorchControl(), TorchReplicas(rows), engines)

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from keras_sparse_opt.formula import Update
-from keras_sparse_opt.gradients import Dense
-from keras_sparse_opt.tensor_step import new_values
-from keras_sparse_opt_torch.variables import writable
+from keras_sparse_opt.core.gradients import Dense
+from keras_sparse_opt.runtime.engine import Update
+from keras_sparse_opt.runtime.tensor_step import new_values
+from keras_sparse_opt_torch.storage import writable
 
 _SMALL = 2**15  # elements; above this, the extra copy costs more than the launches
 
@@ -21,7 +21,7 @@ def run(updates: Sequence[Update], generic: Callable[[Update], None]) -> None:
     groups: dict[Any, list[tuple[Update, list[torch.Tensor]]]] = {}
     for update in updates:
         formula, gradient = update.formula, update.gradient
-        has_rows = update.table or any(formula.per_row)
+        has_rows = update.table or any(array.per_row for array in formula.arrays)
         is_whole = isinstance(gradient, Dense) and gradient.mask is None and not has_rows
         if is_whole and gradient.values.numel() <= _SMALL:
             tensors = [writable(variable) for variable in update.variables]

@@ -2,10 +2,10 @@
 
 import torch
 
-from keras_sparse_opt.gradients import Rows
-from keras_sparse_opt.row_access import RowAccess, is_inside, redirect_outside_ids
-from keras_sparse_opt.tensors import Variable, as_column
-from keras_sparse_opt_torch.variables import is_on_host, read, writable
+from keras_sparse_opt.core.gradients import Rows
+from keras_sparse_opt.core.tensors import Variable, as_column
+from keras_sparse_opt.runtime.row_access import RowAccess, is_inside, redirect_outside_ids
+from keras_sparse_opt_torch.storage import is_on_host, read, writable
 
 
 class TorchRows(RowAccess):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from keras_sparse_opt.kernel.team import Team
+from keras_sparse_opt.cpu.team import Team
 
 _PID = os.getpid()
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import keras
 
-from keras_sparse_opt import backend, keras_internals
-from keras_sparse_opt.checks import Check
-from keras_sparse_opt.tensors import is_schedule
+from keras_sparse_opt.core import keras_internals
+from keras_sparse_opt.core.checks import Check
+from keras_sparse_opt.core.tensors import is_schedule
+from keras_sparse_opt.runtime import backend
 
 _UNSET: Any = object()
 _MANY_RETRACES = 5
@@ -30,7 +31,9 @@ class LiveArguments(keras.optimizers.Optimizer):
         groups = [vars(base).get("_checks", {}) for base in reversed(cls.__mro__)]
         cls._checks = {name: check for group in groups for name, check in group.items()}
         for name in keras_internals.STEP_HOOKS:
-            if not getattr(getattr(cls, name), "__module__", "").startswith("keras."):
+            if not getattr(getattr(cls, name, keras.Optimizer), "__module__", "").startswith(
+                "keras."
+            ):
                 raise _unused_hook(cls, name)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -93,7 +96,7 @@ class LiveArguments(keras.optimizers.Optimizer):
         return [name for name in self._checks if getattr(self, name, None) is variable]
 
     def _is_tracing(self) -> bool:
-        return self._backend.is_tracing(keras_internals.step_variable(self))
+        return self._backend.control.is_tracing(keras_internals.step_variable(self))
 
     def _forget_traces(self, name: str) -> None:
         """A compiled step holds the Python values that it was traced with."""
@@ -106,7 +109,7 @@ class LiveArguments(keras.optimizers.Optimizer):
                 "often, give the optimizer a `keras.Variable` or a schedule for it.",
                 stacklevel=4,
             )
-        self._backend.forget_traces(self.variables)
+        self._backend.control.forget_traces(self.variables)
         self._is_traced = False
 
 

@@ -6,16 +6,17 @@ from typing import Any, TypeAlias
 
 import keras
 
-from keras_sparse_opt import averaging, causes, precision, report, stock
-from keras_sparse_opt import keras_internals as internals
-from keras_sparse_opt.causes import Cause
-from keras_sparse_opt.gradients import Dense, Gradient
-from keras_sparse_opt.intake import take_in
+from keras_sparse_opt.core import causes, precision, settings, stock
+from keras_sparse_opt.core import keras_internals as internals
+from keras_sparse_opt.core.gradients import Dense, Gradient
+from keras_sparse_opt.core.tensors import Variable
 from keras_sparse_opt.optimizers import common_arguments
-from keras_sparse_opt.optimizers.config import arguments_of, revived
+from keras_sparse_opt.optimizers.config import arguments_of, deserialised
 from keras_sparse_opt.optimizers.planning import Planning
-from keras_sparse_opt.rule import Rule
-from keras_sparse_opt.tensors import Variable
+from keras_sparse_opt.rules.declaration import Rule
+from keras_sparse_opt.runtime.intake import take_in
+from keras_sparse_opt.training import averaging, report
+from keras_sparse_opt.training.options import options_of
 
 # A number, a `LearningRateSchedule` or, for the learning rate, a function of no arguments.
 Rate: TypeAlias = float | Callable[..., Any]
@@ -80,8 +81,6 @@ class Optimizer(Planning):
             internals.adopt_rate(self, rate)
         common_arguments.check_combination(self)
         self.lazy, self.tables, self.use_locking, self.seed = lazy, tables, use_locking, seed
-        self._wrapper_cause: Cause | None = None
-        self._has_looked = False
 
     def rule(self) -> Rule:
         """Returns the optimizer's rule. It is called at `build`, and when an argument changes."""
@@ -97,55 +96,60 @@ class Optimizer(Planning):
         self, grads: list[Any], variables: Sequence[Variable] | None, may_be_empty: bool = False
     ) -> None:
         backend, variables = self._backend, self._variables_for(grads, variables)
-        stepped, overwritten = {}, []
+        forced, stepped, overwritten = settings.forced_path(), {}, []
         for grad, variable in zip(grads, variables, strict=True):
             if (at := self._positions.get(internals.key_of(self, variable))) is not None:
-                stepped[at] = take_in(backend, grad, variable, self._findings)
+                stepped[at] = take_in(backend, grad, variable, self._findings, forced)
             elif grad is not None:
                 overwritten.append((grad, variable))
         own = [self._pipeline.plans[at].variable for at in stepped]
-        arrived = backend.exchange(list(stepped.values()), own)
+        arrived = backend.replicas.exchange(list(stepped.values()), own)
         gradients = {at: g for at, g in zip(stepped, arrived, strict=True) if g is not None}
         if len(gradients) < len(stepped) and not overwritten:
             if may_be_empty and not gradients:
                 return
             internals.complain_of_missing(self, arrived, own)
-        self._review(gradients)
+        self._note_costs(gradients)
 
         def step() -> None:
-            self._pipeline.step(self, gradients)
+            self._pipeline.step(options_of(self, forced), gradients)
             if overwritten:
                 internals.overwrite(self, *zip(*overwritten, strict=True))
             self._advance()
 
-        run = functools.partial(backend.locked, step) if self.use_locking else step
-        with precision.kept(variables):
-            backend.on_replicas(run, variables)
+        run = functools.partial(backend.control.locked, step) if self.use_locking else step
+        with precision.keeping_float64(variables):
+            backend.replicas.on_each(run, variables)
 
-    def _review(self, gradients: dict[int, Gradient]) -> None:
+    def _note_costs(self, gradients: dict[int, Gradient]) -> None:
         """Notes each variable's cost and warns of dense gradients, before anything is written."""
-        if not self._has_looked:
-            self._wrapper_cause, self._has_looked = stock.calling_wrapper(), True
-        for at, plan in enumerate(self._pipeline.plans):
+        plans, capture = self._pipeline.plans, self._backend.capture
+        # Where rows need `scale_loss`, which Keras's wrappers don't pass on, they rule those out.
+        may_be_wrapped = not capture.needs_watch or any(
+            plans[at].table and isinstance(gradient, Dense) for at, gradient in gradients.items()
+        )
+        wrapper = stock.calling_wrapper() if may_be_wrapped else None
+        for at, plan in enumerate(plans):
             if (gradient := gradients.get(at)) is None:
                 if plan.formula.catches_up:
                     plan.dense_cause = causes.SAT_OUT
                 continue
             if plan.table and isinstance(gradient, Dense) and gradient.no_rows:
                 gradient = gradients[at] = gradient.no_rows
-            plan.diagnose(gradient, self._wrapper_cause, self._backend.capture_failure)
+            plan.diagnose(gradient, wrapper, capture.failure)
             report.warn_if_dense(plan)
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         backend, step = self._backend, internals.step_variable(self)
         # JAX's `fit` also calls this after an error that has left the variables without values.
-        if not (self.use_ema and self.built and backend.is_current(step)):
+        if not (self.use_ema and self.built and backend.storage.is_current(step)):
             return
         keys = {internals.key_of(self, variable) for variable in var_list}
         plans = [p for p in self._pipeline.plans if internals.key_of(self, p.variable) in keys]
-        with precision.kept(var_list):
-            backend.on_replicas(
-                lambda: averaging.overwrite_if(backend, backend.read(step) > 0, plans), var_list
+        with precision.keeping_float64(var_list):
+            backend.replicas.on_each(
+                lambda: averaging.overwrite_if(backend, backend.storage.read(step) > 0, plans),
+                var_list,
             )
 
     def _state_of(self, variable: Variable) -> dict[str, Variable]:
@@ -158,7 +162,7 @@ class Optimizer(Planning):
             option, has_passed = causes.AVERAGING, True
         elif steps := self.gradient_accumulation_steps:
             step = internals.step_variable(self)
-            count = int(step.numpy()) if self._backend.is_current(step) else steps
+            count = int(step.numpy()) if self._backend.storage.is_current(step) else steps
             option, has_passed = causes.ACCUMULATION, count > 0 and count % steps == 0
         return [report.summarise(plan, option, has_passed) for plan in self._pipeline.plans]
 
@@ -172,4 +176,4 @@ class Optimizer(Planning):
     def from_config(
         cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
     ) -> "Optimizer":
-        return cls(**revived(config, custom_objects))
+        return cls(**deserialised(config, custom_objects))

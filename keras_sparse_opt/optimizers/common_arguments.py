@@ -5,9 +5,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_sparse_opt import checks
+from keras_sparse_opt.core import checks
+from keras_sparse_opt.core.tensors import dtype_of, is_tensor_or_variable
 from keras_sparse_opt.optimizers.arguments import declared
-from keras_sparse_opt.tensors import dtype_of, is_tensor_or_variable
 
 _CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
 

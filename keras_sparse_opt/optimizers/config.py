@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_sparse_opt import checks
-from keras_sparse_opt.tensors import dtype_of, is_schedule, is_tensor_or_variable
+from keras_sparse_opt.core import checks
+from keras_sparse_opt.core.tensors import dtype_of, is_schedule, is_tensor_or_variable
 
 register = keras.saving.register_keras_serializable("keras_sparse_opt")
 
@@ -66,7 +66,7 @@ def _value(optimizer: keras.optimizers.Optimizer, name: str) -> Any:
     return getattr(optimizer, name)
 
 
-def revived(config: dict[str, Any], custom_objects: dict[str, Any] | None) -> dict[str, Any]:
+def deserialised(config: dict[str, Any], custom_objects: dict[str, Any] | None) -> dict[str, Any]:
     """The config with its schedules and variables made anew."""
     arguments = {
         name: keras.saving.deserialize_keras_object(value, custom_objects)
@@ -80,7 +80,7 @@ def revived(config: dict[str, Any], custom_objects: dict[str, Any] | None) -> di
     return arguments
 
 
-def portable(config: Any) -> Any:
+def with_public_names(config: Any) -> Any:
     """The config with stock optimizers under their public names.
 
     On torch, Keras saves them under its torch-only subclasses, which fail on other backends.
@@ -89,4 +89,4 @@ def portable(config: Any) -> Any:
         return config
     if str(config.get("module")).startswith("keras.src.backend.torch.optimizers"):
         config = {**config, "module": "keras.optimizers", "registered_name": None}
-    return {key: portable(value) for key, value in config.items()}
+    return {key: with_public_names(value) for key, value in config.items()}

@@ -7,12 +7,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_sparse_opt import checks, keras_internals
-from keras_sparse_opt.gradients import Dense, Rows, with_values
+from keras_sparse_opt.core import checks, keras_internals
+from keras_sparse_opt.core.gradients import Dense, Rows, with_values
+from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
 from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.optimizers.wrapping import Wrapper
-from keras_sparse_opt.tensors import Tensor, Variable, dtype_of
 
 
 @register
@@ -84,7 +84,7 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         probe = sum((ops.cast(ops.sum(v * 0), "float32") for v in values), ops.zeros((), "float32"))
 
         def step() -> None:
-            scale = backend.read(self.dynamic_scale)
+            scale = backend.storage.read(self.dynamic_scale)
             unscaled = [
                 with_values(g, g.values / ops.cast(scale, dtype_of(g.values)))
                 if isinstance(g, Rows | Dense)
@@ -94,15 +94,18 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
             self._hand_on(self.inner_optimizer, unscaled, variables)
 
         written = [*keras_internals.trained_variables(self), *self.variables]
-        finite = backend.run_if_all(probe == 0, step, written)
-        backend.on_replicas(functools.partial(self._adjust_scale, finite), variables)
+        finite = backend.replicas.run_if_all(backend.control, probe == 0, step, written)
+        backend.replicas.on_each(functools.partial(self._adjust_scale, finite), variables)
 
     def _adjust_scale(self, finite: Tensor) -> None:
         backend = self._backend
-        streak, scale = backend.read(self.step_counter) + 1, backend.read(self.dynamic_scale)
+        streak, scale = (
+            backend.storage.read(self.step_counter) + 1,
+            backend.storage.read(self.dynamic_scale),
+        )
         grows = streak >= self.dynamic_growth_steps
         goes_on = ops.logical_and(finite, ops.logical_not(grows))
-        backend.write(self.step_counter, ops.where(goes_on, streak, 0))
-        backend.write(
+        backend.storage.write(self.step_counter, ops.where(goes_on, streak, 0))
+        backend.storage.write(
             self.dynamic_scale, ops.where(finite, ops.where(grows, scale * 2, scale), scale / 2)
         )

@@ -6,12 +6,12 @@ from typing import Any
 
 import keras
 
-from keras_sparse_opt import checks, keras_internals, stock
+from keras_sparse_opt.core import checks, keras_internals, stock
+from keras_sparse_opt.core.tensors import Variable
 from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.optimizers.wrapping import Wrapper
-from keras_sparse_opt.tensors import Variable
 
 
 @register
@@ -62,4 +62,4 @@ class MultiOptimizer(Wrapper, stock.MultiOptimizer):
                 inner._apply(own_gradients, own_variables, may_be_empty=True)
         if all(gradient is None for gradient in gradients):
             keras_internals.complain_of_missing(self, gradients, variables)  # raises
-        backend.on_replicas(self._advance, variables)
+        backend.replicas.on_each(self._advance, variables)

@@ -7,28 +7,21 @@ from typing import Any
 
 import keras
 
-from keras_sparse_opt import (
-    accumulation,
-    averaging,
-    checks,
-    counters,
-    precision,
-    rounding,
-    saving,
-    scalars,
-    stock,
-)
-from keras_sparse_opt import keras_internals as internals
-from keras_sparse_opt.formula import Formula
-from keras_sparse_opt.optimizers.common import Common
-from keras_sparse_opt.optimizers.stateful import Array, Filled
-from keras_sparse_opt.pipeline import Pipeline
-from keras_sparse_opt.plans import LAST_STEP, Plan, make_plans
-from keras_sparse_opt.rule import Rule
-from keras_sparse_opt.tensors import Variable, path_of
+from keras_sparse_opt.core import checks, precision, stock
+from keras_sparse_opt.core import keras_internals as internals
+from keras_sparse_opt.core.tensors import Variable, path_of
+from keras_sparse_opt.optimizers.row_optimizer import RowOptimizer
+from keras_sparse_opt.optimizers.saved_state import Array, Filled
+from keras_sparse_opt.rules import rounding
+from keras_sparse_opt.rules.declaration import Rule
+from keras_sparse_opt.rules.formula import LAST_STEP, Formula
+from keras_sparse_opt.training import accumulation, averaging, counters, saving, scalars
+from keras_sparse_opt.training.options import options_of
+from keras_sparse_opt.training.pipeline import Pipeline
+from keras_sparse_opt.training.plans import Plan, make_plans
 
 
-class Planning(Common):
+class Planning(RowOptimizer):
     """The part of `Optimizer` that decides what each variable keeps, and which formula it gets."""
 
     def rule(self) -> Rule:
@@ -46,12 +39,12 @@ class Planning(Common):
 
     def _create_state(self, variables: list[Variable]) -> None:
         rule, stepped = self.rule(), self._stepped(variables)
-        scalars.flags_of(self, rule)  # like all checks, before any state exists
+        scalars.flags_of(options_of(self), rule)  # like all checks, before any state exists
         for variable in stepped:
             checks.trainable(variable)
-            self._backend.check_supported(variable)
+            self._backend.storage.check_supported(variable)
         self._check_patterns(stepped)
-        with precision.kept(stepped):
+        with precision.keeping_float64(stepped):
             super()._create_state(variables)
             plans = self._plans_for(stepped, rule)
             for plan in plans:
@@ -83,7 +76,7 @@ class Planning(Common):
     def _plans_for(self, variables: Sequence[Variable], rule: Rule) -> list[Plan]:
         decays = self.built and not (self.weight_decay is None or checks.is_zero(self.weight_decay))
         plans = make_plans(
-            Formula(rule, "float32", scalars.flags_of(self, rule)),
+            Formula(rule, "float32", scalars.flags_of(options_of(self), rule)),
             self.lazy,
             [(v, self._is_table(v), decays and self._decays(v)) for v in variables],
         )
@@ -107,7 +100,7 @@ class Planning(Common):
             plan.extra[accumulation.BUFFER] = internals.accumulator_of(self, variable)
             plan.extra[seen] = self._add_state(variable, seen, 1, Filled(0.0), "float32")
         if plan.table:
-            self._backend.settle([variable, *plan.state.values()])
+            self._backend.storage.tune_memory([variable, *plan.state.values()])
 
     def _foreseen(self, model: keras.Model) -> tuple[list[Variable], list[Array]] | None:
         compiled_with = getattr(model, "optimizer", None)
@@ -195,13 +188,15 @@ class Planning(Common):
     def _decays_under(self, rule: Rule) -> dict[str, float] | None:
         if not self._counted():
             return {}
-        return scalars.idle_decays(self, self._backend, rule, self._pipeline.shared_state)
+        options, storage = options_of(self), self._backend.storage
+        return scalars.idle_decays(options, storage, rule, self._pipeline.shared_state)
 
     def _idle_decays(self) -> dict[str, float] | None:
         return self._pipeline.idle_decays
 
     def _catch_up(self, plans: Sequence[Plan], decays: dict[str, float]) -> None:
-        self._on_each(plans, lambda p: counters.catch_up(self._backend, p, decays, self.iterations))
+        storage = self._backend.storage
+        self._on_each(plans, lambda plan: counters.catch_up(storage, plan, decays, self.iterations))
 
     def _on_each(self, plans: Sequence[Plan], function: Callable[[Plan], None]) -> None:
         def run() -> None:
@@ -209,13 +204,13 @@ class Planning(Common):
                 function(plan)
 
         if variables := [plan.variable for plan in plans]:
-            with precision.kept(variables):
-                self._backend.on_replicas(run, variables)
+            with precision.keeping_float64(variables):
+                self._backend.replicas.on_each(run, variables)
 
     # Loading
 
     def _restored(self, layout: saving.Layout, loaded: set[int]) -> None:
-        backend, plans = self._backend, self._pipeline.plans
+        storage, plans = self._backend.storage, self._pipeline.plans
         decayed = [plan.formula.decays for plan in plans]
         self._replan("weight_decay")  # the file may have brought exclusions
         if decayed != [plan.formula.decays for plan in plans]:
@@ -228,10 +223,10 @@ class Planning(Common):
         def restart(plan: Plan) -> None:
             """What the file lacks must agree with the weights and the step that it brought."""
             if plan.formula.catches_up and id(plan.state[LAST_STEP]) not in loaded:
-                counters.restart(backend, plan, self.iterations)
+                counters.restart(storage, plan, self.iterations)
             average = plan.extra.get(averaging.AVERAGE)
             if average is not None and id(average) not in loaded:
-                backend.write(average, averaging.initial(backend, plan.variable))
+                storage.write(average, averaging.initial(storage, plan.variable))
 
         if any(id(v) not in loaded for plan in plans for v in plan.all_state):
             self._on_each(plans, restart)

@@ -7,16 +7,17 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_sparse_opt import keras_internals as internals
-from keras_sparse_opt import report
-from keras_sparse_opt.checks import Check
-from keras_sparse_opt.gradients import Dense, Gradient, Rows
-from keras_sparse_opt.intake import take_in
+from keras_sparse_opt.core import keras_internals as internals
+from keras_sparse_opt.core import settings
+from keras_sparse_opt.core.checks import Check
+from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
+from keras_sparse_opt.core.stock import stock_state
+from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of, path_of
 from keras_sparse_opt.optimizers.arguments import declared
-from keras_sparse_opt.optimizers.common import Common
-from keras_sparse_opt.optimizers.config import portable, revived, serialised
-from keras_sparse_opt.stock import stock_state
-from keras_sparse_opt.tensors import Tensor, Variable, dtype_of, path_of
+from keras_sparse_opt.optimizers.config import deserialised, serialised, with_public_names
+from keras_sparse_opt.optimizers.row_optimizer import RowOptimizer
+from keras_sparse_opt.runtime.intake import take_in
+from keras_sparse_opt.training import report
 
 
 def _belongs_inside(default: Any = None) -> Check:
@@ -31,7 +32,7 @@ def _belongs_inside(default: Any = None) -> Check:
     return check
 
 
-class Wrapper(Common):
+class Wrapper(RowOptimizer):
     """An optimizer that hands its variables on to others, ours or stock."""
 
     _checks = declared(
@@ -58,18 +59,18 @@ class Wrapper(Common):
         return [name for name in super().__dir__() if name not in internals.ALIASES]
 
     def get_config(self) -> dict[str, Any]:
-        return portable(serialised(super().get_config()))
+        return with_public_names(serialised(super().get_config()))
 
     @classmethod
     def from_config(
         cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
     ) -> "Wrapper":
-        return cls(**revived(config, custom_objects))
+        return cls(**deserialised(config, custom_objects))
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         for leaf in self._leaves():
             # If every step overflowed, a stock optimizer's averages are still zeros.
-            averages = leaf.use_ema and not isinstance(leaf, Common)
+            averages = leaf.use_ema and not isinstance(leaf, RowOptimizer)
             if not averages or internals.step_variable(leaf).numpy() > 0:
                 leaf.finalize_variable_values(_trained_by(leaf, var_list))
 
@@ -81,27 +82,34 @@ class Wrapper(Common):
         nested = [o._leaves() if isinstance(o, Wrapper) else [o] for o in self._inner()]
         return [leaf for leaves in nested for leaf in leaves if leaf.built]
 
-    def _our_leaves(self) -> list[Common]:
-        return [leaf for leaf in self._leaves() if isinstance(leaf, Common)]
+    def _our_leaves(self) -> list[RowOptimizer]:
+        return [leaf for leaf in self._leaves() if isinstance(leaf, RowOptimizer)]
 
     def _watched(self) -> list[Variable]:
         return [variable for leaf in self._our_leaves() for variable in leaf._watched()]
 
     def _state_of(self, variable: Variable) -> dict[str, Variable]:
         (leaf,) = [leaf for leaf in self._leaves() if _trained_by(leaf, [variable])]
-        return leaf.state_of(variable) if isinstance(leaf, Common) else stock_state(leaf, variable)
+        return (
+            leaf.state_of(variable)
+            if isinstance(leaf, RowOptimizer)
+            else stock_state(leaf, variable)
+        )
 
     def _taken_in(self, grads: Sequence[Any], variables: Sequence[Variable]) -> list[Any]:
         """Checks every gradient before any inner optimizer writes."""
+        backend, forced = self._backend, settings.forced_path()
         return [
-            g if internals.is_overwritten(self, v) else take_in(self._backend, g, v, self._findings)
+            g
+            if internals.is_overwritten(self, v)
+            else take_in(backend, g, v, self._findings, forced)
             for g, v in zip(grads, variables, strict=True)
         ]
 
     def _hand_on(
         self, inner: keras.optimizers.Optimizer, gradients: list[Any], variables: list[Variable]
     ) -> None:
-        if not isinstance(inner, Common):
+        if not isinstance(inner, RowOptimizer):
             # Stock optimizers take repeated ids wrongly on TensorFlow, and no rows elsewhere.
             gradients = [self._plain(g, v) for g, v in zip(gradients, variables, strict=True)]
         inner.apply(gradients, variables)
@@ -120,7 +128,9 @@ class Wrapper(Common):
         return [
             line
             for leaf in self._leaves()
-            for line in (leaf._summary_lines() if isinstance(leaf, Common) else _stock_lines(leaf))
+            for line in (
+                leaf._summary_lines() if isinstance(leaf, RowOptimizer) else _stock_lines(leaf)
+            )
         ]
 
 

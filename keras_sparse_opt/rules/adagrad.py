@@ -2,9 +2,9 @@
 
 from keras import ops
 
+from keras_sparse_opt.core.tensors import Tensor
 from keras_sparse_opt.rules.common import Step, divide_or_zero, soft_threshold
 from keras_sparse_opt.rules.descent import shrink, strengths
-from keras_sparse_opt.tensors import Tensor
 
 
 def adagrad(

@@ -2,8 +2,8 @@
 
 from keras import ops
 
+from keras_sparse_opt.core.tensors import Tensor
 from keras_sparse_opt.rules.common import Step, blend, divide_or_zero
-from keras_sparse_opt.tensors import Tensor
 
 
 def adam(

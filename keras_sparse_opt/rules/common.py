@@ -4,7 +4,7 @@ import math
 
 from keras import ops
 
-from keras_sparse_opt.tensors import Tensor
+from keras_sparse_opt.core.tensors import Tensor
 
 Step = tuple[Tensor, ...]
 

@@ -1,7 +1,7 @@
 """Gradient descent, plain, with momentum and with proximal shrinkage."""
 
+from keras_sparse_opt.core.tensors import Tensor
 from keras_sparse_opt.rules.common import Step, soft_threshold
-from keras_sparse_opt.tensors import Tensor
 
 
 def gradient_descent(weight: Tensor, gradient: Tensor, learning_rate: Tensor) -> Step:

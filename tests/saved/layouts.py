@@ -2,7 +2,7 @@
 
 To add one, name it in `LAYOUTS` and run this file on any backend:
 
-    PYTHONPATH=tests KERAS_BACKEND=jax python tests/saved/layouts.py NAME...
+    PYTHONPATH=tests/support KERAS_BACKEND=jax python tests/saved/layouts.py NAME...
 
 A file that exists is never written again.
 """

@@ -2,7 +2,8 @@
 
 Run it with the released commit first on the path, and that commit's name as the argument:
 
-    PYTHONPATH=RELEASE:RELEASE/backends:tests KERAS_BACKEND=jax python tests/saved/release.py COMMIT
+    export PYTHONPATH=RELEASE:RELEASE/backends:tests/support
+    KERAS_BACKEND=jax python tests/saved/release.py COMMIT
 
 A folder that exists is never written again.
 """

@@ -1,0 +1,91 @@
+"""The engines on JAX: the CPU kernel behind a callback, and XLA's gather and scatter."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from keras_sparse_opt.core.causes import Cause
+from keras_sparse_opt.core.tensors import dtype_of
+from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine
+from keras_sparse_opt.runtime.engine import Job, Update
+from keras_sparse_opt.runtime.tensor_engines import NativeEngine
+from keras_sparse_opt_jax.control import run_on
+from keras_sparse_opt_jax.storage import is_traced, mesh_of
+
+if TYPE_CHECKING:
+    from keras_sparse_opt.cpu.launch import Launch, Operands
+
+try:
+    from jax.experimental.buffer_callback import buffer_callback
+except ImportError:
+    buffer_callback = None
+
+_NO_CALLBACK = Cause("this JAX has no `buffer_callback`")
+_ON_A_MESH = Cause("the CPU kernel serves one device alone")
+_EAGER_WRITE = Cause(
+    "outside `jax.jit`, JAX copies the table at each write",
+    "Take the step inside `jax.jit`, and donate the weights and the state",
+)
+_BFLOAT16 = Cause(
+    "on the CPU, this version of XLA converts a whole bfloat16 table to scatter into it",
+    "Use JAX 0.11.2 or later, or a float16 table",
+)
+
+
+class JaxEngine(NativeEngine):
+    def copy_cause(self, update: Update) -> Cause | None:
+        table = update.variables[0]
+        if not is_traced(table.value):
+            return _EAGER_WRITE
+        converts = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11, 2)
+        return _BFLOAT16 if converts and dtype_of(table) == "bfloat16" else None
+
+
+class JaxCpuEngine(CpuEngine):
+    def __init__(self, native: JaxEngine) -> None:
+        self.native = native
+
+    def out_of_reach(self, update: Update) -> Cause | None:
+        if buffer_callback is None:
+            return _NO_CALLBACK
+        if jax.default_backend() != "cpu":
+            return NOT_ON_CPU
+        if mesh_of(update.variables[0]) is not None:
+            return _ON_A_MESH
+        return None if is_traced(update.variables[0].value) else _EAGER_WRITE
+
+    def copy_cause(self, update: Update) -> Cause | None:
+        scatters = update.variables[0].constraint is not None
+        return self.native.copy_cause(update) if scatters else None
+
+    def run(self, jobs: Sequence[Job], forced: str) -> None:
+        """The choice falls at lowering, so a step that is exported for a GPU has no callback."""
+        variables = [variable for job in jobs for variable in job.update.variables]
+        fused = super().run
+        tables = jax.lax.platform_dependent(
+            [variable.value for variable in variables],
+            cpu=lambda tables: run_on(tables, variables, lambda: fused(jobs, forced)),
+            default=lambda tables: run_on(tables, variables, lambda: self.native.run(jobs, forced)),
+        )
+        for variable, table in zip(variables, tables, strict=True):
+            variable.assign(table)
+
+    def call(self, launch: "Launch", operands: "Operands") -> None:
+        old = [variable.value for variable in operands.variables]
+        count = len(old)
+
+        def callback(context: Any, tables: Any, *arguments: Any) -> None:
+            inputs, scalars = arguments[count:]
+            launch.on_arrays(
+                map(np.asarray, tables), map(np.asarray, inputs), map(np.asarray, scalars)
+            )
+
+        aliases = {i: i for i in range(count)}
+        call = buffer_callback(
+            callback, old, input_output_aliases=aliases, vmap_method="sequential"
+        )
+        new = call(*old, operands.inputs, operands.scalars)
+        for variable, table in zip(operands.variables, new, strict=True):
+            variable.assign(table)

@@ -1,0 +1,30 @@
+"""Several devices on JAX, where XLA does the exchange once it is told what to exchange."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from keras_sparse_opt.core.gradients import Gradient, Rows
+from keras_sparse_opt.core.tensors import Variable
+from keras_sparse_opt.runtime.interface import Replicas
+from keras_sparse_opt_jax.storage import is_traced, mesh_of
+
+
+class JaxReplicas(Replicas):
+    def exchange(
+        self, gradients: Sequence[Gradient | None], variables: Sequence[Variable]
+    ) -> Sequence[Gradient | None]:
+        """Gives each device all rows. Left alone, XLA would all-reduce a table-sized scatter."""
+        return [_replicated(g, v) for g, v in zip(gradients, variables, strict=True)]
+
+
+def _replicated(gradient: Gradient | None, variable: Variable) -> Gradient | None:
+    if not isinstance(gradient, Rows) or not is_traced(gradient.values):
+        return gradient
+    if (mesh := mesh_of(variable)) is None or not mesh.are_all_axes_auto:
+        return gradient
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    ids, values = jax.lax.with_sharding_constraint((gradient.ids, gradient.values), everywhere)
+    return dataclasses.replace(gradient, ids=ids, values=values)

@@ -1,0 +1,49 @@
+"""Variables on JAX, whose values may be tracers, or sharded over a mesh."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from keras_sparse_opt.core import keras_internals
+from keras_sparse_opt.core.tensors import Tensor, Variable
+from keras_sparse_opt.cpu import pages
+from keras_sparse_opt.runtime.interface import Storage
+
+
+class JaxStorage(Storage):
+    def host_value(self, tensor: Tensor) -> np.ndarray | None:
+        is_readable = not is_traced(tensor) and tensor.is_fully_addressable
+        return np.asarray(tensor) if is_readable else None
+
+    def layout(self, variable: Variable, rank: int) -> Any:
+        sharding = variable.value.sharding if not is_traced(variable.value) else None
+        if not isinstance(sharding, NamedSharding):
+            return None
+        return NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[:rank]))
+
+    def tune_memory(self, variables: Sequence[Variable]) -> None:
+        """The kernel asks for huge pages itself, but it doesn't run on a mesh."""
+        if jax.default_backend() != "cpu" or jax.process_count() > 1 or not mesh_of(variables[0]):
+            return
+        values = [value for value in map(self.read, variables) if not is_traced(value)]
+        shards = [shard.data for value in values for shard in value.addressable_shards]
+        pages.enlarge((shard.unsafe_buffer_pointer(), shard.nbytes) for shard in shards)
+
+    def is_current(self, variable: Variable) -> bool:
+        value = keras_internals.stored_value(variable)
+        return value is not None and not value.is_deleted()
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def mesh_of(variable: Variable) -> Any:
+    """The mesh of several devices that the variable lives on, if there is one."""
+    mesh = jax.typeof(variable.value).sharding.mesh
+    if mesh.empty and (layout := keras_internals.stored_layout(variable)) is not None:
+        mesh = getattr(layout, "backend_layout", layout).mesh
+    return None if mesh.empty or mesh.size == 1 else mesh

@@ -1,0 +1,28 @@
+"""Capture on TensorFlow, whose look-ups give `IndexedSlices` by themselves."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from keras_sparse_opt.core import causes
+from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
+from keras_sparse_opt.core.tensors import Variable
+from keras_sparse_opt.runtime.interface import Capture, Findings
+from keras_sparse_opt_tensorflow import ordering
+from keras_sparse_opt_tensorflow.internals import is_in_xla
+
+
+class TensorFlowCapture(Capture):
+    def find(self, gradient: Any, variable: Variable, findings: Findings, is_on: bool) -> Gradient:
+        if isinstance(gradient, tf.SparseTensor):
+            return Dense(tf.scatter_nd(gradient.indices, gradient.values, gradient.dense_shape))
+        if not isinstance(gradient, tf.IndexedSlices):
+            return Dense(gradient)
+        ids, values = tf.convert_to_tensor(gradient.indices), tf.convert_to_tensor(gradient.values)
+        if ids.shape.rank is None:
+            ids = tf.ensure_shape(ids, [None])
+        # The gradient of a look-up ends in a reshape, unless the table was cast before it.
+        op = values.op if tf.is_symbolic_tensor(values) else None
+        was_cast = op is not None and op.type == "Cast" and "gradient_tape/" in op.name
+        cause = causes.CAST if was_cast and not is_in_xla() else None
+        return Rows(ids, ordering.after_lookups(values, variable), cause=cause)

@@ -1,0 +1,54 @@
+"""Branches, locks and compiled steps on TensorFlow."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_sparse_opt.core.tensors import Tensor, Variable
+from keras_sparse_opt.runtime.interface import Control, Result
+from keras_sparse_opt_tensorflow import retracing
+from keras_sparse_opt_tensorflow.internals import is_in_xla
+
+
+class TensorFlowControl(Control):
+    def __init__(self) -> None:
+        with tf.init_scope():  # a Python lock would guard a graph's tracing, and not its runs
+            self._section = tf.CriticalSection(shared_name="keras_sparse_opt")
+
+    @tf.autograph.experimental.do_not_convert
+    def uncompiled(self, function: Callable[..., Result], *args: Any) -> Result:
+        return function(*args)
+
+    def is_tracing(self, variable: Variable) -> bool:
+        return tf.inside_function()
+
+    def forget_traces(self, variables: Sequence[Variable]) -> None:
+        retracing.forget_traces_of(variables)
+
+    def locked(self, function: Callable[[], None]) -> None:
+        if is_in_xla():  # an XLA program locks its variables while it runs
+            return function()
+
+        def run() -> tf.Tensor:
+            graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+            known = len(graph.get_operations()) if graph else 0
+            function()
+            # The lock is held until the result exists, so the result must wait for every write.
+            with tf.control_dependencies(graph.get_operations()[known:] if graph else []):
+                return tf.identity(tf.constant(0))
+
+        self._section.execute(run, exclusive_resource_access=False)
+
+    def run_if(
+        self, flag: Tensor, function: Callable[[], None], variables: Sequence[Variable]
+    ) -> None:
+        if not is_in_xla():
+            return tf.cond(flag, function, lambda: None)
+
+        # A loop that runs at most once updates in place, where XLA copies the operands of a cond.
+        def once(flag: Tensor) -> list[bool]:
+            function()
+            return [False]
+
+        tf.while_loop(lambda flag: flag, once, [flag])

@@ -1,0 +1,57 @@
+"""Variables on TensorFlow. Under a strategy, these reach the running replica's own copy."""
+
+import contextlib
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_sparse_opt.core.tensors import Tensor, Variable
+from keras_sparse_opt.runtime.interface import Storage
+from keras_sparse_opt_tensorflow.internals import is_in_xla
+
+
+class TensorFlowStorage(Storage):
+    def tensor(self, value: Any, dtype: str | None = None) -> Tensor:
+        if isinstance(value, tf.Tensor):
+            return tf.cast(value, dtype) if dtype else value
+        return tf.convert_to_tensor(super().tensor(value, dtype))  # a cast leaves a variable be
+
+    def host_value(self, tensor: Tensor) -> np.ndarray | None:
+        return np.asarray(tensor) if tf.executing_eagerly() else None
+
+    def scope_for_state_of(self, variable: Variable) -> contextlib.AbstractContextManager[Any]:
+        own = tf_variable(variable)
+        if not is_mirrored(variable):
+            return tf.device(own.device)
+        if tf.distribute.has_strategy():
+            return contextlib.nullcontext()
+        return own.distribute_strategy.scope()
+
+    def eagerly(self) -> contextlib.AbstractContextManager[Any]:
+        return tf.init_scope()
+
+    def read(self, variable: Variable) -> Tensor:
+        return tf.convert_to_tensor(tf_variable(variable))
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        tf.raw_ops.AssignVariableOp(resource=tf_variable(variable).handle, value=value)
+
+
+def tf_variable(variable: Variable) -> tf.Variable:
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def is_mirrored(variable: Variable) -> bool:
+    return isinstance(tf_variable(variable), tf.distribute.DistributedValues)
+
+
+def device_type(variable: Variable) -> str:
+    return tf.DeviceSpec.from_string(tf_variable(variable).device).device_type or ""
+
+
+def stop_copying(variable: Variable) -> None:
+    """After a sparse access a variable copies itself at each dense read, as `Embedding` makes."""
+    if not is_in_xla():
+        tf.raw_ops.DisableCopyOnRead(resource=tf_variable(variable).handle)

@@ -1,0 +1,60 @@
+"""The engines on torch: the CPU kernel on the tensors' addresses, and gather and scatter."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from keras_sparse_opt.core import keras_internals
+from keras_sparse_opt.core.causes import Cause
+from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine
+from keras_sparse_opt.runtime.engine import Engine, Update
+from keras_sparse_opt.runtime.tensor_engines import NativeEngine
+from keras_sparse_opt_torch import grouping
+from keras_sparse_opt_torch.storage import is_on_host, read, writable
+from keras_sparse_opt_torch.team import team
+
+if TYPE_CHECKING:
+    from keras_sparse_opt.cpu.launch import Launch, Operands
+
+_STRIDED = Cause("the variable's memory isn't contiguous")
+_STATELESS = Cause("on torch, `stateless_apply` returns a copy of the table", "Use `apply`")
+
+
+class _InPlace(Engine):
+    """It writes through `writable`."""
+
+    def copy_cause(self, update: Update) -> Cause | None:
+        return _STATELESS if keras_internals.stateless_scope() else None
+
+
+class TorchEngine(_InPlace, NativeEngine):
+    def step_all(self, updates: Sequence[Update]) -> None:
+        grouping.run(updates, self.step)
+
+
+class TorchCpuEngine(_InPlace, CpuEngine):
+    # Here the kernel is one cheap call, where the native path is dozens.
+    smallest_table = 2**12
+    smallest_matrix = 2**15
+
+    def out_of_reach(self, update: Update) -> Cause | None:
+        tensors = [read(variable) for variable in update.variables]
+        if not all(map(is_on_host, (*tensors, update.gradient.values))):
+            return NOT_ON_CPU
+        return None if all(tensor.is_contiguous() for tensor in tensors) else _STRIDED
+
+    def call(self, launch: "Launch", operands: "Operands") -> None:
+        tensors = [writable(variable) for variable in operands.variables]
+        inputs = [tensor.cpu().contiguous() for tensor in operands.inputs]
+        # A gradient that is a view of a table would change under the kernel's feet.
+        written = {tensor.untyped_storage().data_ptr() for tensor in tensors}
+        inputs = [t.clone() if t.untyped_storage().data_ptr() in written else t for t in inputs]
+        launch(
+            [(tensor.data_ptr(), tensor.nbytes) for tensor in tensors],
+            [(tensor.data_ptr(), tensor.nbytes) for tensor in inputs],
+            [float(scalar) for scalar in operands.scalars],
+            team(),
+        )
+        # Autograd must see the write, to refuse a stale graph that saved these tensors.
+        torch.autograd.graph.increment_version(tensors)

@@ -1,0 +1,56 @@
+"""Variables on torch. It reaches inside them, as `value` takes longer than a small update."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+
+from keras_sparse_opt.core.keras_internals import stateless_scope, stored_value
+from keras_sparse_opt.core.tensors import Tensor, Variable, path_of
+from keras_sparse_opt.runtime.interface import Storage
+
+
+def read(variable: Variable) -> torch.Tensor:
+    return stored_value(variable) if stateless_scope() is None else variable.value
+
+
+def writable(variable: Variable) -> torch.Tensor:
+    """The tensor to write the variable's new value into."""
+    if (scope := stateless_scope()) is None:
+        return stored_value(variable)
+    scope.add_update((variable, variable.value.clone()))  # it belongs to the caller
+    return variable.value
+
+
+def is_on_host(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values can be read for free. A subclass may have none."""
+    return tensor.is_cpu and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+class TorchStorage(Storage):
+    read = staticmethod(read)
+
+    def tensor(self, value: Any, dtype: str | None = None) -> Tensor:
+        if isinstance(value, torch.Tensor):
+            kind = getattr(torch, dtype) if dtype else value.dtype
+            return value if value.dtype == kind else value.to(kind)
+        return super().tensor(value, dtype)
+
+    def host_value(self, tensor: Tensor) -> np.ndarray | None:
+        return tensor.detach().numpy() if is_on_host(tensor) else None
+
+    def check_supported(self, variable: Variable) -> None:
+        is_sharded = isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)
+        if is_sharded or type(variable.value).__name__ == "DTensor":
+            raise NotImplementedError(
+                "On torch, keras_sparse_opt expects whole variables on each rank. Received: "
+                f"'{path_of(variable)}' under `ModelParallel`. Use `DataParallel`, or shard the "
+                "table on the JAX backend."
+            )
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        writable(variable).copy_(value)
+
+    def clear(self, variable: Variable) -> None:
+        writable(variable).zero_()

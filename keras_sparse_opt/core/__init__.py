@@ -1,0 +1,1 @@
+"""What every other layer builds on: tensors, gradients, checks, causes and facts about Keras."""

@@ -1,0 +1,69 @@
+"""The forms that a gradient takes on its way through an optimizer."""
+
+import dataclasses
+from typing import NamedTuple, TypeAlias
+
+from keras_sparse_opt.core.causes import Cause
+from keras_sparse_opt.core.tensors import Tensor
+
+
+class RowGradient(NamedTuple):
+    """The gradient of some rows of a variable, for `optimizer.apply` on any backend.
+
+    Repeated indices are summed. An index outside `[0, rows)` raises where its value is at hand,
+    and is dropped in compiled code and on a torch accelerator.
+
+    Args:
+        indices: Vector of `n` integers into axis 0 of the variable.
+        values: Tensor of shape `(n, *variable.shape[1:])`.
+
+    Example:
+
+    >>> table = keras.Variable([[1.0], [1.0], [1.0]])
+    >>> kso.SGD(0.1).apply([kso.RowGradient([2, 2], [[3.0], [4.0]])], [table])
+    >>> print(table.numpy().round(3).ravel())
+    [1.  1.  0.3]
+    """
+
+    indices: Tensor
+    values: Tensor
+
+
+@dataclasses.dataclass(slots=True)
+class Rows:
+    """A row gradient whose shapes have been checked.
+
+    Attributes:
+        distinct: No row is named twice, and the values at ids outside the table are zero.
+        inside: Every id is known to be in the table.
+        cause: What passes over the whole table although the gradient doesn't, if anything.
+    """
+
+    ids: Tensor
+    values: Tensor
+    distinct: bool = False
+    inside: bool = False
+    cause: Cause | None = None
+
+
+@dataclasses.dataclass(slots=True)
+class Dense:
+    """A gradient shaped like its variable.
+
+    Attributes:
+        mask: One boolean a row, true for those that take a step. `None` means all of them.
+        cause: Why the gradient is not in rows, where the backend can tell.
+        no_rows: The same gradient as rows, where it is known to be zero.
+    """
+
+    values: Tensor
+    mask: Tensor | None = None
+    cause: Cause | None = None
+    no_rows: Rows | None = None
+
+
+Gradient: TypeAlias = Rows | Dense
+
+
+def with_values(gradient: Gradient, values: Tensor) -> Gradient:
+    return gradient if values is gradient.values else dataclasses.replace(gradient, values=values)

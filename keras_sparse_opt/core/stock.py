@@ -1,0 +1,64 @@
+"""Facts about Keras's own optimizers and wrappers, which ours may hold or be held by."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_sparse_opt.core import causes, keras_internals
+from keras_sparse_opt.core.causes import Cause
+from keras_sparse_opt.core.tensors import Variable, path_of
+
+
+class _Absent(keras.optimizers.Optimizer):
+    """Stands in for the classes that Keras gained in 3.15."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise ImportError(
+            "`MultiOptimizer` and `OptimizerMap` need Keras 3.15 or later. Received: Keras "
+            f"{keras.__version__}. Upgrade it."
+        )
+
+
+MultiOptimizer: Any = getattr(keras.optimizers, "MultiOptimizer", _Absent)
+OptimizerMap: Any = getattr(keras.optimizers, "OptimizerMap", _Absent)
+
+
+def calling_wrapper() -> Cause | None:
+    """The cause for the stock wrapper that is calling the optimizer, if one is.
+
+    An inner optimizer holds no reference to its wrapper, so only the call stack can tell.
+    """
+    callers = {type(caller) for caller in keras_internals.callers("self")}
+    if keras.optimizers.LossScaleOptimizer in callers:
+        return causes.STOCK_LOSS_SCALE
+    return causes.STOCK_MULTI if MultiOptimizer in callers else None
+
+
+def share_of(
+    inner: keras.optimizers.Optimizer, outer: Any, variables: Sequence[Variable]
+) -> list[Variable]:
+    """Those of `variables` that `outer` would hand to `inner`, through any wrappers."""
+    if isinstance(outer, keras.optimizers.LossScaleOptimizer):
+        return share_of(inner, outer.inner_optimizer, variables)
+    if isinstance(outer, MultiOptimizer):
+        return [v for v in variables if keras_internals.optimizer_map(outer)(v) is inner]
+    return list(variables) if outer is inner else []
+
+
+def stock_state(optimizer: keras.optimizers.Optimizer, variable: Variable) -> dict[str, Variable]:
+    """A stock optimizer's state for a variable. Keras names each piece "<path>_<role>"."""
+
+    def prefix(each: Variable) -> str:
+        return path_of(each).replace("/", "_") + "_"
+
+    own, trained = prefix(variable), keras_internals.trained_variables(optimizer)
+    longer = tuple(p for p in map(prefix, trained) if p != own and p.startswith(own))
+    by_role: dict[str, list[Variable]] = {}
+    for state in optimizer.variables:
+        if state.name.startswith(own) and not state.name.startswith(longer):
+            by_role.setdefault(state.name.removeprefix(own), []).append(state)
+    # Variables may share a path. Their state then comes in their own order.
+    earlier = trained[: keras_internals.position_of(optimizer, variable)]
+    turn = sum(prefix(each) == own for each in earlier)
+    return {role: states[turn] for role, states in by_role.items() if turn < len(states)}

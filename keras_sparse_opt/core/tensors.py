@@ -1,0 +1,67 @@
+"""Names and small facts about tensors and variables, the same on every backend."""
+
+import functools
+import math
+from typing import Any, TypeAlias
+
+import keras
+from keras import ops
+
+from keras_sparse_opt.core import keras_internals
+
+Tensor: TypeAlias = Any
+Variable: TypeAlias = Any  # a keras.Variable, or a bare tf.Variable
+
+# Up to this many elements, a pass over a table costs no more than finding its rows.
+SMALL_TABLE = 2**16
+
+SIXTEEN_BIT = {"float16", "bfloat16"}
+ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "int32": 4, "int64": 8}
+
+
+def dtype_of(value: Tensor) -> str:
+    stored = keras_internals.stored_dtype(value)
+    return stored if isinstance(stored, str) else _standardized(value.dtype)
+
+
+@functools.lru_cache(typed=True)
+def _standardized(dtype: Any) -> str:
+    return keras.backend.standardize_dtype(dtype)
+
+
+def compute_dtype(variable: Variable) -> str:
+    """The dtype of the arithmetic on a variable, and of its optimizer state."""
+    dtype = dtype_of(variable)
+    return "float32" if dtype in SIXTEEN_BIT else dtype
+
+
+def is_complex_number(value: Any) -> bool:
+    """Whether a number, array or tensor is of a complex type."""
+    kind: Any = getattr(value, "dtype", None)
+    return isinstance(value, complex) if kind is None else _is_complex(kind)
+
+
+@functools.lru_cache(typed=True)
+def _is_complex(dtype: Any) -> bool:
+    return "complex" in str(getattr(dtype, "name", dtype))
+
+
+def is_schedule(value: Any) -> bool:
+    return isinstance(value, keras.optimizers.schedules.LearningRateSchedule)
+
+
+def is_tensor_or_variable(value: Any) -> bool:
+    return isinstance(value, keras.Variable) or ops.is_tensor(value)
+
+
+def path_of(variable: Variable) -> str:
+    return getattr(variable, "path", None) or variable.name.split(":")[0]
+
+
+def size_of(variable: Variable) -> int:
+    return math.prod(variable.shape)
+
+
+def as_column(per_row: Tensor, rank: int) -> Tensor:
+    """Reshapes one value a row so that it broadcasts against rows of that rank."""
+    return ops.reshape(per_row, (-1,) + (1,) * (rank - 1)) if rank > 1 else per_row

@@ -1,0 +1,139 @@
+"""Renders a program as a C function that steps one row in place."""
+
+import functools
+import platform
+from typing import Any
+
+import numba
+from llvmlite import binding, ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from keras_sparse_opt.cpu import skeleton
+from keras_sparse_opt.cpu.lanes import INT32, INT64, TYPES, Lanes, Value, shaped
+from keras_sparse_opt.program.nodes import Node, Op, Program
+
+_SIGNATURE = numba.void(numba.int64, numba.int64, numba.int64)
+
+
+@functools.cache  # unbounded, since compiled programs hold on to the function's address
+def row_step(program: Program, dtypes: tuple[str, ...]) -> Any:
+    """Returns a `numba.cfunc` of (the task's address, the row, the summed gradient's address)."""
+    if "float16" in dtypes and not _converts_float16():
+        raise NotImplementedError("this processor has no float16 conversion")
+
+    @intrinsic
+    def body(typing: Any, task_address: Any, row: Any, gradient: Any) -> Any:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+            _RowStep(builder, program, dtypes, *args).emit()
+            return context.get_dummy_value()
+
+        return _SIGNATURE, generate
+
+    return numba.cfunc(_SIGNATURE)(lambda address, row, gradient: body(address, row, gradient))
+
+
+def _converts_float16() -> bool:
+    """Without the instructions, LLVM calls a library function that the process may not have."""
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return True
+    is_host = numba.config.CPU_NAME is None and numba.config.CPU_FEATURES is None
+    return is_host and numba.config.ENABLE_AVX and binding.get_host_cpu_features().get("f16c")
+
+
+class _RowStep:
+    def __init__(
+        self,
+        builder: ir.IRBuilder,
+        program: Program,
+        dtypes: tuple[str, ...],
+        task_address: Value,
+        row: Value,
+        gradient: Value,
+    ) -> None:
+        self.builder, self.program, self.dtypes = builder, program, dtypes
+        self.row, self.gradient = row, gradient
+        self.lanes = Lanes(builder)
+        self.task = builder.inttoptr(task_address, INT64.as_pointer())
+        self.width = self.field(skeleton.WIDTH)
+        self.addresses = [
+            builder.add(self.field(column), builder.mul(row, self.field(column + 1)))
+            for column in range(skeleton.FIRST_ARRAY, skeleton.FIRST_ARRAY + 2 * len(dtypes), 2)
+        ]
+        self.uniform: dict[int, Value] = {}  # the nodes that are the same along the row
+
+    def field(self, column: int) -> Value:
+        return self.builder.load(self.builder.gep(self.task, [INT64(column)]))
+
+    def emit(self) -> None:
+        program = self.program
+        for index, node in enumerate(program.nodes):
+            if node.uniform:
+                self.value(index, INT64(0), 0, self.uniform)
+
+        def store(per_row: bool, column: Value, count: int) -> None:
+            chosen = [i for i, array in enumerate(program.arrays) if array.per_row == per_row]
+            known = dict(self.uniform)
+            values = [self.value(program.arrays[i].node, column, count, known) for i in chosen]
+            for i, value in zip(chosen, values, strict=True):
+                self.lanes.store(value, self.addresses[i], column, self.dtypes[i], count)
+
+        skeleton.along_row(self.builder, self.width, functools.partial(store, False))
+        store(True, INT64(0), 0)
+
+    def value(self, index: int, column: Value, count: int, known: dict[int, Value]) -> Value:
+        """A node for `count` columns from `column` on, or as a plain scalar if it is uniform."""
+        if index not in known:
+            node = self.program.nodes[index]
+            if node.op is Op.ROW_MEAN:
+                known[index] = self.mean(node.operands[0])
+            elif node.operands:
+                operands = [self.value(each, column, count, known) for each in node.operands]
+                known[index] = self.lanes.apply(node.op, operands, node.dtype)
+            else:
+                known[index] = self.input(node, column, count)
+        return known[index]
+
+    def input(self, node: Node, column: Value, count: int) -> Value:
+        builder, lanes = self.builder, self.lanes
+        match node.op:
+            case Op.CONSTANT:
+                return TYPES[node.dtype](node.detail)
+            case Op.SCALAR:
+                return lanes.load(self.field(skeleton.SCALARS), INT64(node.detail), "float64", 0)
+            case Op.LOAD:
+                array = int(node.detail)
+                stored = lanes.load(self.addresses[array], column, self.dtypes[array], count)
+                return lanes.convert(stored, TYPES[node.dtype])
+            case Op.GRADIENT:
+                return lanes.load(self.gradient, column, node.dtype, count)
+            case Op.SALT:
+                return builder.trunc(self.field(skeleton.SALT), INT32)
+            case Op.ROW:
+                return builder.trunc(self.row, INT32)
+            case Op.COLUMN:
+                first = lanes.spread(builder.trunc(column, INT32), count)
+                return builder.add(first, shaped(INT32, count)(list(range(count))))
+        raise NotImplementedError(f"the CPU kernel has no {node.op}")
+
+    def mean(self, index: int) -> Value:
+        builder, lanes, real = self.builder, self.lanes, TYPES[self.program.dtype]
+        totals = {
+            count: cgutils.alloca_once_value(builder, lanes.spread(real(0), count))
+            for count in (skeleton.LANES, 1)
+        }
+
+        def add(column: Value, count: int) -> None:
+            term = self.value(index, column, count, dict(self.uniform))
+            total = builder.fadd(builder.load(totals[count]), lanes.spread(term, count))
+            builder.store(total, totals[count])
+
+        skeleton.along_row(self.builder, self.width, add)
+        terms = [
+            builder.extract_element(builder.load(total), INT32(lane))
+            for count, total in totals.items()
+            for lane in range(count)
+        ]
+        while len(terms) > 1:  # in pairs, to keep the chain of additions short
+            terms = [*terms[2:], builder.fadd(*terms[:2])]
+        return builder.fdiv(terms[0], lanes.convert(self.width, real))

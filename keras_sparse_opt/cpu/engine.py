@@ -1,0 +1,92 @@
+"""The engine that runs updates in the CPU kernel. A framework adds the bridge to its memory."""
+
+import abc
+import importlib
+import itertools
+import math
+import weakref
+from collections.abc import MutableMapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from keras_sparse_opt.core.causes import Cause
+from keras_sparse_opt.core.gradients import Rows
+from keras_sparse_opt.core.tensors import dtype_of, size_of
+from keras_sparse_opt.program.trace import trace
+from keras_sparse_opt.rules.formula import Formula
+from keras_sparse_opt.runtime.engine import Engine, Job, Update
+
+if TYPE_CHECKING:
+    from keras_sparse_opt.cpu.launch import Launch, Operands
+
+NOT_ON_CPU = Cause("the CPU kernel serves the CPU alone")
+_NO_ROWS = Cause("the CPU kernel is for tables and rows")
+_TOO_SMALL = Cause("too small to gain from the CPU kernel")
+_EMPTY = Cause("the variable is empty")
+
+# Weak, since a rule may refer to its optimizer, and so to the tables.
+_row_steps: MutableMapping[Formula, dict[tuple[str, ...], Any]] = weakref.WeakKeyDictionary()
+
+
+class CpuEngine(Engine):
+    """Runs all the updates that it takes in one call.
+
+    Attributes:
+        smallest_table: The elements from which a table repays the cost of the call.
+        smallest_matrix: The same for a matrix with a dense gradient.
+    """
+
+    path = "fused"
+    smallest_table: float = 2**17
+    smallest_matrix: float = math.inf
+
+    @abc.abstractmethod
+    def out_of_reach(self, update: Update) -> Cause | None:
+        """Why the framework can't lend this update's memory to the kernel, if it can't."""
+
+    @abc.abstractmethod
+    def call(self, launch: "Launch", operands: "Operands") -> None:
+        """Calls `launch` on the operands' memory."""
+
+    def prepare(self, updates: Sequence[Update], forced: str) -> list[Job | Cause]:
+        sizes = [size_of(update.variables[0]) for update in updates]
+        wanted = [
+            update.table
+            or isinstance(update.gradient, Rows)
+            or (size >= self.smallest_matrix and len(update.variables[0].shape) > 1)
+            for update, size in zip(updates, sizes, strict=True)
+        ]
+        # One call serves all tables, so small ones ride along with a large one.
+        largest = max(itertools.compress(sizes, wanted), default=0)
+        is_worthwhile = forced == self.path or largest >= self.smallest_table
+
+        def answer(update: Update) -> Job | Cause:
+            return (self.out_of_reach(update) or job_for(update)) if is_worthwhile else _TOO_SMALL
+
+        return [answer(u) if wants else _NO_ROWS for u, wants in zip(updates, wanted, strict=True)]
+
+    def run(self, jobs: Sequence[Job], forced: str) -> None:
+        from keras_sparse_opt.cpu.launch import plan
+
+        self.call(*plan(jobs))
+
+
+def job_for(update: Update) -> Job | Cause:
+    """The job holds the compiled function that steps one row."""
+    if size_of(update.variables[0]) == 0:
+        return _EMPTY
+    known = _row_steps.setdefault(update.formula, {})
+    if (dtypes := tuple(map(dtype_of, update.variables))) not in known:
+        known[dtypes] = _compiled(update.formula, dtypes)
+    return known[dtypes] if isinstance(known[dtypes], Cause) else Job(update, known[dtypes])
+
+
+def _compiled(formula: Formula, dtypes: tuple[str, ...]) -> Any:
+    try:
+        emit = importlib.import_module("keras_sparse_opt.cpu.emit")
+    except (ImportError, OSError) as error:
+        return Cause(f"numba can't be imported ({error})")
+    try:
+        return emit.row_step(trace(formula), dtypes)
+    except Exception as error:  # a user's rule may raise anything on symbols
+        first_line = str(error).strip().partition("\n")[0][:200]
+        return Cause(f"numba can't compile the rule ({type(error).__name__}: {first_line})")

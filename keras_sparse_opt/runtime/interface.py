@@ -1,0 +1,159 @@
+"""What differs between frameworks, in four groups. The answers here serve any Keras backend.
+
+A framework's package overrides what it can do better. None of it holds optimizer maths, nor
+anything that belongs to one optimizer.
+"""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_sparse_opt.core.causes import Cause
+from keras_sparse_opt.core.gradients import Dense, Gradient
+from keras_sparse_opt.core.tensors import Tensor, Variable
+
+Result = TypeVar("Result")
+
+_LOCK = threading.RLock()
+
+
+@dataclasses.dataclass
+class Findings:
+    """What `Capture.watch` has learnt for one optimizer, and `Capture.find` reports.
+
+    Attributes:
+        causes: For each variable that was watched, why its gradient will be dense, if it will.
+        too_early: The latest loss came before the optimizer was built.
+    """
+
+    causes: dict[int, Cause | None] = dataclasses.field(default_factory=dict)
+    too_early: bool = False
+
+
+class Capture:
+    """Finds the rows in a gradient of the framework's own making.
+
+    Attributes:
+        needs_watch: Rows arrive only from a loss that went through `watch`.
+    """
+
+    needs_watch = False
+
+    def watch(
+        self, loss: Tensor, variables: Sequence[Variable] | None, findings: Findings
+    ) -> Tensor:
+        """Sees the loss before the backward pass. `variables` is `None` before `build`."""
+        return loss
+
+    def find(self, gradient: Any, variable: Variable, findings: Findings, is_on: bool) -> Gradient:
+        """With `is_on` false, it makes no search that the gradient's type doesn't call for."""
+        return Dense(gradient)
+
+    def failure(self) -> Cause | None:
+        """Tries capture on a plain look-up. A failure means that the framework has changed."""
+        return None
+
+
+class Storage:
+    """Makes tensors, and places, reads and writes variables."""
+
+    def tensor(self, value: Any, dtype: str | None = None) -> Tensor:
+        if dtype and ops.is_tensor(value):
+            return ops.cast(value, dtype)
+        return ops.convert_to_tensor(value, dtype)
+
+    def host_value(self, tensor: Tensor) -> np.ndarray | None:
+        """The tensor's value, unless it is being traced or the host would have to wait for it."""
+        return ops.convert_to_numpy(tensor)
+
+    def check_supported(self, variable: Variable) -> None:
+        """Raises if the variable can't be trained here."""
+
+    def scope_for_state_of(self, variable: Variable) -> contextlib.AbstractContextManager[Any]:
+        """Variables that are made in this scope live on the same devices."""
+        return contextlib.nullcontext()
+
+    def layout(self, variable: Variable, rank: int) -> Any:
+        """The layout for state that has the first `rank` axes of a variable."""
+        return None
+
+    def tune_memory(self, variables: Sequence[Variable]) -> None:
+        """Readies a table and its state, newly built, for access at random rows."""
+
+    def eagerly(self) -> contextlib.AbstractContextManager[Any]:
+        """A scope whose assignments happen at once, even during tracing."""
+        return contextlib.nullcontext()
+
+    def is_current(self, variable: Variable) -> bool:
+        """False while the variable's value is held outside it, as JAX's training loops do."""
+        return True
+
+    def read(self, variable: Variable) -> Tensor:
+        return variable.value
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        variable.assign(value)
+
+    def clear(self, variable: Variable) -> None:
+        self.write(variable, ops.zeros(tuple(variable.shape), variable.dtype))
+
+
+class Control:
+    """Branches, locks and the framework's compiler."""
+
+    def run_if(
+        self, flag: Tensor, function: Callable[[], None], variables: Sequence[Variable]
+    ) -> None:
+        """Calls a function if `flag` is true. It may read and write `variables` alone."""
+        if flag:
+            function()
+
+    def locked(self, function: Callable[[], None]) -> None:
+        """Calls a function while no other locked update runs."""
+        with _LOCK:
+            function()
+
+    def uncompiled(self, function: Callable[..., Result], *args: Any) -> Result:
+        """Calls a function out of the reach of compilers that rewrite Python."""
+        return function(*args)
+
+    def is_tracing(self, variable: Variable) -> bool:
+        """Whether uses of the variable are being compiled, along with any Python values."""
+        return False
+
+    def forget_traces(self, variables: Sequence[Variable]) -> None:
+        """Makes the compiled steps that use the variables trace again at their next call."""
+
+
+class Replicas:
+    """Keeps the copies of a model on several devices in step."""
+
+    def exchange(
+        self, gradients: Sequence[Gradient | None], variables: Sequence[Variable]
+    ) -> Sequence[Gradient | None]:
+        """Combines the replicas' gradients, so that each holds the same ones."""
+        return gradients
+
+    def on_each(self, function: Callable[[], None], variables: Sequence[Variable]) -> None:
+        """Calls a function once for each copy of the variables."""
+        function()
+
+    def run_if_all(
+        self,
+        control: Control,
+        flag: Tensor,
+        function: Callable[[], None],
+        variables: Sequence[Variable],
+    ) -> Tensor:
+        """`Control.run_if` on a flag that must hold on every replica. Returns whether it did."""
+        control.run_if(flag, function, variables)
+        return flag
+
+    def exchange_rows(self, model: keras.Model, tables: Sequence[Variable]) -> None:
+        """Makes the replicas exchange these tables' rows, where they don't by themselves."""

@@ -1,0 +1,76 @@
+"""Merging, reading and writing rows in `keras.ops`: the portable path, and the reference."""
+
+from keras import ops
+
+from keras_sparse_opt.core.gradients import Rows
+from keras_sparse_opt.core.tensors import Tensor, Variable, as_column
+from keras_sparse_opt.runtime.interface import Storage
+
+
+class RowAccess:
+    """The row primitives. All of them drop ids outside the table, and keep shapes static."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+
+    def merge(self, rows: Rows, size: int) -> Rows:
+        """Sums repeated ids, and pads the result with the id `size`."""
+        if rows.ids.shape[0] == 0:
+            return Rows(rows.ids, rows.values, distinct=True, inside=True)
+        count = ops.shape(rows.ids)[0]
+        ids = ops.where(is_inside(rows.ids, size), rows.ids, size)
+        order = ops.argsort(ids)
+        ids = ops.take(ids, order, axis=0)
+        positions = ops.arange(count, dtype="int32")
+        first = ops.logical_or(positions == 0, ids != ops.roll(ids, 1, axis=0))
+        segments = ops.cumsum(ops.cast(first, "int32")) - 1
+        sums = self.sum_into(ops.take(rows.values, order, axis=0), segments, count)
+        sums = ops.take(sums, segments, axis=0)
+        keep = ops.logical_and(first, ids < size)
+        sums = ops.where(as_column(keep, len(sums.shape)), sums, ops.zeros_like(sums))
+        return Rows(ops.where(keep, ids, size), sums, distinct=True)
+
+    def sum_into(self, values: Tensor, ids: Tensor, size: int) -> Tensor:
+        """`size` rows of zeros, plus each row of `values` at its id."""
+        inside = is_inside(ids, size)
+        values = ops.where(as_column(inside, len(values.shape)), values, ops.zeros_like(values))
+        return ops.scatter(ops.where(inside, ids, 0)[:, None], values, (size, *values.shape[1:]))
+
+    def gather(self, variable: Variable, rows: Rows) -> Tensor:
+        """The rows at the ids. What it gives for an id outside the table is arbitrary."""
+        ids = ops.clip(rows.ids, 0, variable.shape[0] - 1)
+        return ops.take(self.storage.read(variable), ids, axis=0)
+
+    def scatter(self, variable: Variable, rows: Rows, values: Tensor) -> None:
+        """Writes `values` at the ids. Repeats of an id must carry the same values."""
+        table = self.storage.read(variable)
+        ids, values = redirect_outside_ids(table, rows, values)
+        self.storage.write(variable, ops.scatter_update(table, ids[:, None], values))
+
+    def densify(self, rows: Rows, variable: Variable) -> Tensor:
+        return self.sum_into(rows.values, rows.ids, variable.shape[0])
+
+
+def is_inside(ids: Tensor, size: int) -> Tensor:
+    return ops.logical_and(ids >= 0, ids < size)
+
+
+def redirect_outside_ids(table: Tensor, rows: Rows, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Makes a write safe for a scatter that can't drop ids, without knowing their values.
+
+    Each write outside the table becomes a repeat of one inside it. If there is none inside, it
+    rewrites row 0 with its own contents.
+    """
+    if rows.inside or rows.ids.shape[0] == 0:
+        return rows.ids, values
+    rank = len(values.shape)
+    inside = is_inside(rows.ids, table.shape[0])
+    # One extra entry, taken only when no id is inside, and present even when there are no ids.
+    choice = ops.argmax(ops.pad(ops.cast(inside, "int32"), [(0, 1)], constant_values=1))
+    choice = ops.reshape(choice, (1,))
+    spare_id = ops.take(ops.pad(rows.ids, [(0, 1)]), choice, axis=0)
+    spare_row = ops.take(ops.concatenate([values, table[:1]]), choice, axis=0)
+    return (
+        ops.where(inside, rows.ids, spare_id),
+        ops.where(as_column(inside, rank), values, spare_row),
+    )

@@ -1,0 +1,81 @@
+"""Runs an update with tensor operations, on gathered rows or on the whole variable."""
+
+import math
+from collections.abc import Sequence
+
+from keras import ops
+
+from keras_sparse_opt.core.gradients import Rows
+from keras_sparse_opt.core.tensors import Tensor, as_column, dtype_of, path_of
+from keras_sparse_opt.rules.formula import evaluate
+from keras_sparse_opt.runtime.engine import Update
+from keras_sparse_opt.runtime.row_access import RowAccess
+
+
+def step(access: RowAccess, update: Update) -> None:
+    """Reads, evaluates and writes. A row gradient must have been merged."""
+    gradient, variables, storage = update.gradient, update.variables, access.storage
+    if isinstance(gradient, Rows):
+        old = [access.gather(variable, gradient) for variable in variables]
+        new = new_values(update, old, gradient.values, gradient.ids)
+        for variable, value in zip(variables, new, strict=True):
+            access.scatter(variable, gradient, value)
+        return
+    old = [storage.read(variable) for variable in variables]
+    new = new_values(update, old, gradient.values)
+    for variable, before, after in zip(variables, old, new, strict=True):
+        if gradient.mask is not None:
+            after = ops.where(as_column(gradient.mask, len(variable.shape)), after, before)
+        storage.write(variable, after)
+
+
+def new_values(
+    update: Update, old: Sequence[Tensor], gradient: Tensor, ids: Tensor | None = None
+) -> list[Tensor]:
+    """The formula's results, with the shapes and dtypes of `old`."""
+    formula, rank = update.formula, len(old[0].shape)
+    shape = tuple(update.variables[0].shape)
+    values = [
+        ops.cast(as_column(value, rank) if array.per_row else value, array.dtype)
+        for value, array in zip(old, formula.arrays, strict=True)
+    ]
+
+    def row_mean(gradient: Tensor) -> Tensor:
+        assert formula.rule.row_mean
+        term = formula.rule.row_mean(gradient)
+        spans_row = formula.row_wise and rank > 1
+        return ops.mean(term, tuple(range(1, rank)), keepdims=True) if spans_row else term
+
+    def place() -> tuple[Tensor, Tensor, Tensor]:
+        row = ops.arange(shape[0], dtype="int32") if ids is None else ops.cast(ids, "int32")
+        column = ops.reshape(ops.arange(math.prod(shape[1:]), dtype="int32"), (1, *shape[1:]))
+        return update.salt, as_column(row, rank), column
+
+    reduction = row_mean if formula.rule.row_mean else None
+    new = evaluate(formula, formula.rule.update, reduction, values, gradient, update.scalars, place)
+    # A rule may keep the old weight as state, and torch is about to overwrite that very tensor.
+    new = [
+        ops.copy(after) if any(after is v for v in values if v is not own) else after
+        for after, own in zip(new, values, strict=True)
+    ]
+    return [
+        _fitted(after, before, array.per_row, update)
+        for after, before, array in zip(new, old, formula.arrays, strict=True)
+    ]
+
+
+def _fitted(value: Tensor, like: Tensor, per_row: bool, update: Update) -> Tensor:
+    if not ops.is_tensor(value):
+        value = ops.convert_to_tensor(value, dtype_of(like))
+    if len(value.shape) == 0 and len(like.shape) > 0:
+        value = ops.broadcast_to(value, ops.shape(like))
+    elif per_row:
+        if math.prod(value.shape[1:]) != 1:
+            raise ValueError(
+                "Per-row state must be computed from per-row values alone. Received: one value "
+                f"for each element of '{path_of(update.variables[0])}'. Use the rule's `row_mean`."
+            )
+        value = ops.reshape(value, ops.shape(like))
+    elif tuple(value.shape[1:]) != tuple(like.shape[1:]):
+        value = ops.broadcast_to(value, ops.shape(like))
+    return ops.cast(value, dtype_of(like))

@@ -1,0 +1,1 @@
+"""An optimizer's step and state, apart from its class: plans, options, saving and the report."""

@@ -1,0 +1,45 @@
+"""Keras's moving average of the weights (`use_ema`), kept in float32 for 16-bit variables."""
+
+from collections.abc import Sequence
+
+from keras import ops
+
+from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype, dtype_of
+from keras_sparse_opt.runtime.backend import Backend
+from keras_sparse_opt.runtime.interface import Storage
+from keras_sparse_opt.training.options import Options
+from keras_sparse_opt.training.plans import Plan
+from keras_sparse_opt.training.scalars import as_scalar
+
+AVERAGE = "average"
+
+
+def update(backend: Backend, options: Options, plans: Sequence[Plan]) -> None:
+    """Runs after the weights' step and before `iterations` advances, as in Keras."""
+    storage = backend.storage
+    for plan in plans:
+        average, dtype = plan.extra[AVERAGE], plan.formula.dtype
+        momentum = as_scalar(storage, "ema_momentum", options.ema_momentum, dtype)
+        momentum = ops.cast(ops.not_equal(options.iterations, 0), dtype) * momentum
+        weight = ops.cast(storage.read(plan.variable), dtype)
+        storage.write(average, momentum * storage.read(average) + (1 - momentum) * weight)
+    if options.ema_overwrite_frequency:
+        is_due = ops.equal((options.iterations + 1) % options.ema_overwrite_frequency, 0)
+        overwrite_if(backend, is_due, plans)
+
+
+def initial(storage: Storage, variable: Variable) -> Tensor:
+    """An average starts at the weight, so one that has seen no step does no harm if it is used."""
+    return ops.copy(ops.cast(ops.stop_gradient(storage.read(variable)), compute_dtype(variable)))
+
+
+def overwrite_if(backend: Backend, flag: Tensor, plans: Sequence[Plan]) -> None:
+    def overwrite() -> None:
+        for plan in plans:
+            # On JAX the two would otherwise share a buffer, which a step can't donate twice.
+            average = ops.copy(backend.storage.read(plan.extra[AVERAGE]))
+            backend.storage.write(plan.variable, ops.cast(average, dtype_of(plan.variable)))
+
+    backend.control.run_if(
+        flag, overwrite, [v for p in plans for v in (p.variable, p.extra[AVERAGE])]
+    )

@@ -1,0 +1,126 @@
+"""One step of an optimizer: unscale, accumulate, clip, decay, rule, constrain and average."""
+
+from collections.abc import Mapping, Sequence
+
+from keras import ops
+
+from keras_sparse_opt.core.gradients import Dense, Gradient, Rows, with_values
+from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
+from keras_sparse_opt.rules.declaration import Rule
+from keras_sparse_opt.runtime import dispatch
+from keras_sparse_opt.runtime.backend import Backend
+from keras_sparse_opt.runtime.engine import Update
+from keras_sparse_opt.training import averaging, constraints, counters
+from keras_sparse_opt.training.accumulation import Accumulator
+from keras_sparse_opt.training.options import Options
+from keras_sparse_opt.training.plans import Plan
+from keras_sparse_opt.training.scalars import as_scalar, step_scalars
+
+
+class Pipeline:
+    """The built part of an optimizer. Gradients are keyed by their position in `plans`.
+
+    Attributes:
+        shared_state: The state that the rule keeps once for the whole optimizer.
+        idle_decays: The decays that rows with counters are missing, unless they vary.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        rule: Rule,
+        plans: Sequence[Plan],
+        shared_state: Mapping[str, Variable],
+        accumulator: Accumulator | None,
+    ) -> None:
+        self.backend, self.rule, self.plans = backend, rule, plans
+        self.shared_state, self.accumulator = shared_state, accumulator
+        self.idle_decays: dict[str, float] | None = None
+
+    def set_idle_decays(self, decays: dict[str, float] | None) -> None:
+        self.idle_decays = decays
+        for plan in self.plans:
+            plan.decay_varies = decays is None and plan.formula.catches_up
+
+    def step(self, options: Options, gradients: dict[int, Gradient]) -> None:
+        gradients = {
+            i: self.plans[i].with_idle_rows(g) if isinstance(g, Dense) else g
+            for i, g in gradients.items()
+        }
+        if options.loss_scale is not None:
+            gradients = {i: self._unscaled(g, options.loss_scale) for i, g in gradients.items()}
+        if self.accumulator and (steps := options.accumulation_steps):
+            self._accumulate(options, self.accumulator, steps, gradients)
+        else:
+            self._update(options, gradients)
+            for index, plan in enumerate(self.plans):
+                if index not in gradients:
+                    counters.sit_out(self.backend.storage, plan, True)
+        if options.ema_momentum is not None:
+            averaging.update(self.backend, options, self.plans)
+
+    def _unscaled(self, gradient: Gradient, scale: Tensor) -> Gradient:
+        dtype = dtype_of(gradient.values)
+        scale = as_scalar(self.backend.storage, "loss_scale_factor", scale, dtype)
+        return with_values(gradient, gradient.values / scale)
+
+    def _accumulate(
+        self, options: Options, accumulator: Accumulator, steps: int, gradients: dict[int, Gradient]
+    ) -> None:
+        def update() -> None:
+            self._update(options, accumulator.means(list(gradients)))
+            for index, plan in enumerate(self.plans):
+                if index not in gradients:
+                    was_absent = ops.logical_not(accumulator.was_present(index))
+                    counters.sit_out(self.backend.storage, plan, was_absent)
+            accumulator.reset()
+
+        accumulator.add(gradients, steps, options.forced)
+        is_due = ops.equal((options.calls + 1) % steps, 0)
+        variables = [*(plan.variable for plan in self.plans), *options.variables]
+        self.backend.control.run_if(is_due, update, variables)
+
+    def _update(self, options: Options, gradients: dict[int, Gradient]) -> None:
+        storage, access = self.backend.storage, self.backend.rows_on(options.forced)
+        plans = [self.plans[index] for index in gradients]
+        scalars = self._scalars(options, plans)
+        updates = []
+        for plan, gradient in zip(plans, self._clipped(options, gradients), strict=True):
+            if isinstance(gradient, Rows) and plan.moves_idle_rows:
+                gradient = Dense(access.densify(gradient, plan.variable))
+            variables = [plan.variable, *plan.state.values()]
+            own = scalars[plan.formula.dtype]
+            updates.append(Update(plan.formula, variables, gradient, own, plan.salt, plan.table))
+        paths = dispatch.run(self.backend, updates, options.forced)
+        for plan, update, path in zip(plans, updates, paths, strict=True):
+            plan.path = path
+            if plan.variable.constraint is not None:
+                constraints.constrain(access, plan.variable, update.gradient)
+        for name, variable in self.shared_state.items():
+            widest = scalars.get("float64") or scalars.get("float32", {})
+            if name in widest:
+                storage.write(variable, storage.tensor(widest[name], dtype_of(variable)))
+
+    def _scalars(self, options: Options, plans: Sequence[Plan]) -> dict[str, dict[str, Tensor]]:
+        names: dict[str, dict[str, None]] = {}
+        for formula in dict.fromkeys(plan.formula for plan in plans):
+            names.setdefault(formula.dtype, {}).update(dict.fromkeys(formula.scalar_names))
+        storage = self.backend.storage
+        return {
+            dtype: step_scalars(options, storage, self.rule, self.shared_state, own, dtype)
+            for dtype, own in names.items()
+        }
+
+    def _clipped(self, options: Options, gradients: dict[int, Gradient]) -> list[Gradient]:
+        if not gradients or options.clip is None:
+            return list(gradients.values())
+        # Summed rows hold all that is not zero in the dense gradient, so Keras's clipping is right.
+        access = self.backend.rows_on(options.forced)
+        summed = [
+            g
+            if isinstance(g, Dense) or g.distinct
+            else access.merge(g, self.plans[i].variable.shape[0])
+            for i, g in gradients.items()
+        ]
+        clipped = options.clip([gradient.values for gradient in summed])
+        return [with_values(g, values) for g, values in zip(summed, clipped, strict=True)]

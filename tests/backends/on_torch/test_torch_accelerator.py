@@ -1,0 +1,137 @@
+"""What can be shown of the path for accelerators without one."""
+
+import collections
+
+import keras
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import keras_sparse_opt as kso
+from catalog import every_class, make
+from helpers import KERAS_VERSION, array, lines, table
+from parity import SHAPES, check_against_oracle
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.devices = collections.Counter(), set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if not function.is_view:
+            self.calls[function.overloadpacket.__name__] += 1
+        tensors = [x for x in keras.tree.flatten([args, result]) if isinstance(x, torch.Tensor)]
+        self.devices |= {tensor.device.type for tensor in tensors}
+        return result
+
+
+def step_on_meta(variant, dtype="float32", **options):
+    """A meta tensor has no values, so reading one on the host raises."""
+    if KERAS_VERSION < (3, 16):
+        pytest.skip("this Keras can't fill a tensor on the meta device")
+    with keras.device("meta"):
+        optimizer = make(variant, **options)
+        big = keras.Variable("ones", (100_000, 8), dtype, name="embeddings")
+        big.constraint = keras.constraints.UnitNorm(axis=1) if optimizer.lazy else None
+        variables = [
+            big,
+            keras.Variable("ones", (9, 8), name="embeddings"),
+            keras.Variable("ones", (8,)),
+        ]
+        optimizer.build(variables)
+        ids = torch.zeros(32, dtype=torch.int64, device="meta")
+        rows = kso.RowGradient(ids, torch.ones(32, 8, device="meta"))
+        gradients = [rows, rows, torch.ones(8, device="meta")]
+        with Recorder() as recorder:
+            optimizer.apply(gradients)
+    assert recorder.devices == {"meta"}
+    assert recorder.calls["index_copy_"] > 0
+    assert lines(optimizer)[0][1:3] == ("dense" if optimizer.use_ema else "rows", "native")
+
+
+@every_class
+def test_no_synchronisation_and_no_transfer(variant):
+    step_on_meta(variant)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"clipnorm": 1.0},
+        {"clipvalue": 1.0},
+        {"global_clipnorm": 1.0},
+        {"weight_decay": 0.1},
+        {"loss_scale_factor": 2.0},
+        {"use_ema": True},
+        {"learning_rate": keras.optimizers.schedules.CosineDecay(0.1, 10)},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_nor_with_the_options(options):
+    step_on_meta("Adam", "bfloat16", **options)
+
+
+@every_class
+def test_the_padded_route_gives_the_right_numbers(variant, force, monkeypatch):
+    force("native")
+    monkeypatch.setattr("keras_sparse_opt_torch.rows.is_on_host", lambda tensor: False)
+    check_against_oracle(make(variant, clipnorm=2.0), "native", SHAPES)
+
+
+def test_launches_do_not_grow_with_the_number_of_small_variables():
+    def calls(count):
+        variables, optimizer = (
+            [keras.Variable("ones", (3, i + 1)) for i in range(count)],
+            kso.Adam(),
+        )
+        optimizer.build(variables)
+        gradients = [torch.ones_like(variable.value) for variable in variables]
+        with Recorder() as recorder:
+            optimizer.apply(gradients)
+        return recorder.calls
+
+    assert calls(2) == calls(40)
+    assert calls(2)["_foreach_copy_"] == 1
+
+
+class Racing(TorchDispatchMode):
+    """Does what a GPU may: writes in any order, and sums in any order unless told not to."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.random = np.random.default_rng(seed)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.overloadpacket.__name__
+        is_ordered = torch.are_deterministic_algorithms_enabled()
+        # torch has no deterministic form of these on CUDA.
+        assert name not in ("put_", "scatter_reduce_", "index_reduce_", "histc", "bincount")
+        assert name != "cumsum" or not args[0].is_floating_point()
+        if name == "index_copy_" or (name == "index_add_" and not is_ordered):
+            target, axis, ids, values = args
+            order = torch.from_numpy(self.random.permutation(len(ids)))
+            args = (target, axis, ids[order], values[order])
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("is_asked", [True, False])
+def test_deterministic_when_asked(is_asked, force, monkeypatch):
+    force("native")
+    monkeypatch.setattr("keras_sparse_opt_torch.rows.is_on_host", lambda tensor: False)
+    random = np.random.default_rng(0)
+    gradient = kso.RowGradient(random.integers(50, size=20_000), random.normal(size=(20_000, 16)))
+
+    def run(seed):
+        variable = table(np.ones((100, 16)))
+        with Racing(seed):
+            kso.SGD(0.1).apply([gradient], [variable])
+        return array(variable)
+
+    torch.use_deterministic_algorithms(is_asked)
+    try:
+        assert (run(1) == run(2)).all() == is_asked
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -1,0 +1,142 @@
+"""The CPU kernel at sizes that use its threads, and beside other threads and processes."""
+
+import os
+import threading
+from pathlib import Path
+
+import numba
+import numpy as np
+import pytest
+
+import keras_sparse_opt as kso
+from catalog import ASKED_FOR, make
+from helpers import array, assert_close, finish, lines, start_python, stepper, table
+from keras_sparse_opt.core.gradients import Rows
+from keras_sparse_opt.cpu import launch, pages, skeleton, threads
+from keras_sparse_opt.cpu.engine import job_for
+from keras_sparse_opt.rules.formula import Formula
+from keras_sparse_opt.runtime.engine import Update
+from oracle import Oracle
+
+
+@pytest.fixture(autouse=True)
+def four_threads(monkeypatch, force):
+    force("fused")
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 4)
+    monkeypatch.setattr(threads, "_ELEMENTS_PER_THREAD", 1000)
+
+
+def zipf_run(optimizer, shapes, count=20_000):
+    random = np.random.default_rng(0)
+    variables = [table(random.uniform(-1, 1, shape)) for shape in shapes]
+    step = stepper(optimizer, variables)
+    oracles = [Oracle(*ASKED_FOR[optimizer], array(v)) for v in variables]
+    for _ in range(2):
+        gradients = [
+            kso.RowGradient(
+                (random.zipf(1.2, count) * 16 % shape[0]).astype("int32"),  # with a hot row
+                random.normal(0, 0.1, (count, *shape[1:])).astype("float32"),
+            )
+            for shape in shapes
+        ]
+        step(gradients)
+        for oracle, gradient in zip(oracles, gradients, strict=True):
+            oracle.step(*gradient)
+    for variable, oracle in zip(variables, oracles, strict=True):
+        assert_close(variable, oracle.w, 1e-4)
+    assert {line.path for line in lines(optimizer)} == {"fused"}
+
+
+@pytest.mark.parametrize("options", [{}, {"clipvalue": 1.0}, {"lazy": False}], ids=str)
+def test_several_tables_on_several_threads(options):
+    zipf_run(make("RowwiseAdam", **options), [(40_001, 20), (3, 200), (50_000,)])
+
+
+def test_calls_from_several_threads():
+    errors = []
+
+    def work():
+        try:
+            zipf_run(make("Adagrad"), [(10_001, 8)])
+        except BaseException as error:
+            errors.append(error)
+
+    callers = [threading.Thread(target=work) for _ in range(3)]
+    for caller in callers:
+        caller.start()
+    for caller in callers:
+        caller.join()
+    assert errors == []
+
+
+def launch_for(variable, ids):
+    """The kernel's call for SGD at a rate of 1, to be made on any memory."""
+    formula = Formula(kso.SGD().rule(), "float32")
+    update = Update(formula, [variable], Rows(ids, None), {"learning_rate": 1.0})
+    return launch.plan([job_for(update)])[0]
+
+
+def test_bad_ids_touch_no_memory():
+    ids = np.array([-1, 5, 2, -(2**63), 2**63 - 1, 2**32 + 1, 2**61 + 3])
+    memory = np.zeros((25, 4), "float32")
+    call = launch_for(table(memory[:5]), ids)
+    call.on_arrays([memory[10:15]], [ids, np.ones((7, 4), "float32")], [])
+    assert memory.sum() == memory[12].sum() == -4
+    with pytest.raises(ValueError, match="one row of values for each index"):
+        call.on_arrays([memory[10:15]], [ids, np.ones((6, 4), "float32")], [])
+
+
+def test_offsets_beyond_32_bits(monkeypatch):
+    monkeypatch.setattr(pages, "enlarge", lambda arrays: None)  # the zeros stay untouched pages
+    memory, ids = np.zeros((2**22 + 1, 256), "float32"), np.array([2**22], "int32")
+    call = launch_for(table(memory[:1]), ids)
+    call.parts[0] = call.parts[0]._replace(rows=len(memory))
+    call.on_arrays([memory], [ids, np.ones((1, 256), "float32")], [])
+    assert (memory[-1] == -1).all() and not memory[0].any()
+
+
+@pytest.mark.only("torch")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_threads_work_in_a_forked_child():
+    ids, memory = np.arange(4096), np.zeros((4096, 64), "float32")
+    call = launch_for(table(memory), ids)
+    arguments = ([memory], [ids, np.ones_like(memory)], [])
+    call.on_arrays(*arguments)
+    if (child := os.fork()) == 0:
+        call.on_arrays(*arguments)
+        has_helper = any(t.name.startswith("keras_sparse_opt") for t in threading.enumerate())
+        os._exit(0 if has_helper and (memory == -2).all() else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.only("torch")
+def test_without_numba_the_native_path_runs():
+    script = """if True:
+        import sys
+        import keras, keras_sparse_opt as kso
+        assert "numba" not in sys.modules
+        sys.modules["numba"] = None
+        table, optimizer = keras.Variable([1.0, 1.0]), kso.SGD(0.5)
+        optimizer.apply([kso.RowGradient([1], [1.0])], [table])
+        print(table.numpy(), *optimizer.summary(lambda text: None)[0])
+    """
+    output = finish(start_python("-c", script))
+    assert "[1.  0.5]" in output and "rows native 0 numba can't be imported" in output
+
+
+@pytest.mark.only("torch")
+def test_a_damaged_cache_is_replaced(tmp_path):
+    def hits():  # the module stands alone, which spares each process the import of Keras
+        script = "import skeleton; print(skeleton.work.cache_hits)"
+        folder = Path(skeleton.__file__).parent
+        return int(finish(start_python("-c", script, PYTHONPATH=folder, NUMBA_CACHE_DIR=tmp_path)))
+
+    def cut(suffix, share):
+        (file,) = tmp_path.rglob(f"*.{suffix}")
+        file.write_bytes(file.read_bytes()[: int(share * file.stat().st_size)])
+
+    hits()
+    cut("nbc", 0.5)
+    assert hits() == 0
+    cut("nbi", 0)
+    assert [hits(), hits(), hits()] == [0, 0, 1]
