@@ -11,7 +11,7 @@ from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core.gradients import Dense, Gradient
 from keras_sparse_opt.core.tensors import Variable
 from keras_sparse_opt.optimizers import common_arguments
-from keras_sparse_opt.optimizers.config import arguments_of, deserialised
+from keras_sparse_opt.optimizers.config import arguments_of, deserialised, serialised
 from keras_sparse_opt.optimizers.planning import Planning
 from keras_sparse_opt.rules.declaration import Rule
 from keras_sparse_opt.runtime.intake import take_in
@@ -170,7 +170,7 @@ class Optimizer(Planning):
         return [plan.variable for plan in self._pipeline.plans if plan.table]
 
     def get_config(self) -> dict[str, Any]:
-        return arguments_of(self, super().get_config())
+        return serialised(arguments_of(self, super().get_config()), self._checks)
 
     @classmethod
     def from_config(

@@ -2,13 +2,14 @@
 
 import inspect
 import math
+from collections.abc import Container
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_sparse_opt.core import checks
-from keras_sparse_opt.core.tensors import dtype_of, is_schedule, is_tensor_or_variable
+from keras_sparse_opt.core.tensors import dtype_of, is_schedule
 
 register = keras.saving.register_keras_serializable("keras_sparse_opt")
 
@@ -16,20 +17,15 @@ register = keras.saving.register_keras_serializable("keras_sparse_opt")
 _VARIABLES = "as_variables"
 
 
-def arguments_of(optimizer: keras.optimizers.Optimizer, known: dict[str, Any]) -> dict[str, Any]:
-    """The values of the arguments that the constructor takes, itself or through `**kwargs`.
+def serialised(arguments: dict[str, Any], declared: Container[str]) -> dict[str, Any]:
+    """Schedules become their configs, and variables their present values.
 
-    `known` is Keras's own config.
+    A tensor in one of our `declared` arguments may change in place, so it counts as a variable.
     """
-    return serialised(_values(optimizer, known))
-
-
-def serialised(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Schedules become their configs, and variables and tensors their present values."""
     config, variables = {}, {}
     for name, value in arguments.items():
-        if is_tensor_or_variable(value):
-            is_named = isinstance(value, keras.Variable)
+        is_named = isinstance(value, keras.Variable)
+        if is_named or (name in declared and keras.ops.is_tensor(value)):
             variables[name] = {"name": value.name if is_named else name, "dtype": dtype_of(value)}
             value = keras.ops.convert_to_numpy(value).tolist()
         elif is_schedule(value):
@@ -41,7 +37,11 @@ def serialised(arguments: dict[str, Any]) -> dict[str, Any]:
     return {**config, _VARIABLES: variables} if variables else config
 
 
-def _values(optimizer: keras.optimizers.Optimizer, known: dict[str, Any]) -> dict[str, Any]:
+def arguments_of(optimizer: keras.optimizers.Optimizer, known: dict[str, Any]) -> dict[str, Any]:
+    """The values of the arguments that the constructor takes, itself or through `**kwargs`.
+
+    `known` is Keras's own config.
+    """
     config: dict[str, Any] = {}
     for cls in type(optimizer).__mro__:
         if cls is keras.optimizers.Optimizer:

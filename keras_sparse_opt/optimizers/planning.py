@@ -18,7 +18,7 @@ from keras_sparse_opt.rules.formula import LAST_STEP, Formula
 from keras_sparse_opt.training import accumulation, averaging, counters, saving, scalars
 from keras_sparse_opt.training.options import options_of
 from keras_sparse_opt.training.pipeline import Pipeline
-from keras_sparse_opt.training.plans import Plan, make_plans
+from keras_sparse_opt.training.plans import Plan, StateSpec, make_plans
 
 
 class Planning(RowOptimizer):
@@ -60,8 +60,8 @@ class Planning(RowOptimizer):
                 present = self.add_variable((len(plans),), dtype="float32", name=name)
                 accumulator = accumulation.Accumulator(self._backend, plans, present)
         self._pipeline = Pipeline(self._backend, rule, plans, shared_state, accumulator)
-        self._pipeline.set_idle_decays(self._decays_under(rule))
         self._positions = {internals.key_of(self, v): i for i, v in enumerate(stepped)}
+        self._pipeline.set_idle_decays(self._decays_under(rule))
 
     def _stepped(self, variables: Sequence[Variable]) -> list[Variable]:
         return [variable for variable in variables if not internals.is_overwritten(self, variable)]
@@ -145,7 +145,13 @@ class Planning(RowOptimizer):
         pipeline, rule = self._pipeline, self.rule()
         plans = self._plans_for([plan.variable for plan in pipeline.plans], rule)
         pairs = list(zip(pipeline.plans, plans, strict=True))
-        has_same_state = all(old.state_specs == new.state_specs for old, new in pairs)
+        # An argument that gives nothing but a state's first value can have no effect any more.
+        is_read = name in rule.inputs or name in rule.prepare_inputs
+
+        def specs(plan: Plan) -> list[StateSpec]:
+            return [spec._replace(initial=0) if is_read else spec for spec in plan.state_specs]
+
+        has_same_state = all(specs(old) == specs(new) for old, new in pairs)
         self._require(has_same_state and rule.shared == pipeline.rule.shared, name)
         if rule.prepare and self._counted() and not self._holds_state():
             raise self._held_elsewhere(name)  # `prepare` may read the step

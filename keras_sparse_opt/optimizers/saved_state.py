@@ -195,7 +195,8 @@ class SavedState(LiveArguments):
             return self._skip_loading(len(store.keys()))
         model = internals.model_in_transit()
         places = self._places(model)
-        foreseen = None if self.built or model is None else self._foreseen(model)
+        is_foreseeable = not self.built and type(self).build is SavedState.build
+        foreseen = self._foreseen(model) if is_foreseeable and model is not None else None
         own = self._saved_layout(places, foreseen)
         fit = matching.match(saved, own)
         # Keras's own optimizers raise in this case alone, and skip any other state that is amiss.

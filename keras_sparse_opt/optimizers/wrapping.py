@@ -59,7 +59,7 @@ class Wrapper(RowOptimizer):
         return [name for name in super().__dir__() if name not in internals.ALIASES]
 
     def get_config(self) -> dict[str, Any]:
-        return with_public_names(serialised(super().get_config()))
+        return with_public_names(serialised(super().get_config(), self._checks))
 
     @classmethod
     def from_config(

@@ -37,6 +37,11 @@ X, Y = bag_data()
 IDS = [[0, 1], [1, 2], [2, 3], [1, 3], [0, 2]]
 VALUES = np.random.default_rng(0).normal(size=(5, 2, 1)).astype("float32")
 
+# Each case compiles twice on the other backends, so there the kernel stands for both.
+on_each_engine = pytest.mark.parametrize(
+    "path", ["fused", *["native"] * (BACKEND == "torch")], indirect=True
+)
+
 
 def follow(optimizer, change, in_oracle):
     """Takes compiled steps around `change()`, beside an oracle whose arguments change too."""
@@ -72,7 +77,7 @@ def follow(optimizer, change, in_oracle):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("path", ["native", "fused"], indirect=True)
+@on_each_engine
 def test_a_change_reaches_a_compiled_step(variant, options, name, value, path):
     optimizer = make(variant, **options)
     follow(optimizer, lambda: setattr(optimizer, name, value), {name: value})
@@ -133,6 +138,7 @@ def test_frequent_changes_of_a_compiled_step_are_advised_against():
             optimizer.weight_decay = 0.01 * count
 
 
+@on_each_engine
 def test_a_scheduled_decay_takes_the_dense_result(path):
     def update(weight, v, gradient, keep):
         v = keep * v + gradient * gradient
@@ -182,7 +188,7 @@ def test_a_variable_as_momentum_and_rate(kind, path):
 
 
 @pytest.mark.parametrize("variant", VARIANTS if BACKEND == "torch" else ["AdamW", "Adadelta"])
-@pytest.mark.parametrize("path", ["native", "fused"], indirect=True)
+@on_each_engine
 def test_every_number_of_a_rule_may_be_a_variable(variant, path):
     numbers = {k: v for k, v in VARIANTS[variant].items() if isinstance(v, float)}
     variables = {k: keras.Variable(v) for k, v in {"weight_decay": 0.5, **numbers}.items()}

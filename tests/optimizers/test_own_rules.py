@@ -229,3 +229,29 @@ def test_a_method_that_would_never_be_called_is_refused(name):
         type("Own", (mixin, kso.SGD), {})
     with pytest.raises(TypeError, match="`rule"):
         setattr(kso.SGD(), name, print)
+
+
+def test_a_subclass_with_a_build_of_its_own(tmp_path):
+    class Late(kso.Optimizer):
+        def __init__(self, floor=1.0, scale=None):
+            super().__init__()
+            self.floor, self.scale = floor, ops.array(0.5) if scale is None else scale
+
+        def build(self, variables):
+            self.count = len(variables)
+            super().build(variables)
+
+        def rule(self):
+            def update(weight, v, gradient, floor, scale):
+                return weight - scale * gradient / (v + floor), v + 1
+
+            return kso.Rule(update, [kso.State("v", self.floor * self.count)])
+
+    first, second = Probe(Late()), Probe(Late())
+    first.step([1], [4])
+    first.model.save_weights(tmp_path / "model.weights.h5")
+    second.model.load_weights(tmp_path / "model.weights.h5")
+    assert_close(second.step([1], [6])[1], 1 - 1 - 1)
+    second.optimizer.floor = 2.0  # it gave the state's first value, but the rule reads it too
+    assert_close(second.step([1], [10])[1], -2)
+    assert ops.is_tensor(Late.from_config(second.optimizer.get_config()).scale)

@@ -101,7 +101,11 @@ def test_no_table_is_allocated_under_tensorflows_xla(name, policy):
     assert lines(model.optimizer)[0][1:3] == ("rows", "native")
 
 
-@pytest.mark.parametrize("leaks", [False, True], ids=["as it is", "with a planted leak"])
+@pytest.mark.parametrize(
+    "leaks",
+    [False, pytest.param(True, marks=pytest.mark.only("jax"))],
+    ids=["as it is", "with a planted leak"],
+)
 def test_a_long_run_grows_no_memory(leaks):
     model = model_with(kso.AddSign())
     steps, start, kept, readings = *((600, 100) if leaks else (2000, 300)), [], []

@@ -36,7 +36,10 @@ def saved(tmp_path):
     """Trains a model with the optimizer, and returns it and its file of weights."""
 
     def save(optimizer):
-        model = fit(compiled(optimizer), X, Y)
+        model = compiled(optimizer, is_built=True)
+        for ids in X.reshape(6, -1):  # six steps, without the time that `fit` takes to compile
+            rows = kso.RowGradient(ids, np.ones((len(ids), 4), "float32"))
+            optimizer.apply([rows, np.ones((4, 1), "float32"), np.ones(1, "float32")])
         model.save_weights(tmp_path / "model.weights.h5")
         return model, tmp_path / "model.weights.h5"
 
@@ -152,8 +155,9 @@ def test_another_rules_state_is_skipped_with_a_warning(optimizer, is_built, mess
     assert_same(snapshot(*fresh.optimizer.variables), model.optimizer.variables)
 
 
-def test_a_stock_optimizers_state_is_skipped_with_a_warning(saved):
-    old, file = saved(keras.optimizers.Adagrad())
+def test_a_stock_optimizers_state_is_skipped_with_a_warning(tmp_path):
+    old, file = fit(compiled(keras.optimizers.Adagrad()), X, Y), tmp_path / "model.weights.h5"
+    old.save_weights(file)
     model = compiled(kso.Adagrad())
     with pytest.warns(UserWarning, match="from_keras"):
         model.load_weights(file)
