@@ -66,6 +66,8 @@ class LiveArguments(keras.optimizers.Optimizer):
             value = check(name, value)
             replaces = value is None or isinstance(value, keras.Variable) or is_schedule(value)
             if isinstance(old, keras.Variable) and not replaces:
+                if not self._backend.storage.is_current(old):
+                    raise held_elsewhere(name)
                 old.assign(value)
                 return
         if _is_same(old, value):
@@ -111,6 +113,15 @@ class LiveArguments(keras.optimizers.Optimizer):
             )
         self._backend.control.forget_traces(self.variables)
         self._is_traced = False
+
+
+def held_elsewhere(name: str) -> ValueError:
+    return ValueError(
+        f"Expected the optimizer's state in its variables, since a change of `{name}` acts on it. "
+        "Received: state that a training loop holds. In a callback, assign through "
+        "`self.model.optimizer`. In a loop of your own, assign the state to `optimizer.variables` "
+        "first, and read it again afterwards."
+    )
 
 
 def _is_same(old: Any, new: Any) -> bool:

@@ -10,6 +10,7 @@ import keras
 from keras_sparse_opt.core import checks, precision, stock
 from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core.tensors import Variable, path_of
+from keras_sparse_opt.optimizers.arguments import held_elsewhere
 from keras_sparse_opt.optimizers.row_optimizer import RowOptimizer
 from keras_sparse_opt.optimizers.saved_state import Array, Filled
 from keras_sparse_opt.rules import rounding
@@ -154,7 +155,7 @@ class Planning(RowOptimizer):
         has_same_state = all(specs(old) == specs(new) for old, new in pairs)
         self._require(has_same_state and rule.shared == pipeline.rule.shared, name)
         if rule.prepare and self._counted() and not self._holds_state():
-            raise self._held_elsewhere(name)  # `prepare` may read the step
+            raise held_elsewhere(name)  # `prepare` may read the step
         decays = self._decays_under(rule)
         if pipeline.idle_decays and decays != pipeline.idle_decays:
             self._current_step(name)
@@ -175,16 +176,8 @@ class Planning(RowOptimizer):
     def _current_step(self, name: str) -> int:
         """Raises unless the optimizer's variables hold its state."""
         if not self._holds_state() or self._is_tracing():
-            raise self._held_elsewhere(name)
+            raise held_elsewhere(name)
         return int(internals.step_variable(self).numpy())
-
-    def _held_elsewhere(self, name: str) -> ValueError:
-        return ValueError(
-            f"Expected the optimizer's state in its variables, since a change of `{name}` acts on "
-            "it. Received: state that a training loop holds. In a callback, assign through "
-            "`self.model.optimizer`. In a loop of your own, assign the state to "
-            "`optimizer.variables` first, and read it again afterwards."
-        )
 
     # Counters
 

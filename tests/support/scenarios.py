@@ -46,6 +46,12 @@ def compiled_model(name):
     return model
 
 
+def at_halfway(model):
+    """A new decay makes each replica bring its rows up to date."""
+    if hasattr(model.optimizer, "rho"):
+        model.optimizer.rho = 0.5
+
+
 def everything(model):
     return [*model.weights, *model.optimizer.variables]
 
@@ -53,7 +59,7 @@ def everything(model):
 def on_one_device(name):
     model = compiled_model(name)
     for half in HALVES:
-        fit(model, X[half], Y[half], BATCH)
+        at_halfway(fit(model, X[half], Y[half], BATCH))
     return [array(variable) for variable in everything(model)]
 
 

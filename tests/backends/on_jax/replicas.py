@@ -72,6 +72,7 @@ def train(setup, rank, ports, folder):
             shares = zip(own_share(X[half], rank), own_share(Y[half], rank), strict=True)
             fit(model, (batch for batch in shares), None, None, steps_per_epoch=3)
             if half is HALVES[0]:
+                scenarios.at_halfway(model)
                 model.save(folder / f"{rank}.keras")
                 model = keras.saving.load_model(folder / f"{rank}.keras")
         assert lines(model.optimizer)[0].update == scenarios.expected_update(name)

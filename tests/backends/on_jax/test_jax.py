@@ -141,6 +141,16 @@ def test_a_decay_cannot_change_while_a_loop_holds_the_state(donated):
     assert_close(optimizer.state_of(variable)["last_step"], 1)
 
 
+def test_nor_a_variable_while_fit_holds_its_value():
+    model, optimizer = bag_model(), kso.SGD(momentum=keras.Variable(0.5))
+    model.compile(optimizer, "mse")
+    change = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: setattr(optimizer, "momentum", 0.9)
+    )
+    with pytest.raises(ValueError, match=r"assign through `self\.model\.optimizer`"):
+        fit(model, *bag_data(8), callbacks=[change])
+
+
 def test_eager_jax_is_named_as_the_cause():
     model = bag_model(50_000)
     model.compile(kso.Adagrad(), "mse", run_eagerly=True)

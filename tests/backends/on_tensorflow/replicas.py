@@ -62,6 +62,7 @@ def train(setup, rank, ports, folder):
         with strategy.scope():
             model = scenarios.compiled_model(name)
         distributed_fit(strategy, model, HALVES[0])
+        scenarios.at_halfway(model)
         model.save(folder / f"{rank}.keras")
         with strategy.scope():
             model = keras.saving.load_model(folder / f"{rank}.keras")

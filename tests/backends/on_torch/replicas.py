@@ -97,6 +97,7 @@ def train(setup, rank, ports, folder):
             prepare(model)
             fit_share(model, X[half], Y[half], rank)
             if half is HALVES[0]:
+                scenarios.at_halfway(model)
                 model.save(folder / f"{rank}.keras")
                 model = keras.saving.load_model(folder / f"{rank}.keras")
         expected = scenarios.expected_update(name) if setup == "exchange" else "dense"
