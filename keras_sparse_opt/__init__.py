@@ -3,6 +3,7 @@
 from keras.optimizers import schedules
 
 from keras_sparse_opt import ops, released_names
+from keras_sparse_opt.attachment import attach
 from keras_sparse_opt.convert import from_keras
 from keras_sparse_opt.core.gradients import RowGradient
 from keras_sparse_opt.core.stock import OptimizerMap
@@ -25,7 +26,7 @@ from keras_sparse_opt.optimizers.power_sign import PowerSign
 from keras_sparse_opt.optimizers.proximal_adagrad import ProximalAdagrad
 from keras_sparse_opt.optimizers.proximal_sgd import ProximalSGD
 from keras_sparse_opt.optimizers.rmsprop import RMSprop
-from keras_sparse_opt.rules.declaration import Rule, State
+from keras_sparse_opt.rules.declaration import Idle, Rule, State
 from keras_sparse_opt.training.report import DenseGradientWarning
 
 __version__ = "0.2.0"
@@ -45,6 +46,7 @@ __all__ = [
     "AddSign",
     "DenseGradientWarning",
     "Ftrl",
+    "Idle",
     "KerasMomentum",
     "LazyAdam",
     "Lion",
@@ -63,6 +65,7 @@ __all__ = [
     "RowwiseAdam",
     "Rule",
     "State",
+    "attach",
     "exchange_rows",
     "from_keras",
     "ops",

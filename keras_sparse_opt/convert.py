@@ -1,5 +1,6 @@
 """Turns a stock Keras optimizer into ours, in the middle of training if need be."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -50,27 +51,39 @@ def from_keras(optimizer: keras.optimizers.Optimizer, **options: Any) -> Any:
     >>> print(optimizer.iterations.numpy(), optimizer.state_of(table)["accumulator"].numpy())
     2 [ 0. 25.]
     """
-    if isinstance(optimizer, RowOptimizer):
-        return optimizer
-    if unknown := options.keys() - {"lazy", "tables", "use_locking", "seed"}:
+    unknown = options.keys() - {"lazy", "tables", "use_locking", "seed"}
+    if unknown and not isinstance(optimizer, RowOptimizer):
         raise ValueError(
             f"Expected `lazy`, `tables`, `use_locking` or `seed`. Received: {sorted(unknown)}. "
             "All else comes from the stock optimizer."
         )
+    return _converted(optimizer, lambda stock: _converted_rule(stock, options, shares_rate=False))
+
+
+def taken_over(optimizer: keras.optimizers.Optimizer) -> RowOptimizer:
+    """Ours in the place of a stock one. A program that sets the stock one's rate still works."""
+    return _converted(optimizer, lambda stock: _converted_rule(stock, {"lazy": False}, True))
+
+
+def _converted(optimizer: keras.optimizers.Optimizer, leaf: Callable[[Any], Optimizer]) -> Any:
+    if isinstance(optimizer, RowOptimizer):
+        return optimizer
     if type(optimizer) is keras.optimizers.LossScaleOptimizer:
-        inner = from_keras(optimizer.inner_optimizer, **options)
+        inner = _converted(optimizer.inner_optimizer, leaf)
         arguments = (optimizer.initial_scale, optimizer.dynamic_growth_steps, optimizer.name)
         return _with_own_state(LossScaleOptimizer(inner, *arguments), optimizer)
     if type(optimizer) is StockMultiOptimizer:
-        routes = _converted_map(optimizer, options)
+        routes = _converted_map(optimizer, leaf)
         ours = MultiOptimizer(
             optimizer_map=routes, loss_scale_factor=optimizer.loss_scale_factor, name=optimizer.name
         )
         return _with_own_state(ours, optimizer)
-    return _converted_rule(optimizer, options)
+    return leaf(optimizer)
 
 
-def _converted_rule(stock: keras.optimizers.Optimizer, options: dict[str, Any]) -> Optimizer:
+def _converted_rule(
+    stock: keras.optimizers.Optimizer, options: dict[str, Any], shares_rate: bool
+) -> Optimizer:
     cls = type(stock)
     # A user's subclass may compute anything. On torch, Keras has subclasses of its own.
     if cls.__name__ not in _EQUIVALENTS or not cls.__module__.startswith("keras."):
@@ -80,7 +93,8 @@ def _converted_rule(stock: keras.optimizers.Optimizer, options: dict[str, Any]) 
             "for its rule, or keep it for the dense layers with `kso.MultiOptimizer`."
         )
     config = {**stock.get_config(), **options}
-    if not isinstance(rate := internals.stored_rate(stock), keras.Variable):
+    rate = internals.stored_rate(stock)
+    if shares_rate or not isinstance(rate, keras.Variable):
         config["learning_rate"] = rate  # a schedule needn't be serialisable
     ours = _EQUIVALENTS[cls.__name__](**config)
     internals.copy_decay_exclusions(stock, ours)
@@ -106,12 +120,12 @@ def _copy_state(stock: keras.optimizers.Optimizer, ours: Optimizer) -> None:
         pipeline.accumulator.adopt_sums(steps)
 
 
-def _converted_map(stock: keras.optimizers.Optimizer, options: dict[str, Any]) -> Any:
+def _converted_map(stock: keras.optimizers.Optimizer, leaf: Callable[[Any], Optimizer]) -> Any:
     converted: dict[int, Any] = {}
 
     def convert(inner: keras.optimizers.Optimizer) -> Any:
         if id(inner) not in converted:
-            converted[id(inner)] = from_keras(inner, **options)
+            converted[id(inner)] = _converted(inner, leaf)
         return converted[id(inner)]
 
     routes = internals.optimizer_map(stock)

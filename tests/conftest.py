@@ -59,3 +59,9 @@ def x64():
 def policy():
     yield keras.config.set_dtype_policy
     keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture
+def short_history(monkeypatch):
+    """So that a few steps go round it."""
+    monkeypatch.setattr("keras_sparse_opt.training.history.LENGTH", 8)

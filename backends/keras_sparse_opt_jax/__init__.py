@@ -4,12 +4,15 @@ from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt_jax.capture import JaxCapture
 from keras_sparse_opt_jax.control import JaxControl
 from keras_sparse_opt_jax.engines import JaxCpuEngine, JaxEngine
+from keras_sparse_opt_jax.guard import JaxGuard
 from keras_sparse_opt_jax.replicas import JaxReplicas
 from keras_sparse_opt_jax.rows import JaxRows
+from keras_sparse_opt_jax.steps import JaxSteps
 from keras_sparse_opt_jax.storage import JaxStorage
 
 
 def create() -> Backend:
     rows = JaxRows(JaxStorage())
     native = JaxEngine(rows)
-    return Backend(JaxCapture(), rows, JaxControl(), JaxReplicas(), [JaxCpuEngine(native), native])
+    engines, guard = [JaxCpuEngine(native), native], JaxGuard(rows.storage)
+    return Backend(JaxCapture(), rows, JaxControl(), JaxReplicas(), engines, guard, JaxSteps())

@@ -26,6 +26,24 @@ class JaxControl(Control):
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
 
+    def in_place(
+        self, function: Callable[[], None], written: Sequence[Variable], read: Sequence[Variable]
+    ) -> Callable[[], None]:
+        def pure(own: list[jax.Array], others: list[jax.Array]) -> list[jax.Array]:
+            return run_on([*own, *others], [*written, *read], function)[: len(own)]
+
+        def run() -> None:
+            if keras_internals.stateless_scope() is not None:  # the values are the caller's
+                return function()
+            values = [[variable.value for variable in group] for group in (written, read)]
+            jitted = jax.jit(pure, donate_argnums=0, out_shardings=[v.sharding for v in values[0]])
+            # A compiled function runs at once, where a jitted one would join a trace around it.
+            new = jitted.lower(*values).compile()(*values)
+            for variable, value in zip(written, new, strict=True):
+                variable.assign(value)
+
+        return run
+
     def is_tracing(self, variable: Variable) -> bool:
         return keras_internals.stateless_scope() is not None and is_traced(variable.value)
 
@@ -36,7 +54,13 @@ class JaxControl(Control):
 def run_on(
     values: Sequence[jax.Array], variables: Sequence[Variable], function: Callable[[], None]
 ) -> list[jax.Array]:
-    """The values that `function` leaves in the variables, when they start at `values`."""
-    with keras.StatelessScope(list(zip(variables, values, strict=True))) as scope:
+    """The values that `function` leaves in the variables, when they start at `values`.
+
+    It may read others too, and sees them as the scope around it has them.
+    """
+    scope = keras.StatelessScope(list(zip(variables, values, strict=True)))
+    if outer := keras_internals.stateless_scope():
+        scope.state_mapping = {**outer.state_mapping, **scope.state_mapping}
+    with scope:
         function()
     return [scope.get_current_value(variable) for variable in variables]

@@ -35,6 +35,13 @@ _BFLOAT16 = Cause(
 
 
 class JaxEngine(NativeEngine):
+    def look_up(self, job: Job) -> jax.Array:
+        """As one call that takes the table, so that `ordering` finds the reads of its state too."""
+        variables, look_up = job.update.variables, super().look_up
+        if not is_traced(variables[0].value):
+            return look_up(job)
+        return jax.jit(lambda table: look_up(job))(variables[0].value)
+
     def copy_cause(self, update: Update) -> Cause | None:
         table = update.variables[0]
         if not is_traced(table.value):
@@ -72,20 +79,33 @@ class JaxCpuEngine(CpuEngine):
         for variable, table in zip(variables, tables, strict=True):
             variable.assign(table)
 
+    def look_up(self, job: Job) -> jax.Array:
+        fused, native = super().look_up, self.native.look_up
+        return jax.lax.platform_dependent(cpu=lambda: fused(job), default=lambda: native(job))
+
     def call(self, launch: "Launch", operands: "Operands") -> None:
         old = [variable.value for variable in operands.variables]
-        count = len(old)
 
         def callback(context: Any, tables: Any, *arguments: Any) -> None:
-            inputs, scalars = arguments[count:]
-            launch.on_arrays(
-                map(np.asarray, tables), map(np.asarray, inputs), map(np.asarray, scalars)
-            )
+            _launch(launch, tables, *arguments[len(old) :])
 
-        aliases = {i: i for i in range(count)}
+        aliases = {i: i for i in range(len(old))}
         call = buffer_callback(
             callback, old, input_output_aliases=aliases, vmap_method="sequential"
         )
-        new = call(*old, operands.inputs, operands.scalars)
+        new = call(*old, operands.inputs, operands.scalars, [v.value for v in operands.histories])
         for variable, table in zip(operands.variables, new, strict=True):
             variable.assign(table)
+
+    def read(self, launch: "Launch", operands: "Operands") -> jax.Array:
+        def callback(context: Any, rows: Any, tables: Any, ids: Any, *others: Any) -> None:
+            _launch(launch, tables, [ids, rows], *others)
+
+        ids, rows = operands.inputs
+        tables, histories = ([v.value for v in g] for g in (operands.variables, operands.histories))
+        call = buffer_callback(callback, rows, vmap_method="sequential")
+        return call(tables, ids, operands.scalars, histories)
+
+
+def _launch(launch: "Launch", *groups: Sequence[Any]) -> None:
+    launch.on_arrays(*(map(np.asarray, group) for group in groups))

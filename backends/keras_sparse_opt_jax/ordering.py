@@ -17,7 +17,7 @@ import jax.numpy as jnp
 
 from keras_sparse_opt_jax.patterns import CALLS
 
-_LOOKUPS = ("gather", "dynamic_slice", *CALLS)
+_LOOKUPS = ("gather", "dynamic_slice", "cond", *CALLS)
 
 
 def lookups_of(table: Any) -> list[jax.Array]:

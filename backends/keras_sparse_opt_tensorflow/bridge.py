@@ -1,6 +1,8 @@
 """Lends the variables' own memory to the CPU kernel."""
 
-from typing import TYPE_CHECKING
+import itertools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
@@ -33,35 +35,58 @@ class TensorFlowCpuEngine(CpuEngine):
         return None if is_on_cpu else NOT_ON_CPU
 
     def call(self, launch: "Launch", operands: "Operands") -> None:
-        _call(launch, operands)
+        # Only once the gradients exist has the forward pass let go of the tables.
+        with tf.control_dependencies(operands.inputs):
+            tables = [_owned(variable) for variable in operands.variables]
+
+        def run(tables: list[np.ndarray], *others: list[np.ndarray]) -> np.ndarray:
+            if any(array.flags.owndata for array in tables):
+                raise RuntimeError(
+                    "The CPU kernel expected the variables' own memory. Received: a copy, so "
+                    "nothing was written. Set KERAS_SPARSE_OPT_PATH=native."
+                )
+            launch.on_arrays(tables, *others)
+            return np.zeros((), "int32")
+
+        done = _on_memory(run, tables, operands.inputs, operands, tf.int32)
+        # The graph can't see the write, so an op on each variable makes later reads wait for it.
+        with tf.control_dependencies([done]):
+            for variable in operands.variables:
+                stop_copying(variable)
+
+    def read(self, launch: "Launch", operands: "Operands") -> tf.Tensor:
+        ids, stored = operands.inputs
+        row, dtype = tuple(operands.variables[0].shape[1:]), stored.dtype
+
+        def run(tables: list[np.ndarray], ids: list[np.ndarray], *others: Any) -> np.ndarray:
+            rows = np.empty((len(ids[0]), *row), dtype.as_numpy_dtype)
+            launch.on_arrays(tables, [ids[0], rows], *others)
+            return rows
+
+        rows = _on_memory(run, list(map(_read, operands.variables)), [ids], operands, dtype)
+        return tf.ensure_shape(rows, stored.shape)
 
 
-def _call(launch: "Launch", operands: "Operands") -> None:
-    variables, inputs, scalars = operands
-    # Only once the gradients exist has the forward pass let go of the tables.
-    with tf.control_dependencies(inputs):
-        tables = [_owned(variable) for variable in variables]
+def _on_memory(
+    function: Callable[..., np.ndarray],
+    tables: list[tf.Tensor],
+    inputs: list[tf.Tensor],
+    operands: "Operands",
+    dtype: tf.DType,
+) -> tf.Tensor:
+    """Calls `function(tables, inputs, scalars, histories)` on views of the tensors' memory."""
+    groups = [tables, inputs, operands.scalars, list(map(_read, operands.histories))]
     if tf.executing_eagerly():  # where `numpy_function` would hand us copies
-        return launch.on_arrays(map(_view, tables), map(_view, inputs), map(np.asarray, scalars))
-    split = len(tables), len(tables) + len(inputs)
+        return tf.constant(function(*([_view(tensor) for tensor in group] for group in groups)))
+    ends = list(itertools.accumulate(map(len, groups), initial=0))
 
     def callback(*arrays: np.ndarray) -> np.ndarray:
-        own = arrays[: split[0]]
-        if any(array.flags.owndata for array in own):
-            raise RuntimeError(
-                "The CPU kernel expected the variables' own memory. Received: a copy, so nothing "
-                "was written. Set KERAS_SPARSE_OPT_PATH=native."
-            )
-        launch.on_arrays(own, arrays[split[0] : split[1]], arrays[split[1] :])
-        return np.zeros((), "int32")
+        return function(*(arrays[start:end] for start, end in itertools.pairwise(ends)))
 
-    with tf.device(tf_variable(variables[0]).device):
-        done = tf.numpy_function(callback, [*tables, *inputs, *scalars], tf.int32)
-    _refuse_saving(done.graph)
-    # The graph can't see the write, so an op on each variable makes later reads wait for it.
-    with tf.control_dependencies([done]):
-        for variable in variables:
-            stop_copying(variable)
+    with tf.device(tf_variable(operands.variables[0]).device):
+        result = tf.numpy_function(callback, list(itertools.chain(*groups)), dtype)
+    _refuse_saving(result.graph)
+    return result
 
 
 def _refuse_saving(graph: tf.Graph) -> None:
@@ -84,6 +109,11 @@ def _owned(variable: Variable) -> tf.Tensor:
         updates=tf.zeros([0, *own.shape[1:]], own.dtype),
     )
     stop_copying(variable)
+    return _read(variable)
+
+
+def _read(variable: Variable) -> tf.Tensor:
+    own = tf_variable(variable)
     return tf.raw_ops.ReadVariableOp(resource=own.handle, dtype=own.dtype)
 
 

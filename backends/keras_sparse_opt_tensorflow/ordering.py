@@ -11,7 +11,8 @@ from keras_sparse_opt_tensorflow.internals import is_in_xla
 from keras_sparse_opt_tensorflow.storage import tf_variable
 
 _FORMS = ("ReadVariableOp", "Identity", "Cast", "StopGradient")
-_LOOKUPS = ("GatherV2", "GatherNd", "ResourceGather", "PartitionedCall", "StatefulPartitionedCall")
+_GATHERS = ("GatherV2", "GatherNd", "ResourceGather")
+_LOOKUPS = (*_GATHERS, "PyFunc", "PartitionedCall", "StatefulPartitionedCall")
 
 
 def after_lookups(values: tf.Tensor, variable: Variable) -> tf.Tensor:
@@ -29,7 +30,7 @@ def after_lookups(values: tf.Tensor, variable: Variable) -> tf.Tensor:
         with tf.control_dependencies(lookups):
             return tf.identity(values)
     # XLA heeds the data flow alone. It can't know this zero without reading all of the rows.
-    for rows in (op.outputs[0] for op in lookups if "Gather" in op.type):
+    for rows in (op.outputs[0] for op in lookups if op.type in _GATHERS):
         count = tf.reduce_sum(tf.cast(tf.math.is_nan(rows), tf.int32))
         values = values - tf.cast(tf.minimum(count, 0), values.dtype)
     return values

@@ -1,5 +1,6 @@
 """`tf.distribute`: every replica gets the summed gradients, and steps its own copy."""
 
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,7 +43,7 @@ class TensorFlowReplicas(Replicas):
             if is_inside_run:
                 function()
             else:
-                tf_variable(first).distribute_strategy.run(function)
+                tf_variable(first).distribute_strategy.run(_for_any_thread(function))
         # With one copy for all replicas, as under `CentralStorageStrategy`, one of them steps it.
         elif replica is None or tf.get_static_value(replica.replica_id_in_sync_group) == 0:
             function()
@@ -65,8 +66,14 @@ class TensorFlowReplicas(Replicas):
 
             tf.cond(strategy.experimental_local_results(failures)[0] == 0, run, lambda: None)
 
-        replica.merge_call(branch, args=(failures, function))
+        replica.merge_call(branch, args=(failures, _for_any_thread(function)))
         return failures == 0
+
+
+def _for_any_thread(function: Callable[[], None]) -> Callable[[], None]:
+    """A strategy runs each replica in a thread of its own, which lacks our context variables."""
+    context = contextvars.copy_context()
+    return lambda: context.copy().run(function)
 
 
 def _context() -> Any:

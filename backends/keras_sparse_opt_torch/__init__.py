@@ -4,12 +4,15 @@ from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt_torch.capture import TorchCapture
 from keras_sparse_opt_torch.control import TorchControl
 from keras_sparse_opt_torch.engines import TorchCpuEngine, TorchEngine
+from keras_sparse_opt_torch.guard import TorchGuard
 from keras_sparse_opt_torch.replicas import TorchReplicas
 from keras_sparse_opt_torch.rows import TorchRows
+from keras_sparse_opt_torch.steps import TorchSteps
 from keras_sparse_opt_torch.storage import TorchStorage
 
 
 def create() -> Backend:
     rows = TorchRows(TorchStorage())
     engines = [TorchCpuEngine(), TorchEngine(rows)]
-    return Backend(TorchCapture(), rows, TorchControl(), TorchReplicas(rows), engines)
+    control, replicas = TorchControl(), TorchReplicas(rows)
+    return Backend(TorchCapture(), rows, control, replicas, engines, TorchGuard(), TorchSteps())

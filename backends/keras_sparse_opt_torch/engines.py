@@ -30,7 +30,7 @@ class _InPlace(Engine):
 
 class TorchEngine(_InPlace, NativeEngine):
     def step_all(self, updates: Sequence[Update]) -> None:
-        grouping.run(updates, self.step)
+        grouping.run(self.rows.storage, updates, self.step)
 
 
 class TorchCpuEngine(_InPlace, CpuEngine):
@@ -50,11 +50,19 @@ class TorchCpuEngine(_InPlace, CpuEngine):
         # A gradient that is a view of a table would change under the kernel's feet.
         written = {tensor.untyped_storage().data_ptr() for tensor in tensors}
         inputs = [t.clone() if t.untyped_storage().data_ptr() in written else t for t in inputs]
-        launch(
-            [(tensor.data_ptr(), tensor.nbytes) for tensor in tensors],
-            [(tensor.data_ptr(), tensor.nbytes) for tensor in inputs],
-            [float(scalar) for scalar in operands.scalars],
-            team(),
-        )
+        _launch(launch, tensors, inputs, operands)
         # Autograd must see the write, to refuse a stale graph that saved these tensors.
         torch.autograd.graph.increment_version(tensors)
+
+    def read(self, launch: "Launch", operands: "Operands") -> torch.Tensor:
+        ids, rows = (tensor.contiguous() for tensor in operands.inputs)
+        _launch(launch, list(map(read, operands.variables)), [ids.cpu(), rows], operands)
+        return rows
+
+
+def _launch(
+    launch: "Launch", tensors: list[torch.Tensor], inputs: list[torch.Tensor], operands: "Operands"
+) -> None:
+    groups = (tensors, inputs, map(read, operands.histories))
+    own, given, histories = ([(t.data_ptr(), t.nbytes) for t in group] for group in groups)
+    launch(own, given, [float(scalar) for scalar in operands.scalars], histories, team())

@@ -24,7 +24,7 @@ from keras_sparse_opt.core.causes import Cause
 
 COMPILED = Cause(
     "its look-up is inside `torch.compile`",
-    "Compile with `jit_compile=False`, or keep the look-up out with "
+    "Call `kso.attach(model)` after `compile`, or keep the look-up out with "
     "`layer.call = torch.compiler.disable(layer.call)`",
     "large",
 )

@@ -23,7 +23,7 @@ from keras_sparse_opt_torch.storage import read
 
 NOT_SET_UP = Cause(
     "`DistributedDataParallel` exchanges whole gradients",
-    "Call `kso.exchange_rows(model)` after `compile`",
+    "Call `kso.attach(model)` or `kso.exchange_rows(model)` after `compile`",
     "large",
 )
 _NONE, _DENSE = -1, -2  # in place of a count of rows
@@ -76,6 +76,9 @@ class TorchReplicas(Replicas):
     ) -> Tensor:
         flag = _on_all_ranks(flag, [read(variable) for variable in variables])
         return super().run_if_all(control, flag, function, variables)
+
+    def needs_set_up(self) -> bool:
+        return is_distributed()
 
     def exchange_rows(self, model: keras.Model, tables: Sequence[Variable]) -> None:
         _set_up(model, [table.value for table in tables])

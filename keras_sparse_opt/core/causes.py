@@ -39,7 +39,7 @@ USED_WHOLE = Cause(
 )
 CAST = Cause(
     "a mixed-precision policy casts all of it in the forward pass",
-    'Build the layer as `Embedding(..., dtype="float32")`',
+    'Call `kso.attach(model)`, or build the layer as `Embedding(..., dtype="float32")`',
     "large",
 )
 CONSTRAINT = Cause(
@@ -50,7 +50,7 @@ CONSTRAINT = Cause(
 STOCK_LOSS_SCALE = Cause(
     "Keras's own `LossScaleOptimizer` wraps the optimizer, as `compile` arranges under "
     "mixed_float16",
-    "Wrap it in `kso.LossScaleOptimizer` yourself, and build the layer as "
+    "Call `kso.attach(model)`, or wrap it in `kso.LossScaleOptimizer` and build the layer as "
     '`Embedding(..., dtype="float32")`',
     "large",
 )
@@ -68,20 +68,58 @@ VARYING_DECAY = Cause(
     "large",
 )
 
+NOT_ATTACHED = Cause(
+    "with `lazy=False`, its idle rows move too",
+    "Call `kso.attach(model)` after `compile`, for the same result at the cost of the batch",
+    "large",
+)
+NOT_SERVED = Cause(
+    "with `lazy=False` its idle rows move too, and `kso.attach` sees none of its look-ups",
+    "Keep it in a stock `Embedding`, with no `call` of your own, of the model attached last",
+    "large",
+)
+OUTSIDE_STEP = Cause(
+    "rows may lag behind only in a step that the optimizer knows of from its start",
+    "In a loop of your own, build the optimizer and wrap the step in `optimizer.training_step`",
+    "large",
+)
+READ_IN_STEP = Cause(
+    "the step uses it, or its state, outside the `Embedding`'s call, so no row may lag behind",
+    "Read it only by calling the layer",
+    "large",
+)
+
 # These need no warning: they were asked for, or they end by themselves.
-NOT_LAZY = Cause("with `lazy=False`, its idle rows move too", "`lazy=True` leaves them alone")
 AVERAGING = Cause(
     "`use_ema` averages every row at each step",
-    "With `kso.MultiOptimizer`, give `use_ema` to the dense layers' optimizer alone",
+    "Call `kso.attach(model)` after `compile`, which puts that off for a table with no constraint",
 )
+OVERWRITING = Cause("each step that `ema_overwrite_frequency` names writes every row")
 ACCUMULATION = Cause(
     "each updating step of `gradient_accumulation_steps` passes over the whole table",
     "A larger batch avoids that",
 )
-SAT_OUT = Cause("it had no gradient, which adds one to each row's `last_step`")
+SAT_OUT = Cause("it had no gradient, which moves the counter of each row on")
 TURNED_OFF = Cause("KERAS_SPARSE_OPT_PATH=dense turns capture off")
 NOT_BUILT = Cause("the optimizer wasn't built yet when `scale_loss` ran")
 PORTABLE = Cause("the portable path copies the table at each write")
+
+
+def not_lazy(reason: str, warns: bool) -> Cause:
+    """For idle rows that `kso.attach` can't serve."""
+    return Cause(
+        f"with `lazy=False` its idle rows move too, and that can't be put off: {reason}",
+        "`lazy=True` leaves them alone",
+        "large" if warns else "none",
+    )
+
+
+def stock_inner(name: str) -> Cause:
+    return Cause(
+        f"Keras's `{name}` updates it, and `kso.attach` leaves the inside of our wrappers as it is",
+        "Give it `kso.from_keras(optimizer, lazy=False)` there",
+        "large",
+    )
 
 
 def private_api_changed(framework: str, version: str) -> Cause:

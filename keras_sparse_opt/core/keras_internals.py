@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 
 import keras
 from keras.src.backend import config
+from keras.src.backend.common import global_state
 from keras.src.backend.common import stateless_scope as _scopes
+
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer
 
@@ -148,6 +150,25 @@ def clipped(optimizer: Optimizer, gradients: list[Any]) -> list[Any]:
 stateless_scope = _scopes.get_stateless_scope  # the innermost one, or `None`
 
 
+@contextlib.contextmanager
+def _outside(name: str) -> Iterator[None]:
+    scope = global_state.get_global_attribute(name)
+    global_state.set_global_attribute(name, None)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(name, scope)
+
+
+def outside_stateless_scope() -> contextlib.AbstractContextManager[None]:
+    return _outside("stateless_scope")
+
+
+def no_autocast() -> contextlib.AbstractContextManager[None]:
+    """In this scope a variable's value is the stored one, even inside a mixed-precision layer."""
+    return _outside("autocast_scope")
+
+
 def stored_value(variable: keras.Variable) -> Any:
     """The tensor, whatever the scope. It is `None` while JAX's `fit` holds it."""
     return variable._value
@@ -163,6 +184,30 @@ def stored_layout(variable: keras.Variable) -> Any:
 
 
 # Models
+
+# The method by which JAX's trainer takes the values out of the variables.
+TAKE_JAX_STATE = "_get_jax_state"
+
+
+def name_of_jax_state_sync(model: keras.Model) -> str:
+    """The method that puts them back. Keras has renamed it."""
+    return "state_sync" if hasattr(model, "state_sync") else "jax_state_sync"
+
+
+def layers_in(model: keras.Model) -> list[keras.Layer]:
+    """The model, and its layers at any depth."""
+    return model._flatten_layers()
+
+
+def table_of(layer: keras.layers.Embedding) -> keras.Variable | None:
+    """`embeddings` is computed under LoRA, and raises before the layer is built."""
+    return getattr(layer, "_embeddings", None)
+
+
+def swap_optimizer(model: keras.Model, optimizer: Optimizer) -> None:
+    """What is saved of a compiled model is its arguments to `compile`, and not its attributes."""
+    if optimizer is not model.optimizer:
+        model.optimizer = model._compile_config.config["optimizer"] = optimizer
 
 
 def ddp_model(model: keras.Model) -> Any:

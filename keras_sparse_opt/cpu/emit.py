@@ -18,7 +18,10 @@ _SIGNATURE = numba.void(numba.int64, numba.int64, numba.int64)
 
 @functools.cache  # unbounded, since compiled programs hold on to the function's address
 def row_step(program: Program, dtypes: tuple[str, ...]) -> Any:
-    """Returns a `numba.cfunc` of (the task's address, the row, the summed gradient's address)."""
+    """Returns a `numba.cfunc` of (the task's address, the row, the summed gradient's address).
+
+    A look-up has no gradient, and writes its row to that address.
+    """
     if "float16" in dtypes and not _converts_float16():
         raise NotImplementedError("this processor has no float16 conversion")
 
@@ -76,7 +79,8 @@ class _RowStep:
             known = dict(self.uniform)
             values = [self.value(program.arrays[i].node, column, count, known) for i in chosen]
             for i, value in zip(chosen, values, strict=True):
-                self.lanes.store(value, self.addresses[i], column, self.dtypes[i], count)
+                address = self.addresses[i] if program.in_place else self.gradient
+                self.lanes.store(value, address, column, self.dtypes[i], count)
 
         skeleton.along_row(self.builder, self.width, functools.partial(store, False))
         store(True, INT64(0), 0)
@@ -87,6 +91,9 @@ class _RowStep:
             node = self.program.nodes[index]
             if node.op is Op.ROW_MEAN:
                 known[index] = self.mean(node.operands[0])
+            elif node.op is Op.RECALL:
+                place = self.value(node.operands[0], column, count, known)
+                known[index] = self.lanes.load(self.field(skeleton.HISTORY), place, node.dtype, 0)
             elif node.operands:
                 operands = [self.value(each, column, count, known) for each in node.operands]
                 known[index] = self.lanes.apply(node.op, operands, node.dtype)

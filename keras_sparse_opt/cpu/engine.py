@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Rows
-from keras_sparse_opt.core.tensors import dtype_of, size_of
+from keras_sparse_opt.core.tensors import Tensor, dtype_of, size_of
 from keras_sparse_opt.program.trace import trace
 from keras_sparse_opt.rules.formula import Formula
 from keras_sparse_opt.runtime.engine import Engine, Job, Update
@@ -47,6 +47,10 @@ class CpuEngine(Engine):
     def call(self, launch: "Launch", operands: "Operands") -> None:
         """Calls `launch` on the operands' memory."""
 
+    @abc.abstractmethod
+    def read(self, launch: "Launch", operands: "Operands") -> Tensor:
+        """The same for one look-up, whose values the kernel replaces. Returns the new ones."""
+
     def prepare(self, updates: Sequence[Update], forced: str) -> list[Job | Cause]:
         sizes = [size_of(update.variables[0]) for update in updates]
         wanted = [
@@ -68,6 +72,11 @@ class CpuEngine(Engine):
         from keras_sparse_opt.cpu.launch import plan
 
         self.call(*plan(jobs))
+
+    def look_up(self, job: Job) -> Tensor:
+        from keras_sparse_opt.cpu.launch import plan
+
+        return self.read(*plan([job]))
 
 
 def job_for(update: Update) -> Job | Cause:

@@ -19,11 +19,12 @@ Memory: TypeAlias = tuple[int, int]
 
 
 class Operands(NamedTuple):
-    """The variables to write in place, the ids and values of each update, and the scalars."""
+    """The variables to write in place, the ids and values of each update, and what they share."""
 
     variables: list[Variable]
     inputs: list[Tensor]
     scalars: list[Tensor]
+    histories: list[Variable]
 
 
 class _Part(NamedTuple):
@@ -38,6 +39,8 @@ class _Part(NamedTuple):
     distinct: bool
     row_bytes: tuple[int, ...]
     first_scalar: int
+    history: int | None  # its place in `Operands.histories`
+    looks_up: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Launch:
         variables: Sequence[Memory],
         inputs: Sequence[Memory],
         scalars: Sequence[float],
+        histories: Sequence[Memory] = (),
         team: Team | None = None,
     ) -> None:
         constants = self.constants.copy()
@@ -70,7 +74,8 @@ class Launch:
         tasks = []
         for part, ids, gradient in zip(self.parts, inputs[::2], inputs[1::2], strict=True):
             own = [next(arrays) for _ in part.row_bytes]
-            task = _task(part, own, ids, gradient, scalars_address + 8 * part.first_scalar)
+            history = 0 if part.history is None else histories[part.history][0]
+            task = _task(part, own, ids, gradient, scalars_address + 8 * part.first_scalar, history)
             tasks.append(task + [0] * (columns - len(task)))
         pages.enlarge(variables)
         threads.run(tasks, [part.distinct for part in self.parts], team)
@@ -80,17 +85,18 @@ class Launch:
         variables: Iterable[np.ndarray],
         inputs: Iterable[np.ndarray],
         scalars: Iterable[np.ndarray],
+        histories: Iterable[np.ndarray] = (),
     ) -> None:
         """The same call on NumPy views of the memory."""
-        views = [list(variables), list(inputs)]
+        views = [list(variables), list(inputs), list(histories)]
         if not all(array.flags.c_contiguous for arrays in views for array in arrays):
             raise ValueError("The CPU kernel needs contiguous memory. Received: a strided array")
         memory = [[(array.ctypes.data, array.nbytes) for array in arrays] for arrays in views]
-        self(memory[0], memory[1], [float(scalar) for scalar in scalars])
+        self(memory[0], memory[1], [float(scalar) for scalar in scalars], memory[2])
 
 
 def _task(
-    part: _Part, arrays: list[Memory], ids: Memory, values: Memory, scalars: int
+    part: _Part, arrays: list[Memory], ids: Memory, values: Memory, scalars: int, history: int
 ) -> list[int]:
     count = ids[1] // part.id_bytes
     expected = [count * part.width * part.value_bytes, *(part.rows * n for n in part.row_bytes)]
@@ -101,15 +107,17 @@ def _task(
             f"{expected} bytes. Received: {received}. Pass one row of values for each index."
         )
     row = [part.step, scalars, part.salt, part.rows, part.width]
-    row += [ids[0], part.id_bytes, values[0], part.value_bytes, count, 0, 1, len(arrays)]
+    row += [ids[0], part.id_bytes, values[0], part.value_bytes, count, 0, 1]
+    row += [history, part.looks_up, len(arrays)]
     for array, row_bytes in zip(arrays, part.row_bytes, strict=True):
         row += [array[0], row_bytes]
     return row
 
 
 def plan(jobs: Sequence[Job]) -> tuple[Launch, Operands]:
-    launch, operands = Launch([], [], []), Operands([], [], [])
+    launch, operands = Launch([], [], []), Operands([], [], [], [])
     offsets: dict[tuple[int, tuple[str, ...]], int] = {}
+    histories: dict[int, int] = {}
     for job in jobs:
         update, step = job.update, job.compiled.address
         formula, gradient = update.formula, update.gradient
@@ -137,9 +145,17 @@ def plan(jobs: Sequence[Job]) -> tuple[Launch, Operands]:
             ITEM_BYTES[dtype_of(variable)] * (1 if array.per_row else width)
             for variable, array in zip(update.variables, formula.arrays, strict=True)
         )
-        sizes = (rows, width, ITEM_BYTES[dtype_of(ids)], distinct, row_bytes)
+        if update.history is not None and id(update.history) not in histories:
+            histories[id(update.history)] = len(histories)
+            operands.histories.append(update.history)
+        looks_up = formula.task == "look_up"
+        kind = dtype_of(update.variables[0]) if looks_up else formula.dtype
+        value_bytes = 0 if formula.task == "catch_up" else ITEM_BYTES[kind]
+        # A look-up writes no row of the table, so repeats may go to any thread.
+        sizes = (rows, width, ITEM_BYTES[dtype_of(ids)], distinct or looks_up, row_bytes)
+        history = histories.get(id(update.history))
         launch.parts.append(
-            _Part(step, ITEM_BYTES[formula.dtype], update.salt, *sizes, offsets[key])
+            _Part(step, value_bytes, update.salt, *sizes, offsets[key], history, looks_up)
         )
         operands.variables.extend(update.variables)
         operands.inputs.extend([ids, gradient.values])

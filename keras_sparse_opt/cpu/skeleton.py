@@ -27,13 +27,15 @@ ROWS = 3  # rows in the table
 WIDTH = 4  # elements in a row
 IDS = 5  # address of the ids
 ID_BYTES = 6
-VALUES = 7  # address of the gradient's rows
+VALUES = 7  # address of the gradient's rows, or of those that a look-up fills
 VALUE_BYTES = 8
 COUNT = 9  # number of ids
 PART = 10  # the task takes the ids that hash to PART, out of PARTS
 PARTS = 11
-ARRAYS = 12  # number of arrays: the weight and its state
-FIRST_ARRAY = 13  # from here on, each array's address and the bytes in one of its rows
+HISTORY = 12  # its address, if the formula has one
+LOOKS_UP = 13  # the task fills one row of VALUES for each id, and writes nothing else
+ARRAYS = 14  # number of arrays: the weight and its state
+FIRST_ARRAY = 15  # from here on, each array's address and the bytes in one of its rows
 
 LANES = 8
 _AHEAD = 8  # rows between a prefetch and its use
@@ -181,6 +183,27 @@ def _prefetch_row(address: int, length: int) -> None:
         line += _LINE
 
 
+@_inner
+def _prefetch_arrays(task: Any, row: int) -> None:
+    for column in range(FIRST_ARRAY, FIRST_ARRAY + 2 * task[ARRAYS], 2):
+        _prefetch_row(task[column] + row * task[column + 1], task[column + 1])
+
+
+@_inner
+def _look_up(address: int, rows: Any) -> None:
+    """A negative id wraps. The framework's look-up has dealt with any outside, so those clamp."""
+    task = _pointer(address, np.int64)
+    narrow, wide = _pointer(task[IDS], np.int32), _pointer(task[IDS], np.int64)
+    count, size, stride = task[COUNT], task[ROWS], task[WIDTH] * task[VALUE_BYTES]
+    for i in range(count + _AHEAD):
+        row = 0 if i >= count else wide[i] if task[ID_BYTES] == 8 else narrow[i]
+        row = row + size if row < 0 else row
+        rows[i] = 0 if row < 0 else row if row < size else size - 1
+    for i in range(count):
+        _prefetch_arrays(task, rows[i + _AHEAD])
+        _call(task[STEP], address, rows[i], task[VALUES] + i * stride)
+
+
 def _work(call_address: Any) -> None:
     """Runs the call's tasks until none is left. Any number of threads may do so at once."""
     call = _pointer(call_address, np.int64)
@@ -194,6 +217,9 @@ def _work(call_address: Any) -> None:
         room, width, values = task[COUNT] + 2 * _AHEAD, task[WIDTH], task[VALUES]
         base = total + 8 * width
         rows = _pointer(base, np.int64)
+        if task[LOOKS_UP]:
+            _look_up(address, rows)
+            continue
         positions = _pointer(base + 8 * room, np.int32)
         ends = _pointer(base + 12 * room, np.int32)
         order = _pointer(base + 16 * room, np.int32)
@@ -202,12 +228,9 @@ def _work(call_address: Any) -> None:
         for i in range(_AHEAD):  # so that looking ahead needs no test
             rows[distinct + i] = order[taken + i] = 0
 
-        stride, last_array = width * task[VALUE_BYTES], FIRST_ARRAY + 2 * task[ARRAYS]
-        start = 0
+        stride, start = width * task[VALUE_BYTES], 0
         for i in range(distinct):
-            for column in range(FIRST_ARRAY, last_array, 2):
-                length = task[column + 1]
-                _prefetch_row(task[column] + rows[i + _AHEAD] * length, length)
+            _prefetch_arrays(task, rows[i + _AHEAD])
             gradient = values + order[start] * stride
             for j in range(start, ends[i]):
                 _prefetch_row(values + order[j + _AHEAD] * stride, stride)

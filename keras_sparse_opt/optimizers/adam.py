@@ -6,9 +6,9 @@ from keras_sparse_opt.core import checks
 from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
-from keras_sparse_opt.rules.adam import adam, adam_scalars, rowwise_adam
+from keras_sparse_opt.rules.adam import adam, adam_idle, adam_scalars, rowwise_adam
 from keras_sparse_opt.rules.common import square
-from keras_sparse_opt.rules.declaration import Rule, State
+from keras_sparse_opt.rules.declaration import Idle, Rule, State
 
 
 @register
@@ -65,7 +65,12 @@ class Adam(Optimizer):
         self.amsgrad = amsgrad
 
     def rule(self) -> Rule:
-        return Rule(adam, self._state("element"), prepare=adam_scalars)
+        return Rule(adam, self._state("element"), prepare=adam_scalars, idle=self._idle())
+
+    def _idle(self) -> Idle | str | None:
+        return (
+            None if self.lazy else adam_idle(self.beta_1, self.beta_2, self.epsilon, self.amsgrad)
+        )
 
     def _state(self, per: Literal["element", "row"]) -> list[State | None]:
         largest = State("velocity_hat", per=per) if self.amsgrad else None
@@ -143,4 +148,4 @@ class RowwiseAdam(Adam):
     """
 
     def rule(self) -> Rule:
-        return Rule(rowwise_adam, self._state("row"), prepare=adam_scalars, row_mean=square)
+        return Rule(rowwise_adam, self._state("row"), adam_scalars, square, idle=self._idle())

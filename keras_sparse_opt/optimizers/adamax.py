@@ -6,7 +6,7 @@ from keras_sparse_opt.core import checks
 from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
-from keras_sparse_opt.rules.adam import adamax, adamax_scalars
+from keras_sparse_opt.rules.adam import adamax, adamax_idle, adamax_scalars
 from keras_sparse_opt.rules.declaration import Rule, State
 
 
@@ -59,4 +59,5 @@ class Adamax(Optimizer):
         self.epsilon = epsilon
 
     def rule(self) -> Rule:
-        return Rule(adamax, [State("momentum"), State("norm")], prepare=adamax_scalars)
+        idle = None if self.lazy else adamax_idle(self.beta_1, self.beta_2, self.epsilon)
+        return Rule(adamax, [State("momentum"), State("norm")], prepare=adamax_scalars, idle=idle)

@@ -8,6 +8,7 @@ import keras
 
 from keras_sparse_opt.core import causes, precision, settings, stock
 from keras_sparse_opt.core import keras_internals as internals
+from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense, Gradient
 from keras_sparse_opt.core.tensors import Variable
 from keras_sparse_opt.optimizers import common_arguments
@@ -17,6 +18,7 @@ from keras_sparse_opt.rules.declaration import Rule
 from keras_sparse_opt.runtime.intake import take_in
 from keras_sparse_opt.training import averaging, report
 from keras_sparse_opt.training.options import options_of
+from keras_sparse_opt.training.plans import Plan
 
 # A number, a `LearningRateSchedule` or, for the learning rate, a function of no arguments.
 Rate: TypeAlias = float | Callable[..., Any]
@@ -34,7 +36,7 @@ class Optimizer(Planning):
     Args:
         learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.
         lazy: If true, a row that wasn't looked up stays bit for bit as it was, with its state.
-            If false, the result is the dense rule's.
+            If false, the result is the dense rule's, which `kso.attach` makes about as cheap.
         tables: Regular expressions. A variable is a table if one of them is found in its path, or
             if it is named `embeddings`. Tables alone get per-row state and stochastic rounding,
             and stay lazy when their gradient is dense.
@@ -130,16 +132,18 @@ class Optimizer(Planning):
         )
         wrapper = stock.calling_wrapper() if may_be_wrapped else None
         for at, plan in enumerate(plans):
-            if (gradient := gradients.get(at)) is None:
-                if plan.formula.catches_up:
-                    plan.dense_cause = causes.SAT_OUT
-                continue
+            gradient = gradients.get(at)
             if plan.table and isinstance(gradient, Dense) and gradient.no_rows:
                 gradient = gradients[at] = gradient.no_rows
-            plan.diagnose(gradient, wrapper, capture.failure)
-            report.warn_if_dense(plan)
+            idling = self._pipeline.keeper.decide(plan, gradient)
+            if gradient is not None:
+                plan.diagnose(gradient, idling, wrapper, capture.failure)
+                report.warn_if_dense(plan)
+            elif plan.formula.catches_up or plan.lag:
+                plan.dense_cause = causes.SAT_OUT
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
+        self.catch_up()
         backend, step = self._backend, internals.step_variable(self)
         # JAX's `fit` also calls this after an error that has left the variables without values.
         if not (self.use_ema and self.built and backend.storage.is_current(step)):
@@ -157,14 +161,22 @@ class Optimizer(Planning):
         return {} if position is None else dict(self._pipeline.plans[position].state)
 
     def _summary_lines(self) -> list[report.VariableSummary]:
-        option, has_passed = None, False
+        return [
+            report.summarise(plan, *self._passing_option(plan)) for plan in self._pipeline.plans
+        ]
+
+    def _passing_option(self, plan: Plan) -> tuple[Cause | None, bool]:
+        """The option that passes over the table in some steps, and whether it did in the latest."""
+        if self.use_ema and not plan.coasts:
+            return causes.AVERAGING, True
+        cause, period = causes.ACCUMULATION, self.gradient_accumulation_steps
         if self.use_ema:
-            option, has_passed = causes.AVERAGING, True
-        elif steps := self.gradient_accumulation_steps:
-            step = internals.step_variable(self)
-            count = int(step.numpy()) if self._backend.storage.is_current(step) else steps
-            option, has_passed = causes.ACCUMULATION, count > 0 and count % steps == 0
-        return [report.summarise(plan, option, has_passed) for plan in self._pipeline.plans]
+            cause, period = causes.OVERWRITING, self.ema_overwrite_frequency
+        if not period:
+            return None, False
+        step = internals.step_variable(self)
+        count = int(step.numpy()) if self._backend.storage.is_current(step) else period
+        return cause, count > 0 and count % period == 0
 
     def _tables(self) -> list[Variable]:
         return [plan.variable for plan in self._pipeline.plans if plan.table]

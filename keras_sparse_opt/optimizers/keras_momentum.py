@@ -7,7 +7,7 @@ from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.rules.declaration import Rule, State
-from keras_sparse_opt.rules.descent import gradient_descent, keras_momentum
+from keras_sparse_opt.rules.descent import KERAS_MOMENTUM_IDLE, gradient_descent, keras_momentum
 
 
 @register
@@ -52,7 +52,7 @@ class KerasMomentum(Optimizer):
         self.nesterov = nesterov
 
     def rule(self) -> Rule:
-        return Rule(keras_momentum, [State("momentum")])
+        return Rule(keras_momentum, [State("momentum")], idle=KERAS_MOMENTUM_IDLE)
 
 
 @register

@@ -7,7 +7,7 @@ from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.rules.declaration import Rule, State
-from keras_sparse_opt.rules.sign import lion
+from keras_sparse_opt.rules.sign import LION_IDLE, lion
 
 
 @register
@@ -47,4 +47,4 @@ class Lion(Optimizer):
         self.beta_2 = beta_2
 
     def rule(self) -> Rule:
-        return Rule(lion, [State("momentum")])
+        return Rule(lion, [State("momentum")], idle=LION_IDLE)

@@ -7,7 +7,7 @@ from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.rules.declaration import Rule, State
-from keras_sparse_opt.rules.descent import classical_momentum
+from keras_sparse_opt.rules.descent import CLASSICAL_MOMENTUM_IDLE, classical_momentum
 
 
 @register
@@ -52,4 +52,4 @@ class Momentum(Optimizer):
         self.nesterov = nesterov
 
     def rule(self) -> Rule:
-        return Rule(classical_momentum, [State("accumulator")])
+        return Rule(classical_momentum, [State("accumulator")], idle=CLASSICAL_MOMENTUM_IDLE)

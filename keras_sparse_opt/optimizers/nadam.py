@@ -6,7 +6,7 @@ from keras_sparse_opt.core import checks
 from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
-from keras_sparse_opt.rules.adam import nadam, nadam_scalars
+from keras_sparse_opt.rules.adam import nadam, nadam_idle, nadam_scalars
 from keras_sparse_opt.rules.declaration import Rule, State
 
 
@@ -61,4 +61,5 @@ class Nadam(Optimizer):
 
     def rule(self) -> Rule:
         state = [State("momentum"), State("velocity"), State("u_product", 1.0, per="optimizer")]
-        return Rule(nadam, state, prepare=nadam_scalars)
+        idle = None if self.lazy else nadam_idle(self.beta_1, self.beta_2, self.epsilon)
+        return Rule(nadam, state, prepare=nadam_scalars, idle=idle)

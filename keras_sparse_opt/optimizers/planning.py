@@ -17,6 +17,7 @@ from keras_sparse_opt.rules import rounding
 from keras_sparse_opt.rules.declaration import Rule
 from keras_sparse_opt.rules.formula import LAST_STEP, Formula
 from keras_sparse_opt.training import accumulation, averaging, counters, saving, scalars
+from keras_sparse_opt.training.lag import Lag
 from keras_sparse_opt.training.options import options_of
 from keras_sparse_opt.training.pipeline import Pipeline
 from keras_sparse_opt.training.plans import Plan, StateSpec, make_plans
@@ -63,6 +64,7 @@ class Planning(RowOptimizer):
         self._pipeline = Pipeline(self._backend, rule, plans, shared_state, accumulator)
         self._positions = {internals.key_of(self, v): i for i, v in enumerate(stepped)}
         self._pipeline.set_idle_decays(self._decays_under(rule))
+        self._renew_lags()
 
     def _stepped(self, variables: Sequence[Variable]) -> list[Variable]:
         return [variable for variable in variables if not internals.is_overwritten(self, variable)]
@@ -156,6 +158,9 @@ class Planning(RowOptimizer):
         self._require(has_same_state and rule.shared == pipeline.rule.shared, name)
         if rule.prepare and self._counted() and not self._holds_state():
             raise held_elsewhere(name)  # `prepare` may read the step
+        if self._lags():
+            self._current_step(name)
+            self.catch_up()
         decays = self._decays_under(rule)
         if pipeline.idle_decays and decays != pipeline.idle_decays:
             self._current_step(name)
@@ -164,6 +169,7 @@ class Planning(RowOptimizer):
         for old, new in pairs:
             old.table, old.lazy, old.formula, old.salt = new.table, new.lazy, new.formula, new.salt
         pipeline.set_idle_decays(decays)
+        self._renew_lags()
 
     def _require(self, is_possible: bool, name: str) -> None:
         if not is_possible:
@@ -178,6 +184,33 @@ class Planning(RowOptimizer):
         if not self._holds_state() or self._is_tracing():
             raise held_elsewhere(name)
         return int(internals.step_variable(self).numpy())
+
+    # Lagging rows
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [*super().variables, *self._unsaved()]
+
+    def _unsaved(self) -> list[Variable]:
+        return self._pipeline.keeper.variables if "_pipeline" in vars(self) else []
+
+    def _lags(self) -> list[Lag]:
+        return self._pipeline.keeper.lags if "_pipeline" in vars(self) else []
+
+    def _serve(self, model: int, tables: set[int] | None) -> None:
+        served = self._pipeline.keeper.served
+        if served.get(model) != tables:
+            served.pop(model, None)
+            served.update({} if tables is None else {model: tables})
+            self._renew_lags()
+
+    def _renew_lags(self) -> None:
+        with precision.keeping_float64([plan.variable for plan in self._pipeline.plans]):
+            self._pipeline.keeper.renew(options_of(self))
+
+    def _warn_again(self) -> None:
+        for plan in self._pipeline.plans:
+            plan.warned = False
 
     # Counters
 

@@ -6,7 +6,7 @@ from keras_sparse_opt.core import checks
 from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
-from keras_sparse_opt.rules.adagrad import proximal_adagrad
+from keras_sparse_opt.rules.adagrad import proximal_adagrad, proximal_adagrad_idle
 from keras_sparse_opt.rules.declaration import Rule, State
 from keras_sparse_opt.rules.descent import strengths
 
@@ -67,4 +67,6 @@ class ProximalAdagrad(Optimizer):
 
     def rule(self) -> Rule:
         accumulator = State("accumulator", self.initial_accumulator_value)
-        return Rule(proximal_adagrad, [accumulator], prepare=strengths)
+        has_l2 = not checks.is_zero(self.l2_regularization_strength)
+        idle = proximal_adagrad_idle(self.shrinkage, has_l2)
+        return Rule(proximal_adagrad, [accumulator], prepare=strengths, idle=idle)

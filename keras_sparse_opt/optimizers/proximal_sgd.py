@@ -7,7 +7,7 @@ from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.rules.declaration import Rule
-from keras_sparse_opt.rules.descent import proximal_descent, strengths
+from keras_sparse_opt.rules.descent import PROXIMAL_DESCENT_IDLE, proximal_descent, strengths
 
 
 @register
@@ -54,4 +54,4 @@ class ProximalSGD(Optimizer):
         self.l2_regularization_strength = l2_regularization_strength
 
     def rule(self) -> Rule:
-        return Rule(proximal_descent, prepare=strengths)
+        return Rule(proximal_descent, prepare=strengths, idle=PROXIMAL_DESCENT_IDLE)

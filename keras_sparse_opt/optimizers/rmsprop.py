@@ -7,7 +7,7 @@ from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.rules.declaration import Rule, State
-from keras_sparse_opt.rules.rms import rmsprop
+from keras_sparse_opt.rules.rms import RMSPROP_MOMENTUM_IDLE, rmsprop
 
 
 @register
@@ -72,4 +72,5 @@ class RMSprop(Optimizer):
             State("momentum") if coasts else None,
             State("average_gradient", idle_decay="rho") if self.centered else None,
         ]
-        return Rule(rmsprop, state, still_when_idle=not coasts)
+        idle = RMSPROP_MOMENTUM_IDLE if coasts else None
+        return Rule(rmsprop, state, still_when_idle=not coasts, idle=idle)

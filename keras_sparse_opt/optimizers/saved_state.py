@@ -61,12 +61,14 @@ class _Ledger:
     Attributes:
         arrays: By `id`, the variables that are another's state.
         no_decay: The keys of the variables that a loaded file excluded from weight decay.
+        after_build: For each attached model, what to call once there are variables.
         left_behind: The step's value in its variable, when a stateless step was last traced.
     """
 
     arrays: dict[int, Array] = dataclasses.field(default_factory=dict)
     no_decay: set[Any] = dataclasses.field(default_factory=set)
     waiting: _Waiting | None = None
+    after_build: dict[int, Callable[[], None]] = dataclasses.field(default_factory=dict)
     left_behind: Any = None
 
 
@@ -92,6 +94,8 @@ class SavedState(LiveArguments):
                 _warn(fit)
             # The earlier variables were assigned at loading, and may have been set since.
             self._restore(waiting.layout, fit, waiting.arrays.__getitem__, count_before)
+        for function in self._ledger.after_build.values():
+            function()
 
     def _note_tracing(self) -> None:
         if self._is_tracing():
@@ -111,6 +115,10 @@ class SavedState(LiveArguments):
     def _foreseen(self, model: keras.Model) -> tuple[list[Variable], list[Array]] | None:
         """The variables that `fit` would build the optimizer on and the state that it would add."""
         return None
+
+    def _unsaved(self) -> list[Variable]:
+        """Those of `variables` that only keep track of lagging rows."""
+        return []
 
     def _idle_decays(self) -> dict[str, float] | None:
         return None
@@ -244,14 +252,20 @@ class SavedState(LiveArguments):
         """Sets all of `variables`, or raises and sets none."""
         if not self.built:
             super().set_weights(weights)  # raises
-        expected = [tuple(variable.shape) for variable in self.variables]
+        unsaved = {id(variable) for variable in self._unsaved()}
+        variables = [variable for variable in self.variables if id(variable) not in unsaved]
+        if len(weights) == len(self.variables):
+            weights = [
+                w for v, w in zip(self.variables, weights, strict=True) if id(v) not in unsaved
+            ]
+        expected = [tuple(variable.shape) for variable in variables]
         received = [tuple(np.shape(weight)) for weight in weights]
         if received != expected:
             raise ValueError(
                 f"Expected one array for each of `optimizer.variables`, of shapes {expected}. "
                 f"Received: shapes {received}"
             )
-        for variable, weight in zip(self.variables, weights, strict=True):
+        for variable, weight in zip(variables, weights, strict=True):
             variable.assign(weight)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_sparse_opt.core import causes, settings
 from keras_sparse_opt.core import keras_internals as internals
-from keras_sparse_opt.core import settings
 from keras_sparse_opt.core.checks import Check
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
 from keras_sparse_opt.core.stock import stock_state
@@ -18,6 +18,7 @@ from keras_sparse_opt.optimizers.config import deserialised, serialised, with_pu
 from keras_sparse_opt.optimizers.row_optimizer import RowOptimizer
 from keras_sparse_opt.runtime.intake import take_in
 from keras_sparse_opt.training import report
+from keras_sparse_opt.training.lag import Lag
 
 
 def _belongs_inside(default: Any = None) -> Check:
@@ -123,6 +124,25 @@ class Wrapper(RowOptimizer):
 
     def _tables(self) -> list[Variable]:
         return [variable for leaf in self._our_leaves() for variable in leaf._tables()]
+
+    def _lags(self) -> list[Lag]:
+        return [lag for leaf in self._our_leaves() for lag in leaf._lags()]
+
+    def _unsaved(self) -> list[Variable]:
+        return [variable for leaf in self._our_leaves() for variable in leaf._unsaved()]
+
+    def _serve(self, model: int, tables: set[int] | None) -> None:
+        for leaf in self._leaves():
+            if isinstance(leaf, RowOptimizer):
+                leaf._serve(model, tables)
+                continue
+            for variable in internals.trained_variables(leaf):
+                if id(variable) in (tables or ()):
+                    report.warn(variable, causes.stock_inner(type(leaf).__name__))
+
+    def _warn_again(self) -> None:
+        for leaf in self._our_leaves():
+            leaf._warn_again()
 
     def _summary_lines(self) -> list[report.VariableSummary]:
         return [

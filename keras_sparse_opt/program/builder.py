@@ -62,7 +62,10 @@ class Builder:
         term = self._converted(operand, self.dtype)
         return self._record(Node(Op.ROW_MEAN, self.dtype, True, (term.place,)))
 
-    def program(self, results: Sequence[Operand], loads: Sequence[Ref]) -> Program:
+    def recall(self, index: Operand) -> Ref:
+        return self._operation(Op.RECALL, self.dtype, self._converted(index, "int32"))
+
+    def program(self, results: Sequence[Operand], loads: Sequence[Ref], in_place: bool) -> Program:
         """Each result replaces what one of `loads` read. Nodes that none needs are left out."""
         new = [self._converted(r, load.node.dtype) for r, load in zip(results, loads, strict=True)]
         pairs = list(zip(new, loads, strict=True))
@@ -78,7 +81,7 @@ class Builder:
             for old in places
         ]
         arrays = [Output(places[result.place], load.node.uniform) for result, load in pairs]
-        return Program(tuple(kept), tuple(arrays), self.dtype)
+        return Program(tuple(kept), tuple(arrays), self.dtype, in_place)
 
     def _promoted(self, operands: Sequence[Operand]) -> list[Ref]:
         dtypes = {operand.node.dtype for operand in operands if isinstance(operand, Ref)}

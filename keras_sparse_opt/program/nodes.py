@@ -17,6 +17,7 @@ class Op(enum.Enum):
     COLUMN = "column"  # the element's place in its row
 
     # The only operations whose operands may be of different dtypes, or not of the result's.
+    RECALL = "recall"  # a number of the history, which is read as flat, at an int32 index
     CAST = "cast"
     VIEW = "view"  # the same 32 bits
     WHERE = "where"  # its first operand is a bool
@@ -97,8 +98,11 @@ class Program(NamedTuple):
         nodes: Each is needed, and none comes twice.
         arrays: The weight, then its state. All are read before any is written.
         dtype: That of the gradient and of the arithmetic on weights.
+        in_place: If false the program is a look-up. `arrays` then has the weight alone, whose new
+            value goes to the caller, and a `LOAD` may name state that isn't listed.
     """
 
     nodes: tuple[Node, ...]
     arrays: tuple[Output, ...]
     dtype: str
+    in_place: bool = True

@@ -12,7 +12,7 @@ from typing import Any
 from keras_sparse_opt.program.builder import Builder, Operand, Ref
 from keras_sparse_opt.program.nodes import Op, Program
 from keras_sparse_opt.program.rebinding import Rebinder
-from keras_sparse_opt.rules.formula import Formula, evaluate
+from keras_sparse_opt.rules.formula import COUNT, NOW, Context, Formula, evaluate
 
 # The `keras.ops` that are one operation of the same name.
 _DIRECT = (
@@ -90,16 +90,19 @@ def _operations(builder: Builder) -> dict[str, Callable[..., Any]]:
 
 def trace(formula: Formula) -> Program:
     """Raises if the rule does anything that a program can't hold."""
-    builder, rule = Builder(formula.dtype), formula.rule
+    builder = Builder(formula.dtype)
     rebind, symbol = Rebinder(_operations(builder)), functools.partial(_Symbol, builder)
 
-    def row_mean(gradient: _Symbol) -> Any:
-        term = rebind(rule.row_mean)(gradient)
-        return symbol(builder.row_mean(_operand(term))) if formula.row_wise else term
+    def row_mean(term: _Symbol) -> _Symbol:
+        return symbol(builder.row_mean(_operand(term)))
 
     def scalar(index: int, name: str) -> _Symbol:
         value = builder.input(Op.SCALAR, "float64", True, index)
-        return symbol(builder.cast(value, "int32") if name == "count" else value)
+        return symbol(builder.cast(value, "int32") if name in (COUNT, NOW) else value)
+
+    def recall(index: _Symbol) -> list[_Symbol]:
+        count = len(formula.coasting.start) if formula.coasting else 0
+        return [symbol(builder.recall(_operand(index * count + i))) for i in range(count)]
 
     def place() -> list[_Symbol]:
         kinds = (Op.SALT, Op.ROW, Op.COLUMN)
@@ -111,11 +114,10 @@ def trace(formula: Formula) -> Program:
     ]
     results = rebind(evaluate)(
         formula,
-        rebind(rule.update),
-        row_mean if rule.row_mean else None,
+        Context(rebind, row_mean, place, recall),
         [symbol(load) for load in loads],
         symbol(builder.input(Op.GRADIENT, formula.dtype, False)),
         {name: scalar(index, name) for index, name in enumerate(formula.scalar_names)},
-        place,
     )
-    return builder.program([_operand(result) for result in results], loads)
+    operands = [_operand(result) for result in results]
+    return builder.program(operands, loads[: len(results)], formula.task != "look_up")

@@ -3,8 +3,9 @@
 from keras import ops
 
 from keras_sparse_opt.core.tensors import Tensor
-from keras_sparse_opt.rules.common import Step, divide_or_zero, soft_threshold
-from keras_sparse_opt.rules.descent import shrink, strengths
+from keras_sparse_opt.rules.common import Past, Step, divide_or_zero, soft_threshold
+from keras_sparse_opt.rules.declaration import Idle
+from keras_sparse_opt.rules.descent import SHRINKING, after_shrinking, shrink, shrinking, strengths
 
 
 def adagrad(
@@ -49,6 +50,23 @@ def proximal_adagrad(
     rate = divide_or_zero(learning_rate, ops.sqrt(accumulator))
     shrink_rate = rate if shrinkage == "adaptive" else learning_rate
     return shrink(weight - rate * gradient, shrink_rate, l1, l2), accumulator
+
+
+def proximal_adagrad_idle(shrinkage: str, has_l2: bool) -> Idle | str:
+    if shrinkage == "constant":
+        return Idle(SHRINKING, shrinking, _after_constant_shrinking)
+    if has_l2:  # the divisors are a product over the steps, with other factors for each element
+        return 'l2 has no closed form with `shrinkage="adaptive"`'
+    return Idle(SHRINKING, shrinking, _after_adaptive_shrinking)
+
+
+def _after_constant_shrinking(weight: Tensor, accumulator: Tensor, past: Past) -> Step:
+    return *after_shrinking(weight, past), accumulator
+
+
+def _after_adaptive_shrinking(weight: Tensor, accumulator: Tensor, past: Past) -> Step:
+    threshold = divide_or_zero(past["threshold"], ops.sqrt(accumulator))
+    return soft_threshold(weight, threshold), accumulator
 
 
 def adagrad_da(

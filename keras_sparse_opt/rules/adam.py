@@ -1,9 +1,17 @@
 """Adam and its relatives."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
 from keras import ops
 
 from keras_sparse_opt.core.tensors import Tensor
-from keras_sparse_opt.rules.common import Step, blend, divide_or_zero
+from keras_sparse_opt.rules import quotients
+from keras_sparse_opt.rules.common import Past, Step, blend, divide_or_zero
+from keras_sparse_opt.rules.declaration import Idle
+from keras_sparse_opt.rules.quotients import Grid
 
 
 def adam(
@@ -56,6 +64,48 @@ def adam_scalars(
     return {"rate": corrected_rate(learning_rate, beta_1**step, beta_2**step)}
 
 
+def _idle(grid: Grid | str, advance: Callable[..., Past], catch_up: Callable[..., Step]) -> Any:
+    if isinstance(grid, str):
+        return grid
+    start = {"m left": 1.0, "v left": 1.0, **grid.start}
+    return Idle(start, partial(advance, grid), partial(catch_up, grid), is_linear=True)
+
+
+def _faded(past: Past, beta_1: Tensor, beta_2: Tensor) -> Past:
+    return {"m left": past["m left"] * beta_1, "v left": past["v left"] * beta_2}
+
+
+def adam_idle(beta_1: Any, beta_2: Any, epsilon: Any, amsgrad: bool) -> Idle | str:
+    grid = quotients.grid_for(_root_factors, beta_1, 1.0 if amsgrad else beta_2, epsilon)
+    return _idle(grid, _adam_advance, _adam_catch_up)
+
+
+def _root_factors(beta_2: float, steps: np.ndarray) -> np.ndarray:
+    return beta_2 ** (steps / 2)
+
+
+def _adam_advance(
+    grid: Grid,
+    past: Past,
+    kept: Tensor,
+    rate: Tensor,
+    beta_1: Tensor,
+    beta_2: Tensor,
+    epsilon: Tensor,
+    amsgrad: bool,
+) -> Past:
+    new = _faded(past, beta_1, beta_2)
+    factor = ops.ones_like(new["v left"]) if amsgrad else ops.sqrt(new["v left"])
+    return {**new, **quotients.advance(grid, past, kept, rate * new["m left"], factor, epsilon)}
+
+
+def _adam_catch_up(
+    grid: Grid, weight: Tensor, m: Tensor, v: Tensor, v_max: Tensor | None, past: Past
+) -> Step:
+    moved = quotients.distance(grid, past, m, ops.sqrt(v if v_max is None else v_max))
+    return weight - moved, m * past["m left"], v * past["v left"], v_max
+
+
 def adamax(
     weight: Tensor,
     m: Tensor,
@@ -72,6 +122,30 @@ def adamax(
 
 def adamax_scalars(learning_rate: Tensor, step: Tensor, beta_1: Tensor) -> dict[str, Tensor]:
     return {"rate": corrected_rate(learning_rate, beta_1**step, 0.0)}
+
+
+def adamax_idle(beta_1: Any, beta_2: Any, epsilon: Any) -> Idle | str:
+    grid = quotients.grid_for(np.power, beta_1, beta_2, epsilon)
+    return _idle(grid, _adamax_advance, _adamax_catch_up)
+
+
+def _adamax_advance(
+    grid: Grid,
+    past: Past,
+    kept: Tensor,
+    rate: Tensor,
+    beta_1: Tensor,
+    beta_2: Tensor,
+    epsilon: Tensor,
+) -> Past:
+    new = _faded(past, beta_1, beta_2)
+    push = rate * new["m left"]
+    return {**new, **quotients.advance(grid, past, kept, push, new["v left"], epsilon)}
+
+
+def _adamax_catch_up(grid: Grid, weight: Tensor, m: Tensor, norm: Tensor, past: Past) -> Step:
+    moved = quotients.distance(grid, past, m, norm)
+    return weight - moved, m * past["m left"], norm * past["v left"]
 
 
 def nadam(
@@ -102,3 +176,33 @@ def nadam_scalars(
         "gradient_rate": learning_rate * (1 - u) / (1 - u_product),
         "v_scale": 1 / (1 - beta_2**step),
     }
+
+
+def nadam_idle(beta_1: Any, beta_2: Any, epsilon: Any) -> Idle | str:
+    grid = quotients.grid_for(_nadam_factors, beta_1, beta_2, epsilon)
+    return _idle(grid, _nadam_advance, _nadam_catch_up)
+
+
+def _nadam_factors(beta_2: float, steps: np.ndarray) -> np.ndarray:
+    """For a row last used late in training, and for one last used at step 1, as `v_scale` falls."""
+    late = _root_factors(beta_2, steps)
+    return np.stack([late, late / np.sqrt(1 - beta_2 ** (steps + 1))])
+
+
+def _nadam_advance(
+    grid: Grid,
+    past: Past,
+    kept: Tensor,
+    m_rate: Tensor,
+    v_scale: Tensor,
+    beta_1: Tensor,
+    beta_2: Tensor,
+    epsilon: Tensor,
+) -> Past:
+    new = _faded(past, beta_1, beta_2)
+    push, factor = m_rate * new["m left"], ops.sqrt(new["v left"] * v_scale)
+    return {**new, **quotients.advance(grid, past, kept, push, factor, epsilon)}
+
+
+def _nadam_catch_up(grid: Grid, weight: Tensor, m: Tensor, v: Tensor, past: Past) -> Step:
+    return _adam_catch_up(grid, weight, m, v, None, past)[:3]

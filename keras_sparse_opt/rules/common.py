@@ -1,12 +1,14 @@
 """Pieces that several rules share."""
 
 import math
+from collections.abc import Mapping
 
 from keras import ops
 
 from keras_sparse_opt.core.tensors import Tensor
 
 Step = tuple[Tensor, ...]
+Past = Mapping[str, Tensor]  # the numbers that sum up a row's idle steps
 
 
 def blend(old: Tensor, new: Tensor, decay: Tensor) -> Tensor:

@@ -38,6 +38,43 @@ class State:
 
 
 @dataclasses.dataclass(frozen=True)
+class Idle:
+    """What any number of zero gradients do to a row, so that `kso.attach` can put them off.
+
+    A few numbers, the same for all rows that have been idle equally long, sum up the steps missed.
+    They reach the two functions as a dict, `past`. Both work in arithmetic and `keras.ops`.
+
+    Args:
+        start: The numbers by name, for a row that has missed no step.
+        advance: `advance(past, ...)` returns the numbers after one more step. Its other parameters
+            are filled by name, as `update`'s are. One more name is known: `kept` is the share of
+            the weight that this step's weight decay leaves. Multiply any distance so far by it.
+        catch_up: `catch_up(weight, *state, past)` returns the `(weight, *state)` of now. The weight
+            that it receives has had all of its weight decay.
+        is_linear: Promises that the new weight is linear in the old one and in those numbers that
+            change from one idle step to the next. `use_ema` then stays on rows too.
+    """
+
+    start: Mapping[str, float]
+    advance: Callable[..., Mapping[str, Tensor]]
+    catch_up: Callable[..., Sequence[Tensor]]
+    is_linear: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.start, Mapping) or not self.start:
+            raise ValueError(
+                f"`start` must be a dict of one or more numbers. Received: {self.start}"
+            )
+        for name, value in self.start.items():
+            checks.number(f"start[{name!r}]", value)
+
+    @functools.cached_property
+    def inputs(self) -> dict[str, Any]:
+        """The parameters of `advance` that are filled by name, with their defaults."""
+        return dict(list(_defaults(self.advance).items())[1:])
+
+
+@dataclasses.dataclass(frozen=True)
 class Rule:
     """An update rule: its state and a pure function, as `Optimizer.rule` returns them.
 
@@ -56,6 +93,9 @@ class Rule:
             table, and its plain value for any other variable.
         still_when_idle: Promises that a zero gradient leaves the weight as it is, and changes
             state only by its `idle_decay`. `lazy=False` then needs no pass over the table.
+        idle: For a rule that is not still when idle, a `kso.Idle` that states what it does then.
+            After `kso.attach`, `lazy=False` needs no pass over the table. A string instead says
+            why there is none, for `summary()`.
     """
 
     update: Callable[..., Sequence[Tensor]]
@@ -63,6 +103,7 @@ class Rule:
     prepare: Callable[..., Mapping[str, Tensor]] | None = None
     row_mean: Callable[[Tensor], Tensor] | None = None
     still_when_idle: bool = False
+    idle: Idle | str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "state", tuple(self.state))
@@ -71,6 +112,11 @@ class Rule:
         names = [state.name for state in self.state if state]
         if len(set(names)) != len(names):
             raise ValueError(f"Each `State` needs a name of its own. Received: {names}")
+        if not isinstance(self.idle, Idle | str | None) or (self.idle and self.still_when_idle):
+            raise ValueError(
+                "`idle` must be a `kso.Idle` or a string, on a rule that is not `still_when_idle`. "
+                f"Received: idle={self.idle!r} and still_when_idle={self.still_when_idle}"
+            )
         parameters = list(inspect.signature(self.update).parameters)
         if parameters[len(self.arguments) + 1 :][:1] != ["gradient"]:
             raise ValueError(

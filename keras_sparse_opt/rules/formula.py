@@ -3,15 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from keras import ops
 
 from keras_sparse_opt.core.tensors import Tensor
+from keras_sparse_opt.rules.coasting import AVERAGE_MOMENTUM, Coasting, as_values, catch_up
+from keras_sparse_opt.rules.common import blend
 from keras_sparse_opt.rules.declaration import Rule
 from keras_sparse_opt.rules.rounding import round_stochastically
 
 LAST_STEP = "last_step"
+# Two scalars are int32: the optimizer's step, and the history's time once this formula has run.
+COUNT, NOW = "count", "history: now"
 
 
 class Array(NamedTuple):
@@ -29,6 +33,7 @@ class Array(NamedTuple):
 
 
 _COUNTER = Array(LAST_STEP, "int32", per_row=True)
+_STAMP = Array("stamp", "int32", per_row=True)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,6 +47,10 @@ class Formula:
         decays: Weight decay comes before the rule.
         catches_up: A counter holds the step at which each row was last updated.
         rounding: The 16-bit dtype to round to stochastically, if any.
+        coasting: Idle rows change too. A *stamp* holds the history's time when each row was last
+            written, and the formula first makes up for the steps since.
+        task: With `coasting`, "catch_up" takes no step after that. Nor does "look_up", which gives
+            the weight alone, and is not written back.
     """
 
     rule: Rule
@@ -51,36 +60,56 @@ class Formula:
     decays: bool = False
     catches_up: bool = False
     rounding: str | None = None
+    coasting: Coasting | None = None
+    task: Literal["step", "catch_up", "look_up"] = "step"
 
     @functools.cached_property
     def arrays(self) -> tuple[Array, ...]:
-        """What the formula reads and writes: the weight, the rule's state and any counter."""
+        """What the formula reads: the weight, its state, then any counter, average and stamp."""
         slots = [
             Array(slot.name, self.dtype, self.row_wise and slot.per == "row", slot.initial)
             for slot in self.rule.slots
         ]
-        return (Array("weight", self.dtype), *slots, *[_COUNTER] * self.catches_up)
-
-    @functools.cached_property
-    def counter(self) -> int | None:
-        """The counter's place in `arrays`."""
-        return self.arrays.index(_COUNTER) if self.catches_up else None
+        arrays = [Array("weight", self.dtype), *slots, *[_COUNTER] * self.catches_up]
+        if self.coasting:
+            arrays += [*[Array("average", self.dtype)] * self.coasting.averages, _STAMP]
+        return tuple(arrays)
 
     @functools.cached_property
     def scalar_names(self) -> tuple[str, ...]:
-        """The scalars that `evaluate` reads. `count` is the step as an int32."""
-        names = [name for name in self.rule.inputs if name not in dict(self.flags)]
-        if self.decays:
-            names += ["learning_rate", "weight_decay"]
-        if self.catches_up:
-            names += [slot.idle_decay for slot in self.rule.slots if slot.idle_decay]
-        if self.catches_up or self.rounding:
-            names.append("count")
+        """The scalars that `evaluate` reads."""
+        names = [COUNT] if self.rounding else []
+        if self.task == "step":
+            names += [name for name in self.rule.inputs if name not in dict(self.flags)]
+            if self.decays:
+                names += ["learning_rate", "weight_decay"]
+            if self.catches_up:
+                names += [COUNT, *(slot.idle_decay for slot in self.rule.slots if slot.idle_decay)]
+            if self.coasting and self.coasting.averages:
+                names.append(AVERAGE_MOMENTUM)
+        if self.coasting and self.task != "look_up":
+            names.append(NOW)
         return tuple(dict.fromkeys(names))
 
     @property
     def is_plain(self) -> bool:
-        return not (self.decays or self.catches_up or self.rounding)
+        return not (self.decays or self.catches_up or self.rounding or self.coasting)
+
+
+class Context(NamedTuple):
+    """What a formula needs of the engine, which has it either as tensors or as a program's symbols.
+
+    Attributes:
+        bind: Gives one of the rule's functions in the form that suits those values.
+        row_mean: The mean over each row.
+        place: Gives the salt, row and column of the elements.
+        recall: Gives the numbers of the history's entry at an index.
+    """
+
+    bind: Callable[[Any], Any]
+    row_mean: Callable[[Tensor], Tensor]
+    place: Callable[[], Sequence[Tensor]]
+    recall: Callable[[Tensor], Sequence[Tensor]]
 
 
 def after_idling(state: Tensor, decay: Tensor, missed: Tensor, formula: Formula) -> Tensor:
@@ -89,53 +118,64 @@ def after_idling(state: Tensor, decay: Tensor, missed: Tensor, formula: Formula)
 
 def evaluate(
     formula: Formula,
-    update: Callable[..., Sequence[Tensor]],
-    row_mean: Callable[[Tensor], Tensor] | None,
-    values: Sequence[Tensor],
+    context: Context,
+    old: Sequence[Tensor],
     gradient: Tensor,
     scalars: Mapping[str, Tensor],
-    place: Callable[[], Sequence[Tensor]],
 ) -> list[Tensor]:
-    """Returns the new weight and state from their old `values`.
+    """Returns the new values of the formula's `arrays`."""
+    coasting, arguments, given = formula.coasting, formula.rule.arguments, iter(old)
+    values: Sequence[Tensor] = [next(given), *(next(given) if slot else None for slot in arguments)]
+    last_step = next(given) if formula.catches_up else None
+    average = next(given) if coasting and coasting.averages else None
+    stamp: Tensor = next(given, None)
 
-    The caller passes `update` and `row_mean` in the form that suits its values: tensors, or a
-    program's symbols. `place` gives the salt, row and column of the elements.
-    """
-    rule, old = formula.rule, list(values)
-    last_step = None if formula.counter is None else old.pop(formula.counter)
-    weight, *state = old
+    if coasting:
+        entry = dict(zip(coasting.start, context.recall(stamp & coasting.length - 1), strict=True))
+        values, average = catch_up(coasting, context.bind, entry, values, average)
+    if formula.task == "step":
+        values = _step(formula, context, values, last_step, gradient, scalars)
+    weight, *state = values
+    if formula.rounding:
+        salt, row, column = context.place()
+        weight = round_stochastically(weight, formula.rounding, scalars[COUNT] + salt, row, column)
+    if formula.task == "look_up":
+        return [weight]
+
+    # Unless a counter's write depends on its read, XLA copies the counters to keep the two apart.
+    if formula.task == "step" and last_step is not None:
+        last_step = ops.maximum(last_step, scalars[COUNT])
+    if formula.task == "step" and average is not None:
+        average = blend(average, weight, scalars[AVERAGE_MOMENTUM])
+    if coasting:
+        stamp = ops.maximum(stamp, scalars[NOW])
+    kept = [value for slot, value in zip(arguments, state, strict=True) if slot]
+    return [weight, *kept, *(value for value in (last_step, average, stamp) if value is not None)]
+
+
+def _step(
+    formula: Formula,
+    context: Context,
+    values: Sequence[Tensor],
+    last_step: Tensor | None,
+    gradient: Tensor,
+    scalars: Mapping[str, Tensor],
+) -> Sequence[Tensor]:
+    rule, (weight, *state) = formula.rule, values
     if last_step is not None:
+        missed = scalars[COUNT] - 1 - last_step
         state = [
-            after_idling(value, scalars[slot.idle_decay], scalars["count"] - 1 - last_step, formula)
-            if slot.idle_decay
+            after_idling(value, scalars[slot.idle_decay], missed, formula)
+            if slot and slot.idle_decay
             else value
-            for slot, value in zip(rule.slots, state, strict=True)
+            for slot, value in zip(rule.arguments, state, strict=True)
         ]
     if formula.decays:
         weight = weight - weight * (scalars["weight_decay"] * scalars["learning_rate"])
-
     inputs = {name: scalars[name] for name in rule.inputs if name in formula.scalar_names}
     inputs.update(formula.flags)
-    if row_mean:
-        inputs["row_mean"] = row_mean(gradient)
-    kept = iter(state)
-    arguments = [next(kept) if slot else None for slot in rule.arguments]
-    result = update(weight, *arguments, gradient, **inputs)
-    result = result if isinstance(result, tuple | list) else (result,)
-    if len(result) != 1 + len(arguments):
-        raise ValueError(
-            f"A rule's `update` must return the weight and its {len(arguments)} state value(s). "
-            f"Received: {len(result)} value(s)"
-        )
-    weight = result[0]
-    state = [value for slot, value in zip(rule.arguments, result[1:], strict=True) if slot]
-
-    if formula.rounding:
-        salt, row, column = place()
-        key = scalars["count"] + salt
-        weight = round_stochastically(weight, formula.rounding, key, row, column)
-    new = [weight, *state]
-    if formula.counter is not None:
-        # Unless the write depends on the read, XLA copies the counters to keep the two apart.
-        new.insert(formula.counter, ops.maximum(last_step, scalars["count"]))
-    return new
+    if rule.row_mean:
+        term = context.bind(rule.row_mean)(gradient)
+        inputs["row_mean"] = context.row_mean(term) if formula.row_wise else term
+    result = context.bind(rule.update)(weight, *state, gradient, **inputs)
+    return as_values(result, len(state), "update")

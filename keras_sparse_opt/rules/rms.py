@@ -3,7 +3,9 @@
 from keras import ops
 
 from keras_sparse_opt.core.tensors import Tensor
-from keras_sparse_opt.rules.common import Step, blend, divide_or_zero
+from keras_sparse_opt.rules.common import Past, Step, blend, divide_or_zero
+from keras_sparse_opt.rules.declaration import Idle
+from keras_sparse_opt.rules.descent import GLIDE, after_gliding, glide
 
 
 def adadelta(
@@ -43,3 +45,20 @@ def rmsprop(
     if velocity is not None:
         velocity = change = momentum * velocity + change
     return weight - change, squares, velocity, mean
+
+
+def _rmsprop_advance(past: Past, kept: Tensor, rho: Tensor, momentum: Tensor) -> Past:
+    return {**glide(past, kept, momentum, -1.0), "means left": past["means left"] * rho}
+
+
+def _rmsprop_catch_up(
+    weight: Tensor, squares: Tensor, velocity: Tensor, mean: Tensor | None, past: Past
+) -> Step:
+    weight, velocity = after_gliding(weight, velocity, past)
+    left = past["means left"]
+    return weight, squares * left, velocity, None if mean is None else mean * left
+
+
+RMSPROP_MOMENTUM_IDLE = Idle(
+    {**GLIDE, "means left": 1.0}, _rmsprop_advance, _rmsprop_catch_up, is_linear=True
+)

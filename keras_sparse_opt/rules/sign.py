@@ -3,7 +3,8 @@
 from keras import ops
 
 from keras_sparse_opt.core.tensors import Tensor
-from keras_sparse_opt.rules.common import Step, blend
+from keras_sparse_opt.rules.common import Past, Step, blend
+from keras_sparse_opt.rules.declaration import Idle
 
 
 def add_sign(
@@ -47,3 +48,29 @@ def lion(
 ) -> Step:
     direction = ops.sign(blend(m, gradient, beta_1))
     return weight - learning_rate * direction, blend(m, gradient, beta_2)
+
+
+def _lion_advance(
+    past: Past, kept: Tensor, learning_rate: Tensor, beta_1: Tensor, beta_2: Tensor
+) -> Past:
+    """An idle row goes on at full speed for as long as its mean is `alive`, or not exactly zero."""
+    step = learning_rate * ops.sign(past["alive"] * beta_1)
+    return {
+        "left": past["left"] * beta_2,
+        "alive": ops.sign(past["alive"] * beta_2),
+        "distance": past["distance"] * kept + step,
+    }
+
+
+def _lion_catch_up(weight: Tensor, m: Tensor, past: Past) -> Step:
+    direction, size = ops.sign(m), ops.abs(m)
+    # If the mean could underflow, where the row stops would depend on when it was caught up.
+    least = ops.minimum(size, 1e-30) * past["alive"]
+    return weight - past["distance"] * direction, direction * ops.maximum(
+        size * past["left"], least
+    )
+
+
+LION_IDLE = Idle(
+    {"left": 1.0, "alive": 1.0, "distance": 0.0}, _lion_advance, _lion_catch_up, is_linear=True
+)

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 import keras
 
 from keras_sparse_opt.runtime.engine import Engine
+from keras_sparse_opt.runtime.guard import Guard
 from keras_sparse_opt.runtime.interface import Capture, Control, Replicas, Storage
 from keras_sparse_opt.runtime.row_access import RowAccess
+from keras_sparse_opt.runtime.steps import Steps
 from keras_sparse_opt.runtime.tensor_engines import PortableEngine
 
 
@@ -27,7 +29,10 @@ class Backend:
         control: Control,
         replicas: Replicas,
         engines: Sequence[Engine],
+        guard: Guard,
+        steps: Steps,
     ) -> None:
+        self.guard, self.steps = guard, steps
         self.capture, self.control, self.replicas = capture, control, replicas
         self.rows, self.storage = rows, rows.storage
         self._portable = PortableEngine(RowAccess(self.storage))
@@ -44,4 +49,4 @@ def current() -> Backend:
     name = f"keras_sparse_opt_{keras.backend.backend()}"
     if importlib.util.find_spec(name):
         return importlib.import_module(name).create()
-    return Backend(Capture(), RowAccess(Storage()), Control(), Replicas(), [])
+    return Backend(Capture(), RowAccess(Storage()), Control(), Replicas(), [], Guard(), Steps())

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Rows
-from keras_sparse_opt.core.tensors import SMALL_TABLE, size_of
+from keras_sparse_opt.core.tensors import SMALL_TABLE, Tensor, size_of
 from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt.runtime.engine import Engine, Job, Update
 
@@ -33,9 +33,9 @@ def run(backend: Backend, updates: Sequence[Update], forced: str) -> list[Path]:
     paths: dict[int, Path] = {}
     declined: dict[int, Cause] = {}
     work: list[tuple[Engine, list[Job]]] = []
-    for engine in backend.engines:
-        if not waiting or engine.path in _PASSED_OVER.get(forced, ()):
-            continue
+    for engine in _engines(backend, forced):
+        if not waiting:
+            break
         jobs, answers = [], engine.prepare(list(waiting.values()), forced)
         for index, answer in zip(list(waiting), answers, strict=True):
             if isinstance(answer, Cause):
@@ -50,6 +50,16 @@ def run(backend: Backend, updates: Sequence[Update], forced: str) -> list[Path]:
     for engine, jobs in reversed(work):
         engine.run(jobs, forced)
     return [paths[index] for index in range(len(updates))]
+
+
+def look_up(backend: Backend, update: Update, forced: str) -> Tensor:
+    """The rows of an update whose task is "look_up"."""
+    answers = ((each, each.prepare([update], forced)[0]) for each in _engines(backend, forced))
+    return next(engine.look_up(job) for engine, job in answers if isinstance(job, Job))
+
+
+def _engines(backend: Backend, forced: str) -> list[Engine]:
+    return [engine for engine in backend.engines if engine.path not in _PASSED_OVER.get(forced, ())]
 
 
 def _copy_cause(engine: Engine, update: Update) -> Cause | None:

@@ -17,8 +17,11 @@ class Update:
 
     Attributes:
         variables: One for each of the formula's `arrays`: the weight, then its state.
+        gradient: If the formula's task is to catch up, it names the rows and has no values. If it
+            is to look up, the ids may be negative, and the values are the rows as they are stored.
         salt: Sets this variable's rounding noise apart from the others'.
         table: The variable is a table.
+        history: For a formula that is `coasting`, the variable that holds one entry a row.
     """
 
     formula: Formula
@@ -27,6 +30,7 @@ class Update:
     scalars: Mapping[str, Tensor]
     salt: int = 0
     table: bool = False
+    history: Variable | None = None
 
 
 @dataclasses.dataclass(slots=True)
@@ -60,6 +64,10 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def run(self, jobs: Sequence[Job], forced: str) -> None:
         """Runs one or more of the jobs that it prepared."""
+
+    @abc.abstractmethod
+    def look_up(self, job: Job) -> Tensor:
+        """The rows of a job whose task is "look_up". It may overwrite and return those it got."""
 
     def copy_cause(self, update: Update) -> Cause | None:
         """Why the whole table is copied when this engine writes some of its rows, if it is."""

@@ -110,9 +110,15 @@ class Control:
     def run_if(
         self, flag: Tensor, function: Callable[[], None], variables: Sequence[Variable]
     ) -> None:
-        """Calls a function if `flag` is true. It may read and write `variables` alone."""
+        """Calls a function if `flag` is true. It may write `variables` alone."""
         if flag:
             function()
+
+    def in_place(
+        self, function: Callable[[], None], written: Sequence[Variable], read: Sequence[Variable]
+    ) -> Callable[[], None]:
+        """The function, in a form that copies none of `written` outside a compiled step either."""
+        return function
 
     def locked(self, function: Callable[[], None]) -> None:
         """Calls a function while no other locked update runs."""
@@ -154,6 +160,10 @@ class Replicas:
         """`Control.run_if` on a flag that must hold on every replica. Returns whether it did."""
         control.run_if(flag, function, variables)
         return flag
+
+    def needs_set_up(self) -> bool:
+        """Whether `exchange_rows` has anything to do."""
+        return False
 
     def exchange_rows(self, model: keras.Model, tables: Sequence[Variable]) -> None:
         """Makes the replicas exchange these tables' rows, where they don't by themselves."""

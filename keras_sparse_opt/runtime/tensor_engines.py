@@ -8,7 +8,7 @@ from keras import ops
 from keras_sparse_opt.core import causes
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense
-from keras_sparse_opt.core.tensors import SMALL_TABLE, size_of
+from keras_sparse_opt.core.tensors import SMALL_TABLE, Tensor, size_of
 from keras_sparse_opt.runtime import tensor_step
 from keras_sparse_opt.runtime.engine import Engine, Job, Update
 from keras_sparse_opt.runtime.row_access import RowAccess
@@ -27,6 +27,9 @@ class NativeEngine(Engine):
 
     def run(self, jobs: Sequence[Job], forced: str) -> None:
         self.step_all([self._summed(job.update, forced) for job in jobs])
+
+    def look_up(self, job: Job) -> Tensor:
+        return tensor_step.look_up(self.rows, job.update)
 
     def step_all(self, updates: Sequence[Update]) -> None:
         """Their repeats have been summed. A framework overrides this with what it does better."""

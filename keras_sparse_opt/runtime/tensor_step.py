@@ -7,9 +7,10 @@ from keras import ops
 
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, as_column, dtype_of, path_of
-from keras_sparse_opt.rules.formula import evaluate
+from keras_sparse_opt.rules.formula import Context, evaluate
 from keras_sparse_opt.runtime.engine import Update
-from keras_sparse_opt.runtime.row_access import RowAccess
+from keras_sparse_opt.runtime.interface import Storage
+from keras_sparse_opt.runtime.row_access import RowAccess, is_inside
 
 
 def step(access: RowAccess, update: Update) -> None:
@@ -17,20 +18,34 @@ def step(access: RowAccess, update: Update) -> None:
     gradient, variables, storage = update.gradient, update.variables, access.storage
     if isinstance(gradient, Rows):
         old = [access.gather(variable, gradient) for variable in variables]
-        new = new_values(update, old, gradient.values, gradient.ids)
+        new = new_values(storage, update, old, gradient.values, gradient.ids)
         for variable, value in zip(variables, new, strict=True):
             access.scatter(variable, gradient, value)
         return
     old = [storage.read(variable) for variable in variables]
-    new = new_values(update, old, gradient.values)
+    new = new_values(storage, update, old, gradient.values)
     for variable, before, after in zip(variables, old, new, strict=True):
         if gradient.mask is not None:
             after = ops.where(as_column(gradient.mask, len(variable.shape)), after, before)
         storage.write(variable, after)
 
 
+def look_up(access: RowAccess, update: Update) -> Tensor:
+    """The stored rows, caught up. What the framework gave for an id outside the table stays."""
+    assert isinstance(update.gradient, Rows)
+    (table, *state), ids, stored = update.variables, update.gradient.ids, update.gradient.values
+    rows = Rows(ops.where(ids < 0, ids + table.shape[0], ids), stored)
+    old = [stored, *(access.gather(variable, rows) for variable in state)]
+    (new,) = new_values(access.storage, update, old, None, rows.ids)
+    return ops.where(as_column(is_inside(rows.ids, table.shape[0]), len(table.shape)), new, stored)
+
+
 def new_values(
-    update: Update, old: Sequence[Tensor], gradient: Tensor, ids: Tensor | None = None
+    storage: Storage,
+    update: Update,
+    old: Sequence[Tensor],
+    gradient: Tensor,
+    ids: Tensor | None = None,
 ) -> list[Tensor]:
     """The formula's results, with the shapes and dtypes of `old`."""
     formula, rank = update.formula, len(old[0].shape)
@@ -40,27 +55,28 @@ def new_values(
         for value, array in zip(old, formula.arrays, strict=True)
     ]
 
-    def row_mean(gradient: Tensor) -> Tensor:
-        assert formula.rule.row_mean
-        term = formula.rule.row_mean(gradient)
-        spans_row = formula.row_wise and rank > 1
-        return ops.mean(term, tuple(range(1, rank)), keepdims=True) if spans_row else term
+    def row_mean(term: Tensor) -> Tensor:
+        return ops.mean(term, tuple(range(1, rank)), keepdims=True) if rank > 1 else term
+
+    def recall(index: Tensor) -> list[Tensor]:
+        entries = ops.take(storage.read(update.history), ops.reshape(index, (-1,)), axis=0)
+        return [as_column(numbers, rank) for numbers in ops.unstack(entries, axis=1)]
 
     def place() -> tuple[Tensor, Tensor, Tensor]:
         row = ops.arange(shape[0], dtype="int32") if ids is None else ops.cast(ids, "int32")
         column = ops.reshape(ops.arange(math.prod(shape[1:]), dtype="int32"), (1, *shape[1:]))
         return update.salt, as_column(row, rank), column
 
-    reduction = row_mean if formula.rule.row_mean else None
-    new = evaluate(formula, formula.rule.update, reduction, values, gradient, update.scalars, place)
+    context = Context(lambda function: function, row_mean, place, recall)
+    new = evaluate(formula, context, values, gradient, update.scalars)
     # A rule may keep the old weight as state, and torch is about to overwrite that very tensor.
     new = [
         ops.copy(after) if any(after is v for v in values if v is not own) else after
-        for after, own in zip(new, values, strict=True)
+        for after, own in zip(new, values, strict=False)
     ]
     return [
         _fitted(after, before, array.per_row, update)
-        for after, before, array in zip(new, old, formula.arrays, strict=True)
+        for after, before, array in zip(new, old, formula.arrays, strict=False)
     ]
 
 

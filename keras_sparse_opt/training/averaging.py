@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from keras import ops
 
 from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype, dtype_of
+from keras_sparse_opt.rules.common import blend
 from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt.runtime.interface import Storage
 from keras_sparse_opt.training.options import Options
@@ -14,15 +15,21 @@ from keras_sparse_opt.training.scalars import as_scalar
 AVERAGE = "average"
 
 
+def momentum(storage: Storage, options: Options, dtype: str) -> Tensor:
+    """The first step copies the weight."""
+    later = as_scalar(storage, "ema_momentum", options.ema_momentum, dtype)
+    return ops.cast(ops.not_equal(options.iterations, 0), dtype) * later
+
+
 def update(backend: Backend, options: Options, plans: Sequence[Plan]) -> None:
     """Runs after the weights' step and before `iterations` advances, as in Keras."""
     storage = backend.storage
     for plan in plans:
-        average, dtype = plan.extra[AVERAGE], plan.formula.dtype
-        momentum = as_scalar(storage, "ema_momentum", options.ema_momentum, dtype)
-        momentum = ops.cast(ops.not_equal(options.iterations, 0), dtype) * momentum
-        weight = ops.cast(storage.read(plan.variable), dtype)
-        storage.write(average, momentum * storage.read(average) + (1 - momentum) * weight)
+        if not plan.coasts:  # or else its formula has done this
+            average, dtype = plan.extra[AVERAGE], plan.formula.dtype
+            weight = ops.cast(storage.read(plan.variable), dtype)
+            new = blend(storage.read(average), weight, momentum(storage, options, dtype))
+            storage.write(average, new)
     if options.ema_overwrite_frequency:
         is_due = ops.equal((options.iterations + 1) % options.ema_overwrite_frequency, 0)
         overwrite_if(backend, is_due, plans)
@@ -36,10 +43,12 @@ def initial(storage: Storage, variable: Variable) -> Tensor:
 def overwrite_if(backend: Backend, flag: Tensor, plans: Sequence[Plan]) -> None:
     def overwrite() -> None:
         for plan in plans:
+            if plan.lag:
+                plan.lag.catch_up()
             # On JAX the two would otherwise share a buffer, which a step can't donate twice.
             average = ops.copy(backend.storage.read(plan.extra[AVERAGE]))
             backend.storage.write(plan.variable, ops.cast(average, dtype_of(plan.variable)))
 
-    backend.control.run_if(
-        flag, overwrite, [v for p in plans for v in (p.variable, p.extra[AVERAGE])]
-    )
+    variables = [v for plan in plans for v in (plan.variable, plan.extra[AVERAGE])]
+    variables += [v for plan in plans if plan.lag for v in plan.lag.guarded]
+    backend.control.run_if(flag, overwrite, list({id(v): v for v in variables}.values()))

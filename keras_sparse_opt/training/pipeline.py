@@ -6,12 +6,16 @@ from keras import ops
 
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows, with_values
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
+from keras_sparse_opt.rules.coasting import AVERAGE_MOMENTUM
 from keras_sparse_opt.rules.declaration import Rule
+from keras_sparse_opt.rules.formula import NOW
 from keras_sparse_opt.runtime import dispatch
 from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt.runtime.engine import Update
 from keras_sparse_opt.training import averaging, constraints, counters
 from keras_sparse_opt.training.accumulation import Accumulator
+from keras_sparse_opt.training.history import History
+from keras_sparse_opt.training.keeper import Keeper
 from keras_sparse_opt.training.options import Options
 from keras_sparse_opt.training.plans import Plan
 from keras_sparse_opt.training.scalars import as_scalar, step_scalars
@@ -21,6 +25,7 @@ class Pipeline:
     """The built part of an optimizer. Gradients are keyed by their position in `plans`.
 
     Attributes:
+        keeper: Lets the tables of an attached model lag behind.
         shared_state: The state that the rule keeps once for the whole optimizer.
         idle_decays: The decays that rows with counters are missing, unless they vary.
     """
@@ -35,6 +40,7 @@ class Pipeline:
     ) -> None:
         self.backend, self.rule, self.plans = backend, rule, plans
         self.shared_state, self.accumulator = shared_state, accumulator
+        self.keeper = Keeper(backend, plans)
         self.idle_decays: dict[str, float] | None = None
 
     def set_idle_decays(self, decays: dict[str, float] | None) -> None:
@@ -47,6 +53,9 @@ class Pipeline:
             i: self.plans[i].with_idle_rows(g) if isinstance(g, Dense) else g
             for i, g in gradients.items()
         }
+        for plan in self.plans:
+            if plan.lag and not plan.coasts:
+                plan.lag.catch_up()
         if options.loss_scale is not None:
             gradients = {i: self._unscaled(g, options.loss_scale) for i, g in gradients.items()}
         if self.accumulator and (steps := options.accumulation_steps):
@@ -84,8 +93,12 @@ class Pipeline:
         storage, access = self.backend.storage, self.backend.rows_on(options.forced)
         plans = [self.plans[index] for index in gradients]
         scalars = self._scalars(options, plans)
+        histories = self._scalars_of_histories(options, plans, scalars)
         updates = []
         for plan, gradient in zip(plans, self._clipped(options, gradients), strict=True):
+            if plan.lag and plan.coasts:
+                updates.append(plan.lag.step(gradient, histories[plan.lag.history]))
+                continue
             if isinstance(gradient, Rows) and plan.moves_idle_rows:
                 gradient = Dense(access.densify(gradient, plan.variable))
             variables = [plan.variable, *plan.state.values()]
@@ -96,6 +109,8 @@ class Pipeline:
             plan.path = path
             if plan.variable.constraint is not None:
                 constraints.constrain(access, plan.variable, update.gradient)
+        if histories:
+            self._move_on(histories, options.forced)
         for name, variable in self.shared_state.items():
             widest = scalars.get("float64") or scalars.get("float32", {})
             if name in widest:
@@ -105,11 +120,41 @@ class Pipeline:
         names: dict[str, dict[str, None]] = {}
         for formula in dict.fromkeys(plan.formula for plan in plans):
             names.setdefault(formula.dtype, {}).update(dict.fromkeys(formula.scalar_names))
+        for plan in plans:
+            if plan.lag and plan.coasts:
+                wanted = plan.lag.history.coasting.scalar_names
+                names[plan.formula.dtype].update(dict.fromkeys(wanted))
         storage = self.backend.storage
         return {
             dtype: step_scalars(options, storage, self.rule, self.shared_state, own, dtype)
             for dtype, own in names.items()
         }
+
+    def _scalars_of_histories(
+        self, options: Options, plans: Sequence[Plan], scalars: Mapping[str, Mapping[str, Tensor]]
+    ) -> dict[History, dict[str, Tensor]]:
+        """For each history that this step adds to, the scalars of the tables that it serves."""
+        storage, found = self.backend.storage, {}
+        for history in dict.fromkeys(p.lag.history for p in plans if p.lag and p.coasts):
+            dtype = dtype_of(history.entries)
+            own = found[history] = {**scalars[dtype], NOW: history.now(storage) + 1}
+            if history.coasting.averages:
+                own[AVERAGE_MOMENTUM] = averaging.momentum(storage, options, dtype)
+        return found
+
+    def _move_on(self, histories: Mapping[History, Mapping[str, Tensor]], forced: str) -> None:
+        """Records the step that the idle rows have just missed."""
+        for history, scalars in histories.items():
+            history.advance(self.backend.storage, scalars, scalars[NOW])
+        sweeps = []
+        for plan in self.plans:
+            if plan.lag and (own := histories.get(plan.lag.history)):
+                if plan.coasts:
+                    plan.lag.mark_lagging()
+                    sweeps.append(plan.lag.sweep(own))
+                else:
+                    plan.lag.skip_to(own[NOW])
+        dispatch.run(self.backend, sweeps, forced)
 
     def _clipped(self, options: Options, gradients: dict[int, Gradient]) -> list[Gradient]:
         if not gradients or options.clip is None:

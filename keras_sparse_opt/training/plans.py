@@ -22,6 +22,7 @@ from keras_sparse_opt.rules.declaration import Rule
 from keras_sparse_opt.rules.formula import Formula
 from keras_sparse_opt.runtime.dispatch import Path
 from keras_sparse_opt.training import constraints
+from keras_sparse_opt.training.lag import Lag
 
 
 class StateSpec(NamedTuple):
@@ -41,6 +42,9 @@ class Plan:
         state: The rule's state by name, in the formula's order.
         extra: State that belongs to the training options.
         decay_varies: The decay of its idle state is no plain number, so counters can't replay it.
+        obstacle: Why its idle rows can't be put off, even after `kso.attach`.
+        lag: What lets them lag behind, if they may.
+        coasts: The latest step, or the latest trace of one, left them behind.
         path: The path of the latest step, or of the latest trace of one.
         dense_cause: Why that step was not O(batch), if it wasn't and the variable has rows.
         had_rows: Its gradient came as rows.
@@ -54,6 +58,9 @@ class Plan:
     state: dict[str, Variable] = dataclasses.field(default_factory=dict)
     extra: dict[str, Variable] = dataclasses.field(default_factory=dict)
     decay_varies: bool = False
+    obstacle: Cause | None = None
+    lag: Lag | None = None
+    coasts: bool = False
     path: Path | None = None
     dense_cause: Cause | None = None
     had_rows: bool = False
@@ -70,7 +77,7 @@ class Plan:
 
     @property
     def moves_idle_rows(self) -> bool:
-        """Whether the dense rule's result is wanted, and can be had only by a whole pass."""
+        """Whether the dense rule's result is wanted, which takes a whole pass or a `lag`."""
         rule = self.formula.rule
         if self.lazy:
             return False
@@ -87,23 +94,29 @@ class Plan:
         return gradient
 
     def diagnose(
-        self, gradient: Gradient, wrapper: Cause | None, probe: Callable[[], Cause | None]
+        self,
+        gradient: Gradient,
+        idling: Cause | None,
+        wrapper: Cause | None,
+        probe: Callable[[], Cause | None],
     ) -> None:
         """Records what makes this step pass over the whole variable, the likeliest cause first.
 
         Args:
+            idling: Why the idle rows take this step now, though they could be put off.
             wrapper: The cause for the stock wrapper that is calling the optimizer, if one is.
             probe: Tells whether capture has stopped working altogether.
         """
         self.had_rows = not isinstance(gradient, Dense)
         if not (self.table or self.had_rows):
             self.dense_cause = None
-        elif self.moves_idle_rows:
-            self.dense_cause = causes.VARYING_DECAY if self.decay_varies else causes.NOT_LAZY
+        elif self.moves_idle_rows and self.obstacle:
+            self.dense_cause = self.obstacle
         elif constraints.couples_rows(self.variable):
             self.dense_cause = causes.CONSTRAINT
         elif self.had_rows:
-            self.dense_cause = wrapper if wrapper is causes.STOCK_LOSS_SCALE else gradient.cause
+            own = gradient.cause or idling
+            self.dense_cause = wrapper if wrapper is causes.STOCK_LOSS_SCALE else own
         elif getattr(self.variable, "regularizer", None) is not None:
             self.dense_cause = causes.REGULARIZER
         elif wrapper is causes.STOCK_LOSS_SCALE or gradient.cause is causes.NO_SCALE_LOSS:
@@ -119,7 +132,8 @@ class Plan:
 
     @property
     def state_bytes(self) -> int:
-        return sum(math.prod(v.shape) * ITEM_BYTES[dtype_of(v)] for v in self.all_state)
+        state = [*self.all_state, *(self.lag.variables[-1:] if self.lag else ())]
+        return sum(math.prod(v.shape) * ITEM_BYTES[dtype_of(v)] for v in state)
 
 
 def make_plans(

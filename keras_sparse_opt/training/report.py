@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from keras_sparse_opt.core.causes import Cause
-from keras_sparse_opt.core.tensors import path_of, size_of
+from keras_sparse_opt.core.tensors import Variable, path_of, size_of
 from keras_sparse_opt.training.plans import Plan
 
 _LARGE_ROWS, _LARGE_ELEMENTS = 10_000, 100_000
@@ -23,18 +23,28 @@ class DenseGradientWarning(UserWarning):
 
 
 def warn_if_dense(plan: Plan) -> None:
-    cause, variable = plan.dense_cause, plan.variable
-    if plan.warned or cause is None or cause.warns == "none":
-        return
-    is_large = variable.shape[0] >= _LARGE_ROWS and size_of(variable) >= _LARGE_ELEMENTS
-    if is_large or cause.warns == "all":
+    if (
+        not plan.warned
+        and plan.dense_cause
+        and _is_worth_a_warning(plan.variable, plan.dense_cause)
+    ):
         plan.warned = True
+        warn(plan.variable, plan.dense_cause)
+
+
+def warn(variable: Variable, cause: Cause) -> None:
+    if _is_worth_a_warning(variable, cause):
         warnings.warn(
             f"Each step passes over all {variable.shape[0]:,} rows of '{path_of(variable)}', "
             f"because {cause}.",
             DenseGradientWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
+
+
+def _is_worth_a_warning(variable: Variable, cause: Cause) -> bool:
+    is_large = variable.shape[0] >= _LARGE_ROWS and size_of(variable) >= _LARGE_ELEMENTS
+    return cause.warns == "all" or (cause.warns == "large" and is_large)
 
 
 class VariableSummary(NamedTuple):

@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_sparse_opt.core import checks
 from keras_sparse_opt.core.tensors import Tensor, Variable, is_schedule
-from keras_sparse_opt.rules.declaration import Rule
+from keras_sparse_opt.rules.declaration import Idle, Rule
 from keras_sparse_opt.runtime.interface import Storage
 from keras_sparse_opt.training.options import Options
 
@@ -39,6 +39,7 @@ def step_scalars(
 ) -> dict[str, Tensor]:
     """Python floats, or tensors of `dtype`. It includes all that `rule.prepare` returns."""
     found: dict[str, Tensor] = {}
+    inputs = {**rule.idle.inputs, **rule.inputs} if isinstance(rule.idle, Idle) else rule.inputs
 
     def find(name: str, defaults: Mapping[str, Any]) -> Tensor:
         if name not in found:
@@ -59,7 +60,7 @@ def step_scalars(
         prepared = rule.prepare(**{n: find(n, rule.prepare_inputs) for n in rule.prepare_inputs})
         found.update({n: as_scalar(storage, n, value, dtype) for n, value in prepared.items()})
     for name in names:
-        find(name, rule.inputs)
+        find(name, inputs)
     return found
 
 

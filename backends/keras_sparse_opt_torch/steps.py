@@ -1,0 +1,27 @@
+"""Look-ups that catch up on torch, where the rows can simply be overwritten."""
+
+from collections.abc import Callable
+
+import torch
+from keras import ops
+
+from keras_sparse_opt.core.tensors import Tensor, Variable
+from keras_sparse_opt.runtime.steps import Steps
+
+
+class TorchSteps(Steps):
+    def can_look_up(self, ids: Tensor, in_step: bool) -> bool:
+        is_recorded = torch.jit.is_tracing() or torch.compiler.is_exporting()
+        return not is_recorded and super().can_look_up(ids, in_step)
+
+    def look_up(
+        self, table: Variable, ids: Tensor, caught_up: Callable[[Tensor, Tensor], Tensor] | None
+    ) -> Tensor:
+        ids = ops.convert_to_tensor(ids)
+        rows = ops.take(table, ids, axis=0)
+        if caught_up:
+            with torch.no_grad():  # the look-up's backward pass has no use for the rows
+                stored = rows.detach().view(ids.numel(), *table.shape[1:])
+                if (new := caught_up(ids.reshape(-1), stored)) is not stored:
+                    stored.copy_(new)
+        return rows

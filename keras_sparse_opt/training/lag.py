@@ -1,0 +1,192 @@
+"""A table whose idle rows lag behind the dense rule, and are caught up before anyone sees them.
+
+Inside a training step, a look-up catches up the rows that it returns and writes nothing. The update
+catches up the rows that it writes. Any other access to the table or its state, at any time, goes
+through the guard, which first catches up the whole table.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from keras import ops
+
+from keras_sparse_opt.core import keras_internals, precision, settings
+from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
+from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
+from keras_sparse_opt.rules.formula import COUNT, NOW, Formula
+from keras_sparse_opt.runtime import dispatch
+from keras_sparse_opt.runtime.backend import Backend
+from keras_sparse_opt.runtime.engine import Update
+from keras_sparse_opt.runtime.steps import current_step
+from keras_sparse_opt.training.history import History
+
+_by_table: "weakref.WeakValueDictionary[int, Lag]" = weakref.WeakValueDictionary()
+_unguarded = contextvars.ContextVar[frozenset["Lag"]]("unguarded", default=frozenset())
+
+
+class Formulas(NamedTuple):
+    step: Formula
+    catch_up: Formula
+    look_up: Formula
+
+    @classmethod
+    def of(cls, plain: Formula, history: History) -> "Formulas":
+        return cls(
+            *(dataclasses.replace(plain, coasting=history.coasting, task=t) for t in cls._fields)  # type: ignore[arg-type]
+        )
+
+
+@dataclasses.dataclass(eq=False)
+class Lag:
+    """It guards its table from the moment that it is made, until `release`.
+
+    Attributes:
+        variables: One for each of the formulas' arrays. The last holds the stamps.
+        flag: Holds 1 while any row lags.
+        calls: The optimizer's step count.
+        on_read: Reports that a step has passed over the table to serve some reader.
+        on_taken: Gives the table up to another optimizer.
+        may_lag: False only if no row does. That is known on an eager backend alone.
+    """
+
+    backend: Backend
+    formulas: Formulas
+    history: History
+    variables: list[Variable]
+    flag: Variable
+    calls: Variable
+    salt: int
+    is_locking: bool
+    on_read: Callable[[], None]
+    on_taken: Callable[[], None]
+    was_read: bool = False
+    may_lag: bool = False
+
+    def __post_init__(self) -> None:
+        self.table, self.guarded = self.variables[0], [*self.variables, self.flag]
+        if other := lag_of(self.table):
+            other.on_taken()
+        _by_table[id(self.table)] = self
+        self.may_lag = not self.backend.guard.is_eager
+        self._callback = functools.partial(self.backend.control.uncompiled, self.before_access)
+        shared = [self.history.entries, self.history.clock, self.calls]
+        self._pass = self.backend.control.in_place(self._catch_up_all, self.guarded, shared)
+        self.backend.guard.cover(self.guarded, self._callback)
+
+    def release(self) -> None:
+        self.before_access()
+        self.backend.guard.uncover(self.guarded)
+        del _by_table[id(self.table)]
+
+    @property
+    def is_in_step(self) -> bool:
+        return self in current_step.get().lags
+
+    def end_step(self) -> None:
+        if self.was_read:
+            self.on_read()
+
+    # Readers
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        steps, coasting = self.backend.steps, self.history.coasting
+        if not (self.may_lag and steps.can_look_up(ids, self.is_in_step)):
+            return ops.take(self.table, ids, axis=0)
+
+        def caught_up(ids: Tensor, rows: Tensor) -> Tensor:
+            update = self._update(self.formulas.look_up, Rows(ids, rows))
+            return dispatch.look_up(self.backend, update, settings.forced_path())
+
+        with unguarded(self.backend, [self]), precision.keeping_float64([self.table]):
+            return steps.look_up(self.table, ids, caught_up if coasting.moves else None)
+
+    def before_access(self) -> None:
+        if not self.may_lag or self in _unguarded.get():
+            return
+        self.was_read |= (in_step := self.is_in_step)
+        locked = functools.partial(self.backend.control.locked, self.catch_up)
+        self.backend.guard.serve(self.table, locked if self.is_locking else self.catch_up, in_step)
+
+    def catch_up(self) -> None:
+        """Brings every row up to date, in one pass. It does nothing if none lags."""
+        if not self.may_lag:
+            return
+        backend, storage = self.backend, self.backend.storage
+
+        def if_lagging() -> None:
+            lags = storage.read(self.flag) > 0
+            backend.control.run_if(lags, self._pass, self.guarded)
+
+        with backend.guard.catching_up(), unguarded(backend, [self]):
+            known = storage.host_value(storage.read(self.flag))
+            if known is None or known:
+                with precision.keeping_float64([self.table]), keras_internals.no_autocast():
+                    backend.replicas.on_each(self._pass if known else if_lagging, [self.table])
+            self.may_lag = not backend.guard.is_eager
+
+    def _catch_up_all(self) -> None:
+        update = self._update(self.formulas.catch_up, Dense(self._no_values()))
+        dispatch.run(self.backend, [update], settings.forced_path())
+        self.backend.storage.clear(self.flag)
+
+    # The optimizer's step
+
+    def step(self, gradient: Gradient, scalars: Mapping[str, Tensor]) -> Update:
+        return self._update(self.formulas.step, gradient, scalars)
+
+    def sweep(self, scalars: Mapping[str, Tensor]) -> Update:
+        """Catches up the next share of the rows, so that none outlasts its entry in the history."""
+        size, period = self.table.shape[0], self.history.coasting.length - 1
+        count = min(size, max(2, -(-size // period)))  # XLA would copy the table for a lone id
+        ids = (scalars[NOW] % period * count + ops.arange(count, dtype="int32")) % size
+        rows = Rows(ids, self._no_values(), distinct=True, inside=True)
+        return self._update(self.formulas.catch_up, rows, scalars)
+
+    def mark_lagging(self) -> None:
+        storage = self.backend.storage
+        storage.write(self.flag, storage.tensor(1.0, dtype_of(self.flag)))
+        self.may_lag = True
+
+    def skip_to(self, now: Tensor) -> None:
+        """For a table that is up to date, while the history goes on for others."""
+        storage, stamps = self.backend.storage, self.variables[-1]
+        storage.write(stamps, storage.read(stamps) * 0 + ops.cast(now, dtype_of(stamps)))
+
+    def _update(
+        self, formula: Formula, gradient: Gradient, scalars: Mapping[str, Tensor] | None = None
+    ) -> Update:
+        if scalars is None:
+            sources, storage = {COUNT: self.calls, NOW: self.history.clock}, self.backend.storage
+            scalars = {n: ops.cast(storage.read(sources[n]), "int32") for n in formula.scalar_names}
+        entries = self.history.entries
+        return Update(formula, self.variables, gradient, scalars, self.salt, True, entries)
+
+    def _no_values(self) -> Tensor:
+        return ops.zeros((0,), "float32")
+
+
+def lag_of(table: Variable) -> Lag | None:
+    return _by_table.get(id(table))
+
+
+@contextlib.contextmanager
+def unguarded(backend: Backend, lags: Sequence[Lag]) -> Iterator[None]:
+    """Lets our own code at the variables as they are stored."""
+    outer = _unguarded.get()
+    own = [lag for lag in lags if lag not in outer]
+    token = _unguarded.set(outer.union(own))
+    for lag in own:
+        backend.guard.cover_tensors(lag.guarded, None)
+    try:
+        with backend.steps.ours():
+            yield
+    finally:
+        _unguarded.reset(token)
+        for lag in own:
+            if lag.may_lag:
+                backend.guard.cover_tensors(lag.guarded, lag._callback)

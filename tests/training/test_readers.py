@@ -1,0 +1,295 @@
+"""No reader sees a row that lags, and no writer leaves a movement pending."""
+
+import contextlib
+import functools
+import importlib
+import tempfile
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
+from keras import layers, ops
+
+import keras_sparse_opt as kso
+from helpers import BACKEND, array, assert_close, assert_same_weights, bag_model, fit, lines
+from twins import X, Y, adamw, is_lagging, twins
+
+EVERY = np.arange(21).reshape(-1, 3).astype("int32") % 20
+
+
+def through_a_file(model):
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_weights(path := Path(folder) / "a.weights.h5")
+        (other := bag_model()).load_weights(path)
+    return other.get_weights()[0]
+
+
+def through_a_model_file(model):
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(path := Path(folder) / "a.keras")
+        return keras.models.load_model(path, compile=False).get_weights()[0]
+
+
+READERS = {
+    "evaluate": lambda model: model.evaluate(EVERY, Y[:7], verbose=0),
+    "predict": lambda model: model.predict(EVERY, verbose=0),
+    "call": lambda model: model(EVERY),
+    "layer": lambda model: model.layers[0](-EVERY),
+    "get_weights": lambda model: model.get_weights()[0],
+    "embeddings": lambda model: ops.take(model.layers[0].embeddings, EVERY, axis=0),
+    "arithmetic": lambda model: model.weights[0] * 2,
+    "numpy": lambda model: model.weights[0].numpy(),
+    "value": lambda model: model.weights[0].value,
+    "state": lambda model: next(v for v in model.optimizer.variables if "velocity" in v.name),
+    "weights file": through_a_file,
+    "model file": through_a_model_file,
+    **importlib.import_module(f"on_{BACKEND}.readers").READERS,
+}
+
+
+def read(name, model):
+    return array(READERS[name](model))
+
+
+def batches(count):
+    starts = 2 * np.arange(count) % len(X)
+    return [(X[start : start + 2], Y[start : start + 2]) for start in starts]
+
+
+@pytest.fixture(scope="module")
+def pair():
+    return twins()
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_after_train_on_batch(name, pair):
+    ours, theirs = pair
+    for _ in range(2):  # the second time, compiled readers don't trace
+        for model in pair:
+            for x, y in batches(3):
+                model.train_on_batch(x, y)
+        assert is_lagging(ours)
+        assert_close(read(name, ours), read(name, theirs), 1e-4)
+
+
+def test_from_a_callback_in_the_middle_of_an_epoch_and_in_validation():
+    names = list(READERS)
+
+    def train(model):
+        def look(batch, logs):
+            if batch % 2:
+                own = callback.model
+                assert not isinstance(own.optimizer, kso.Optimizer) or is_lagging(own)
+                seen.append(read(names[batch // 2], own))
+
+        seen, callback = [], keras.callbacks.LambdaCallback(on_train_batch_end=look)
+        x, y = (np.concatenate(part) for part in zip(*batches(2 * len(names) + 2)))  # noqa: B905
+        names.append(names[0])
+        fit(model, x, y, 2, callbacks=[callback], validation_data=(EVERY, Y[:7]))
+        names.pop()
+        return [*seen, np.array(model.history.history["val_loss"])]
+
+    for ours, theirs in zip(*map(train, twins()), strict=True):
+        assert_close(ours, theirs, 1e-4)
+
+
+@pytest.mark.parametrize("source", ["callback", "data"])
+def test_after_an_exception_in_fit(source, pair):
+    def fail(batch, logs):
+        if batch == 3:
+            raise KeyboardInterrupt
+
+    for model in pair:
+        with pytest.raises(KeyboardInterrupt):
+            hook = "on_train_batch_end" if source == "callback" else "on_train_batch_begin"
+            fit(model, X, Y, 2, callbacks=[keras.callbacks.LambdaCallback(**{hook: fail})])
+    for name in READERS:
+        assert_close(*(read(name, model) for model in pair), 1e-4)
+
+
+def test_restore_best_weights_leaves_no_movement_behind():
+    def train(model):
+        def worsen(epoch, logs):
+            logs["score"] = epoch
+
+        stop = keras.callbacks.EarlyStopping("score", 0, 1, mode="min", restore_best_weights=True)
+        callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=worsen), stop]
+        best = fit(model, X, Y, epochs=5, callbacks=callbacks).get_weights()[0]
+        np.testing.assert_array_equal(best, array(stop.best_weights[0]))
+        return fit(model, X, Y)
+
+    assert_same_weights(*map(train, twins()))
+
+
+def test_swapping_the_average_in():
+    def train(model):
+        swap = keras.callbacks.SwapEMAWeights(swap_on_epoch=True)
+        fit(model, X, Y, epochs=2, callbacks=[swap], validation_data=(EVERY, Y[:7]))
+        return np.array(model.history.history["val_loss"])
+
+    pair = twins(functools.partial(adamw, use_ema=True, ema_momentum=0.8))
+    assert_close(*map(train, pair))
+    assert_same_weights(*pair)
+
+
+def test_any_order_of_steps_reads_writes_saves_and_rates(tmp_path, short_history, force):
+    force("fused")
+    pair = ours, theirs = twins()
+    files = [tmp_path / f"{name}.weights.h5" for name in ("ours", "theirs")]
+
+    def save():
+        for model, file in zip(pair, files, strict=True):
+            model.save_weights(file)
+
+    for model in pair:
+        model.train_on_batch(*batches(1)[0])
+    start = [[array(v) for v in (*m.weights, *m.optimizer.variables)] for m in pair]
+
+    class Machine(RuleBasedStateMachine):
+        def __init__(self):
+            super().__init__()
+            for model, values in zip(pair, start, strict=True):
+                variables = (*model.weights, *model.optimizer.variables)
+                for variable, value in reversed(list(zip(variables, values, strict=True))):
+                    variable.assign(value)
+            self.has_saved = False
+
+        @rule(ids=st.lists(st.integers(0, 19), min_size=6, max_size=6), count=st.integers(1, 5))
+        def step(self, ids, count):
+            x = np.array(ids, "int32").reshape(2, 3)
+            for _ in range(count):
+                assert_close(*(float(model.train_on_batch(x, Y[:2])) for model in pair), 1e-4)
+
+        @rule(name=st.sampled_from([name for name in READERS if "file" not in name]))
+        def look(self, name):
+            assert_close(read(name, ours), read(name, theirs), 1e-4)
+
+        @rule(value=st.sampled_from([-0.5, 0.25]), how=st.sampled_from(["set", "assign", "add"]))
+        def write(self, value, how):
+            table = np.full((20, 4), value, "float32")
+            for layer in (model.layers[0] for model in pair):
+                methods = {"assign": layer.embeddings.assign, "add": layer.embeddings.assign_add}
+                methods[how](table) if how in methods else layer.set_weights([table])
+
+        @rule(rate=st.sampled_from([0.0, 0.01, 0.1]))
+        def change_the_rate(self, rate):
+            for model in pair:
+                model.optimizer.learning_rate = rate
+
+        @rule()
+        def save_or_load(self):
+            for model, file in zip(pair, files, strict=True):
+                (model.load_weights if self.has_saved else model.save_weights)(file)
+            self.has_saved = not self.has_saved
+
+        def teardown(self):
+            assert_same_weights(ours, theirs, 1e-4)
+
+    run_state_machine_as_test(Machine, settings=settings(max_examples=8, stateful_step_count=12))
+    assert lines(ours.optimizer)[0].update == "rows"
+
+
+# Models that read the table by themselves
+
+
+class Reads(keras.Model):
+    def __init__(self, before=None, after=None):
+        super().__init__()
+        self.table = layers.Embedding(20_000, 5, keras.initializers.RandomUniform(-1, 1, 1))
+        self.before, self.after = before, after
+        self(X)
+
+    def call(self, ids):
+        rows = self.table(ids)
+        extra = self.before(self.table, ids, rows) if self.before else 0
+        return ops.sum(rows, (1, 2))[:, None] + extra
+
+    def compute_metrics(self, x, *args, **kwargs):
+        logs = super().compute_metrics(x, *args, **kwargs)
+        if self.after:
+            self._loss_tracker.update_state(self.after(self.table), 1)
+        return logs
+
+
+def taken(table, ids, rows):
+    return ops.sum(ops.take(table.embeddings, ids + 1, axis=0), (1, 2))[:, None]
+
+
+def tied(table, ids, rows):
+    return ops.mean(ops.matmul(rows[:, 0], ops.transpose(table.embeddings)), 1, keepdims=True)
+
+
+def unseen(table, ids, rows):
+    return ops.stop_gradient(ops.sum(table.embeddings[:20]))
+
+
+@pytest.mark.parametrize(
+    "reads",
+    [{"before": taken}, {"before": tied}, {"before": unseen}, {"after": lambda t: unseen(t, 0, 0)}],
+    ids=["take", "tied", "no gradient", "metric"],
+)
+def test_a_read_outside_the_layers_call_is_right_and_warns(reads):
+    several = {"steps_per_execution": 3} if BACKEND != "torch" else {}
+    ours, theirs = twins(model=lambda: Reads(**reads), **several)
+    with pytest.warns(kso.DenseGradientWarning):
+        fit(ours, X, Y)
+    assert_same_weights(ours, fit(theirs, X, Y))
+    assert_close(*(np.array(model.history.history["loss"]) for model in (ours, theirs)))
+    assert lines(ours.optimizer)[0].update == "dense"
+
+
+def test_an_embedding_with_a_call_of_its_own():
+    class Doubled(layers.Embedding):
+        def call(self, ids):
+            return 2 * super().call(ids)
+
+    def model():
+        table = Doubled(20_000, 5, "ones")
+        return keras.Sequential([keras.Input((3,)), table, layers.GlobalMaxPooling1D()])
+
+    ours, theirs = twins(model=model)
+    with pytest.warns(kso.DenseGradientWarning, match="stock `Embedding`"):
+        fit(ours, X, Y)
+    assert_same_weights(ours, fit(theirs, X, Y))
+
+
+# Loops of one's own
+
+
+@pytest.mark.parametrize("is_marked", [True, False])
+def test_a_custom_loop(is_marked):
+    loop = importlib.import_module(f"on_{BACKEND}.readers").custom_loop
+    ours, theirs = twins(model=lambda: bag_model(20_000, 5))
+    for model in (ours, theirs):
+        model.train_on_batch(X[:4], Y[:4])
+    warns = pytest.warns(kso.DenseGradientWarning, match="training_step")
+    with contextlib.nullcontext() if is_marked else warns:
+        loop(ours, batches(5), is_marked)
+    assert lines(ours.optimizer)[0].update == ("rows" if is_marked else "dense")
+    for x, y in batches(5):
+        theirs.train_on_batch(x, y)
+    assert_same_weights(ours, theirs)
+
+
+@pytest.mark.only("tensorflow", "torch")
+def test_a_table_that_sits_steps_out():
+    def train(optimizer, is_attached):
+        ids = keras.Input((3,), dtype="int32")
+        tables = [layers.Embedding(20, 2, "ones") for _ in range(2)]
+        model = keras.Model(ids, ops.sum(tables[0](ids) * tables[1](ids + 1), axis=(1, 2)))
+        model.compile(optimizer, "mse")
+        if is_attached:
+            kso.attach(model)
+        model.optimizer.build(model.trainable_variables)
+        for step, (x, y) in enumerate(batches(8)):
+            tables[0].trainable = step not in (2, 3)
+            model.train_step((ops.array(x), ops.array(y)))
+        return model
+
+    from helpers import densely
+
+    assert_same_weights(train(adamw(), True), train(densely(adamw()), False))
