@@ -8,6 +8,7 @@ import keras
 import numpy as np
 from keras import layers, ops
 
+import keras_sparse_opt as kso
 from benchmarks.ids import DLRM_SIZES, draw_ids
 
 
@@ -53,6 +54,12 @@ def bags(optimizer: Any, rows: int = 1_000_000, **layer: Any) -> Fit:
     """The reference workload: 1,024 bags of 8 uniform ids, width 64, a mean and `Dense(1)`."""
     model = bag_model(rows, **layer)
     return Fit(model, optimizer, 1024, lambda n: draw_ids(rows, (n, 8)))
+
+
+def attached(optimizer: Any, rows: int = 1_000_000) -> Fit:
+    fit = bags(optimizer, rows)
+    kso.attach(fit.model)
+    return fit
 
 
 def no_table(optimizer: Any) -> Fit:

@@ -225,7 +225,7 @@ def test_a_stock_optimizer_inside_our_wrapper_is_reported():
 def test_what_it_refuses():
     model = bag_model()
     for bad in (model, model.layers[0], None):
-        with pytest.raises(ValueError, match="Expected a compiled `keras.Model`"):
+        with pytest.raises(ValueError, match="Expected a compiled"):
             kso.attach(bad)
     model.compile(optimizer := keras.optimizers.Lamb(), "mse")
     before = dict(vars(model))

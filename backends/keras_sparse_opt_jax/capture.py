@@ -43,7 +43,7 @@ class JaxCapture(Capture):
         parts = terms or [(jnp.full(2, size, "int32"), jnp.zeros((2, *row), dtype))]
         ids, values = (jnp.concatenate(part) for part in zip(*parts, strict=True))
         lookups = ordering.lookups_of(variable.value)
-        rows = Rows(ordering.after(ids, values, lookups), values)
+        rows = Rows(ordering.after_lookups(ids, values, lookups), values)
         has_one_id = any(lookup.size == math.prod(row) for lookup in lookups)
         if has_one_id and size_of(variable) > SMALL_TABLE and jax.default_backend() == "cpu":
             rows.cause = ONE_ID

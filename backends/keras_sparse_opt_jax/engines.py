@@ -93,7 +93,7 @@ class JaxCpuEngine(CpuEngine):
         call = buffer_callback(
             callback, old, input_output_aliases=aliases, vmap_method="sequential"
         )
-        new = call(*old, operands.inputs, operands.scalars, [v.value for v in operands.histories])
+        new = call(*old, operands.inputs, operands.scalars, operands.histories)
         for variable, table in zip(operands.variables, new, strict=True):
             variable.assign(table)
 
@@ -102,9 +102,9 @@ class JaxCpuEngine(CpuEngine):
             _launch(launch, tables, [ids, rows], *others)
 
         ids, rows = operands.inputs
-        tables, histories = ([v.value for v in g] for g in (operands.variables, operands.histories))
+        tables = [variable.value for variable in operands.variables]
         call = buffer_callback(callback, rows, vmap_method="sequential")
-        return call(tables, ids, operands.scalars, histories)
+        return call(tables, ids, operands.scalars, operands.histories)
 
 
 def _launch(launch: "Launch", *groups: Sequence[Any]) -> None:

@@ -40,14 +40,16 @@ def lookups_of(table: Any) -> list[jax.Array]:
     return found
 
 
-def after(ids: jax.Array, values: jax.Array, lookups: Sequence[Any]) -> jax.Array:
+def after_lookups(ids: jax.Array, values: jax.Array, lookups: Sequence[Any]) -> jax.Array:
     """The same ids, downstream of each look-up that `values` doesn't surely depend on."""
     upstream = _upstream(values) if lookups else set()
-    for rows in lookups:
-        if id(rows.val) not in upstream:
-            # A zero that the compiler can't know without reading all of the rows.
-            ids = ids + jnp.minimum(jnp.sum(jnp.isnan(rows), dtype="int32"), 0)
-    return ids
+    return after(ids, [rows for rows in lookups if id(rows.val) not in upstream])
+
+
+def after(value: jax.Array, others: Sequence[jax.Array]) -> jax.Array:
+    for other in others:  # a zero that the compiler can't know without reading all of it
+        value = value + jnp.minimum(jnp.sum(jnp.isnan(other), dtype="int32"), 0)
+    return value
 
 
 def _upstream(value: Any) -> set[int]:

@@ -1,11 +1,14 @@
 """Rows on any JAX device, at static sizes."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Variable, as_column
 from keras_sparse_opt.runtime.row_access import RowAccess, is_inside
+from keras_sparse_opt_jax import ordering
 
 
 class JaxRows(RowAccess):
@@ -29,6 +32,9 @@ class JaxRows(RowAccess):
         return (
             self.storage.read(variable).at[rows.ids].get(mode="clip", wrap_negative_indices=False)
         )
+
+    def after(self, value: jax.Array, others: Sequence[jax.Array]) -> jax.Array:
+        return ordering.after(value, others)
 
     def scatter(self, variable: Variable, rows: Rows, values: jax.Array) -> None:
         at = self.storage.read(variable).at[rows.ids]

@@ -12,11 +12,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import keras
 from jax.extend import core
 
 from keras_sparse_opt.core import keras_internals
-from keras_sparse_opt.core.tensors import Tensor, Variable
+from keras_sparse_opt.core.tensors import Tensor, Variable, as_column
 from keras_sparse_opt.runtime.steps import Host, Lagging, Replace, Step, Steps, current_step, opened
 from keras_sparse_opt_jax.control import run_on
 from keras_sparse_opt_jax.storage import is_traced
@@ -82,10 +83,23 @@ class JaxSteps(Steps):
         def in_scope(ids: Tensor, rows: Tensor) -> Tensor:
             assert caught_up
             with scope:
-                return caught_up(ids, rows)
+                is_inside = (ids >= -table.shape[0]) & (ids < table.shape[0])
+                return jnp.where(as_column(is_inside, rows.ndim), caught_up(ids, rows), jnp.nan)
 
         with jax.named_scope(_LOOK_UP):
             return super().look_up(table, ids, caught_up and in_scope)
+
+    def with_values(self, rows: Tensor, values: Tensor) -> Tensor:
+        return _with_values(rows, values)
+
+
+@jax.custom_jvp
+def _with_values(rows: jax.Array, values: jax.Array) -> jax.Array:
+    """It leaves the plain look-up as dead code, where the kernel has read the rows by itself."""
+    return values
+
+
+_with_values.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
 
 
 def _train_step(method: Any, model: keras.Model, host: Host, state: Any, data: Any) -> Any:

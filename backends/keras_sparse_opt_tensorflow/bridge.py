@@ -36,7 +36,7 @@ class TensorFlowCpuEngine(CpuEngine):
 
     def call(self, launch: "Launch", operands: "Operands") -> None:
         # Only once the gradients exist has the forward pass let go of the tables.
-        with tf.control_dependencies(operands.inputs):
+        with tf.control_dependencies([*operands.inputs, *operands.histories]):
             tables = [_owned(variable) for variable in operands.variables]
 
         def run(tables: list[np.ndarray], *others: list[np.ndarray]) -> np.ndarray:
@@ -56,9 +56,12 @@ class TensorFlowCpuEngine(CpuEngine):
 
     def read(self, launch: "Launch", operands: "Operands") -> tf.Tensor:
         ids, stored = operands.inputs
-        row, dtype = tuple(operands.variables[0].shape[1:]), stored.dtype
+        (size, *row), dtype = operands.variables[0].shape, stored.dtype
 
         def run(tables: list[np.ndarray], ids: list[np.ndarray], *others: Any) -> np.ndarray:
+            # The plain look-up would raise, but the graph drops it as unused.
+            if (outside := ids[0][(ids[0] < -size) | (ids[0] >= size)]).size:
+                raise ValueError(f"Expected ids in [0, {size}). Received: {outside[0]}")
             rows = np.empty((len(ids[0]), *row), dtype.as_numpy_dtype)
             launch.on_arrays(tables, [ids[0], rows], *others)
             return rows
@@ -75,7 +78,7 @@ def _on_memory(
     dtype: tf.DType,
 ) -> tf.Tensor:
     """Calls `function(tables, inputs, scalars, histories)` on views of the tensors' memory."""
-    groups = [tables, inputs, operands.scalars, list(map(_read, operands.histories))]
+    groups = [tables, inputs, operands.scalars, operands.histories]
     if tf.executing_eagerly():  # where `numpy_function` would hand us copies
         return tf.constant(function(*([_view(tensor) for tensor in group] for group in groups)))
     ends = list(itertools.accumulate(map(len, groups), initial=0))

@@ -17,7 +17,7 @@ from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.tensors import Variable
 from keras_sparse_opt.runtime import guard
 from keras_sparse_opt_tensorflow import retracing
-from keras_sparse_opt_tensorflow.internals import is_saving
+from keras_sparse_opt_tensorflow.internals import eager_mode, is_saving
 
 _STEPS = "keras_sparse_opt steps"
 
@@ -37,7 +37,7 @@ class TensorFlowGuard(guard.Guard):
 
     @contextlib.contextmanager
     def catching_up(self) -> Iterator[None]:
-        with super().catching_up(), tf.init_scope() if is_saving() else contextlib.nullcontext():
+        with super().catching_up(), eager_mode() if is_saving() else contextlib.nullcontext():
             yield
 
     def may_lag(self, table: Variable) -> bool:

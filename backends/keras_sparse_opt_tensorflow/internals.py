@@ -1,6 +1,8 @@
-"""The private TensorFlow API that we lean on. Each answer has a safe default."""
+"""The private TensorFlow API that we lean on. Each question has a safe default."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 
 import tensorflow as tf
 
@@ -37,3 +39,10 @@ def has_kernel(op: str, device_type: str, dtype: tf.DType) -> bool:
         for kernel in get_registered_kernels_for_op(op).kernel
         for constraint in kernel.constraint
     )
+
+
+@contextlib.contextmanager
+def eager_mode() -> Iterator[None]:
+    """`init_scope` alone would stop at the plain graph in which a SavedModel is put together."""
+    with tf.init_scope(), tf.__internal__.eager_context.eager_mode():
+        yield

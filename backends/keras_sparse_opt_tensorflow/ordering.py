@@ -4,6 +4,8 @@ A look-up that feeds only a metric, or a linear loss, is not upstream of the gra
 still hold the table when the update starts, and TensorFlow would copy the table at each step.
 """
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 
 from keras_sparse_opt.core.tensors import Variable
@@ -29,8 +31,16 @@ def after_lookups(values: tf.Tensor, variable: Variable) -> tf.Tensor:
     if not is_in_xla():
         with tf.control_dependencies(lookups):
             return tf.identity(values)
-    # XLA heeds the data flow alone. It can't know this zero without reading all of the rows.
-    for rows in (op.outputs[0] for op in lookups if op.type in _GATHERS):
-        count = tf.reduce_sum(tf.cast(tf.math.is_nan(rows), tf.int32))
-        values = values - tf.cast(tf.minimum(count, 0), values.dtype)
-    return values
+    rows = [op.outputs[0] for op in lookups if op.type in _GATHERS]
+    # Rows that have been caught up replace the stored ones in an `IdentityN`. They read state too.
+    rows += [op.outputs[0] for each in rows for op in each.consumers() if op.type == "IdentityN"]
+    return after(values, rows)
+
+
+def after(value: tf.Tensor, others: Sequence[tf.Tensor]) -> tf.Tensor:
+    """XLA heeds the data flow alone. It can't know this zero without reading all of `others`."""
+    for other in others:
+        if other.dtype.is_floating:
+            count = tf.reduce_sum(tf.cast(tf.math.is_nan(other), tf.int32))
+            value = value - tf.cast(tf.minimum(count, 0), value.dtype)
+    return value

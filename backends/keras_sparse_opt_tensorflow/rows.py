@@ -1,10 +1,13 @@
 """Rows on any TensorFlow device, through resource gather and scatter."""
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Variable
 from keras_sparse_opt.runtime.row_access import RowAccess, is_inside
+from keras_sparse_opt_tensorflow import ordering
 from keras_sparse_opt_tensorflow.internals import is_in_xla
 from keras_sparse_opt_tensorflow.storage import stop_copying, tf_variable
 
@@ -30,6 +33,9 @@ class TensorFlowRows(RowAccess):
 
     def gather(self, variable: Variable, rows: Rows) -> tf.Tensor:
         return gather(variable, rows)
+
+    def after(self, value: tf.Tensor, others: Sequence[tf.Tensor]) -> tf.Tensor:
+        return ordering.after(value, others) if is_in_xla() else value
 
     def scatter(self, variable: Variable, rows: Rows, values: tf.Tensor) -> None:
         ids = rows.ids

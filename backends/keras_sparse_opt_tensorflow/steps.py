@@ -28,3 +28,6 @@ class TensorFlowSteps(Steps):
         if isinstance(ids, tf.RaggedTensor):
             return ids.with_flat_values(self.look_up(table, ids.flat_values, caught_up))
         return super().look_up(table, ids, caught_up)
+
+    def with_values(self, rows: Tensor, values: Tensor) -> Tensor:
+        return tf.grad_pass_through(lambda rows: values)(rows)

@@ -30,7 +30,7 @@ class _InPlace(Engine):
 
 class TorchEngine(_InPlace, NativeEngine):
     def step_all(self, updates: Sequence[Update]) -> None:
-        grouping.run(self.rows.storage, updates, self.step)
+        grouping.run(updates, self.step)
 
 
 class TorchCpuEngine(_InPlace, CpuEngine):
@@ -63,6 +63,6 @@ class TorchCpuEngine(_InPlace, CpuEngine):
 def _launch(
     launch: "Launch", tensors: list[torch.Tensor], inputs: list[torch.Tensor], operands: "Operands"
 ) -> None:
-    groups = (tensors, inputs, map(read, operands.histories))
+    groups = (tensors, inputs, operands.histories)
     own, given, histories = ([(t.data_ptr(), t.nbytes) for t in group] for group in groups)
     launch(own, given, [float(scalar) for scalar in operands.scalars], histories, team())

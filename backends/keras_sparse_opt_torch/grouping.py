@@ -11,14 +11,13 @@ import torch
 
 from keras_sparse_opt.core.gradients import Dense
 from keras_sparse_opt.runtime.engine import Update
-from keras_sparse_opt.runtime.interface import Storage
 from keras_sparse_opt.runtime.tensor_step import new_values
 from keras_sparse_opt_torch.storage import writable
 
 _SMALL = 2**15  # elements; above this, the extra copy costs more than the launches
 
 
-def run(storage: Storage, updates: Sequence[Update], generic: Callable[[Update], None]) -> None:
+def run(updates: Sequence[Update], generic: Callable[[Update], None]) -> None:
     groups: dict[Any, list[tuple[Update, list[torch.Tensor]]]] = {}
     for update in updates:
         formula, gradient = update.formula, update.gradient
@@ -33,7 +32,7 @@ def run(storage: Storage, updates: Sequence[Update], generic: Callable[[Update],
     for group in groups.values():
         columns = list(zip(*(tensors for _, tensors in group), strict=True))
         flat_gradient = _flat([update.gradient.values for update, _ in group])
-        new = new_values(storage, group[0][0], list(map(_flat, columns)), flat_gradient)
+        new = new_values(group[0][0], [_flat(column) for column in columns], flat_gradient)
         targets = [tensor for column in columns for tensor in column]
         sources = [
             piece

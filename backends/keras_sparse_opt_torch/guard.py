@@ -1,6 +1,6 @@
 """Guards the parameters themselves, which torch hands out freely. They call back from any op.
 
-Private API: `DisableTorchFunctionSubclass`.
+Private API: `DisableTorchFunctionSubclass`, and the `TracingContext` of `torch.compile`.
 """
 
 from collections.abc import Callable, Sequence
@@ -52,7 +52,8 @@ class _Lagging(torch.nn.Parameter):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_attribute = getattr(func, "__name__", None) in ("__get__", "__set__")
-        if getattr(func.__self__ if is_attribute else func, "__name__", None) not in _HARMLESS:
+        name = getattr(func.__self__ if is_attribute else func, "__name__", None)
+        if name not in _HARMLESS and not _is_dynamo_inspecting():
             _call_back(tree.flatten((args, kwargs)))
             if not any(isinstance(each, cls) for each in tree.flatten((args, kwargs))):
                 return func(*args, **kwargs)
@@ -72,3 +73,10 @@ def _call_back(values: Sequence[Any]) -> None:
     for value in values:
         if isinstance(value, _Lagging):
             vars(value)[_CALLBACK]()
+
+
+def _is_dynamo_inspecting() -> bool:
+    """It asks much of each tensor in a frame that it compiles, and reads the values of none."""
+    if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+        return False  # the op is the model's own
+    return torch._guards.TracingContext.try_get() is not None

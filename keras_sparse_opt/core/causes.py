@@ -88,6 +88,11 @@ READ_IN_STEP = Cause(
     "Read it only by calling the layer",
     "large",
 )
+WRONG_IDLE = Cause(
+    "the rule's `idle` doesn't give what its `update` gives for zero gradients",
+    "Mend it, or leave it out",
+    "all",
+)
 
 # These need no warning: they were asked for, or they end by themselves.
 AVERAGING = Cause(

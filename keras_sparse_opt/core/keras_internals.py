@@ -11,7 +11,6 @@ from keras.src.backend import config
 from keras.src.backend.common import global_state
 from keras.src.backend.common import stateless_scope as _scopes
 
-
 Optimizer: TypeAlias = keras.optimizers.Optimizer
 
 # The methods through which Keras's own `apply` takes a step. Ours calls none of them.
@@ -59,6 +58,11 @@ def track(optimizer: Optimizer, variable: keras.Variable) -> None:
 
 def untrack(optimizer: Optimizer, variable: keras.Variable) -> None:
     optimizer._untrack_variable(variable)
+    # TensorFlow refuses to save a list that has lost an element, so a new one takes its place.
+    tracker = vars(optimizer).pop("_tracker")
+    optimizer._variables = list(optimizer._variables)
+    tracker.config["variables"] = tracker.config["variables"][0], optimizer._variables
+    vars(optimizer)["_tracker"] = tracker
 
 
 def average_of(optimizer: Optimizer, variable: Any) -> keras.Variable:

@@ -24,7 +24,7 @@ class Operands(NamedTuple):
     variables: list[Variable]
     inputs: list[Tensor]
     scalars: list[Tensor]
-    histories: list[Variable]
+    histories: list[Tensor]
 
 
 class _Part(NamedTuple):
@@ -150,7 +150,7 @@ def plan(jobs: Sequence[Job]) -> tuple[Launch, Operands]:
             operands.histories.append(update.history)
         looks_up = formula.task == "look_up"
         kind = dtype_of(update.variables[0]) if looks_up else formula.dtype
-        value_bytes = 0 if formula.task == "catch_up" else ITEM_BYTES[kind]
+        value_bytes = ITEM_BYTES[kind] if looks_up or formula.task == "step" else 0
         # A look-up writes no row of the table, so repeats may go to any thread.
         sizes = (rows, width, ITEM_BYTES[dtype_of(ids)], distinct or looks_up, row_bytes)
         history = histories.get(id(update.history))

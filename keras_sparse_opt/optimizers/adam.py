@@ -21,7 +21,7 @@ class Adam(Optimizer):
 
     t is the optimizer's step, not the row's. This is not dense Adam: idle rows keep their weight
     and moments, where dense Adam lets them coast. With `lazy=False` they move as in the dense rule,
-    which takes a pass over the table. State: two numbers an element.
+    which takes a pass over the table unless you call `kso.attach`. State: two numbers an element.
 
     Args:
         learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.
@@ -84,7 +84,7 @@ class AdamW(Adam):
         w <- w - lr * weight_decay * w, then Adam's step
 
     Idle rows neither decay nor move. With `lazy=False` they move as in the dense rule, which takes
-    a pass over the table. State: two numbers an element.
+    a pass over the table unless you call `kso.attach`. State: two numbers an element.
 
     Args:
         learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.
@@ -134,8 +134,8 @@ class RowwiseAdam(Adam):
         v' = beta_2 * v + (1 - beta_2) * mean(g**2 over the row), and the rest as Adam
 
     It takes the arguments of `Adam`, and is `Adam` on variables that aren't tables. Idle rows stay.
-    With `lazy=False` they move as in the dense rule, which takes a pass over the table. State: one
-    number an element and one a row.
+    With `lazy=False` they move as in the dense rule, which takes a pass over the table unless you
+    call `kso.attach`. State: one number an element and one a row.
 
     Example:
 

@@ -19,7 +19,7 @@ class Adamax(Optimizer):
         w' = w - lr * m' / ((1 - beta_1**t) * (v' + epsilon))
 
     t is the optimizer's step. Idle rows stay. With `lazy=False` they move as in the dense rule,
-    which takes a pass over the table. State: two numbers an element.
+    which takes a pass over the table unless you call `kso.attach`. State: two numbers an element.
 
     Args:
         learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.

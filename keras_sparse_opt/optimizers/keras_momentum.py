@@ -18,7 +18,7 @@ class KerasMomentum(Optimizer):
         w' = w + a'                         (Nesterov: w + momentum * a' - lr * g)
 
     Idle rows keep their weight and velocity. With `lazy=False` they move as in the dense rule,
-    which takes a pass over the table. State: one number an element.
+    which takes a pass over the table unless you call `kso.attach`. State: one number an element.
 
     Args:
         learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.

@@ -18,7 +18,7 @@ class Lion(Optimizer):
         m' = beta_2 * m + (1 - beta_2) * g
 
     Idle rows stay. With `lazy=False` they move as in the dense rule, which takes a pass over the
-    table. State: one number an element.
+    table unless you call `kso.attach`. State: one number an element.
 
     Args:
         learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.

@@ -18,7 +18,7 @@ class Momentum(Optimizer):
         w' = w - lr * a'                    (Nesterov: w - lr * (g + momentum * a'))
 
     Idle rows keep their weight and sum. With `lazy=False` they move as in the dense rule, which
-    takes a pass over the table. State: one number an element.
+    takes a pass over the table unless you call `kso.attach`. State: one number an element.
 
     Args:
         learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.

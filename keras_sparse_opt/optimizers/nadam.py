@@ -20,7 +20,8 @@ class Nadam(Optimizer):
         w' = w - lr * d / (sqrt(v' / (1 - beta_2**t)) + epsilon)
 
     t is the optimizer's step. Idle rows stay. With `lazy=False` they move as in the dense rule,
-    which takes a pass over the table. State: two numbers an element, and U.
+    which takes a pass over the table unless you call `kso.attach`. State: two numbers an element,
+    and U.
 
     Args:
         learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.

@@ -21,7 +21,8 @@ class ProximalAdagrad(Optimizer):
         soft(x, t) = sign(x) * max(|x| - t, 0)
 
     Idle rows don't shrink. With `lazy=False` they move as in the dense rule, which takes a pass
-    over the table. State: one number an element.
+    over the table unless you call `kso.attach`. With an l2 and adaptive shrinkage it always does.
+    State: one number an element.
 
     Args:
         learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.

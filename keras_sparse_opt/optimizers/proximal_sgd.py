@@ -18,7 +18,7 @@ class ProximalSGD(Optimizer):
         soft(x, t) = sign(x) * max(|x| - t, 0)
 
     Idle rows don't shrink. With `lazy=False` they move as in the dense rule, which takes a pass
-    over the table.
+    over the table unless you call `kso.attach`.
 
     Args:
         learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.

@@ -21,8 +21,8 @@ class RMSprop(Optimizer):
 
     Idle rows stay. With `lazy=False` their state decays, still in O(batch): one integer a row
     records its last step, and the missed decay is applied at its next use. With momentum they move
-    too, which takes a pass over the table. State: one number an element, and one more for each of
-    momentum and centering.
+    too, which takes a pass over the table unless you call `kso.attach`. State: one number an
+    element, and one more for each of momentum and centering.
 
     Args:
         learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.

@@ -52,20 +52,29 @@ class Coasting:
 
     @functools.cached_property
     def scalar_names(self) -> list[str]:
-        """The scalars of the optimizer that `advance` reads."""
+        """The scalars and flags that `advance` reads."""
         own = [name for name in self.idle.inputs if name != "kept"] if self.idle else []
-        return own + ["learning_rate", "weight_decay"] * self.decays
+        decay = ["learning_rate", "weight_decay"] * self.decays
+        return own + decay + [AVERAGE_MOMENTUM] * self.averages
+
+    @property
+    def longest_lag(self) -> int:
+        """Two entries are at their start: the present time's, and the next one's."""
+        return self.length - 2
 
 
 def advance(
-    coasting: Coasting, past: Mapping[str, Tensor], scalars: Mapping[str, Tensor]
+    coasting: Coasting,
+    bind: Callable[[Any], Any],
+    past: Mapping[str, Tensor],
+    scalars: Mapping[str, Tensor],
 ) -> dict[str, Tensor]:
     """The entries after one more idle step."""
     decay = scalars["weight_decay"] * scalars["learning_rate"] if coasting.decays else 0.0
     new: dict[str, Tensor] = {}
     if idle := coasting.idle:
         inputs = {name: 1 - decay if name == "kept" else scalars[name] for name in idle.inputs}
-        new.update(idle.advance({name: past[name] for name in idle.start}, **inputs))
+        new.update(bind(idle.advance)({name: past[name] for name in idle.start}, **inputs))
         if new.keys() != idle.start.keys():
             raise ValueError(
                 f"`advance` must return the numbers that `start` names, {list(idle.start)}. "

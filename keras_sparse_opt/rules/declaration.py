@@ -148,6 +148,12 @@ class Rule:
         return inputs
 
     @functools.cached_property
+    def all_inputs(self) -> dict[str, Any]:
+        """The same, with those of `idle` that come from the optimizer."""
+        own = self.idle.inputs if isinstance(self.idle, Idle) else {}
+        return {**{name: own[name] for name in own if name != "kept"}, **self.inputs}
+
+    @functools.cached_property
     def prepare_inputs(self) -> dict[str, Any]:
         return _defaults(self.prepare) if self.prepare else {}
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from keras import ops
 
 from keras_sparse_opt.core.tensors import Tensor
-from keras_sparse_opt.rules.coasting import AVERAGE_MOMENTUM, Coasting, as_values, catch_up
+from keras_sparse_opt.rules.coasting import AVERAGE_MOMENTUM, Coasting, advance, as_values, catch_up
 from keras_sparse_opt.rules.common import blend
 from keras_sparse_opt.rules.declaration import Rule
 from keras_sparse_opt.rules.rounding import round_stochastically
@@ -33,6 +33,7 @@ class Array(NamedTuple):
 
 
 _COUNTER = Array(LAST_STEP, "int32", per_row=True)
+_NEGLIGIBLE = 1e-30  # a number of the history fades no further, as denormal ones are slow
 _STAMP = Array("stamp", "int32", per_row=True)
 
 
@@ -50,7 +51,7 @@ class Formula:
         coasting: Idle rows change too. A *stamp* holds the history's time when each row was last
             written, and the formula first makes up for the steps since.
         task: With `coasting`, "catch_up" takes no step after that. Nor does "look_up", which gives
-            the weight alone, and is not written back.
+            the weight alone, and is not written back. "advance" steps the history, and no table.
     """
 
     rule: Rule
@@ -61,11 +62,13 @@ class Formula:
     catches_up: bool = False
     rounding: str | None = None
     coasting: Coasting | None = None
-    task: Literal["step", "catch_up", "look_up"] = "step"
+    task: Literal["step", "catch_up", "look_up", "advance"] = "step"
 
     @functools.cached_property
     def arrays(self) -> tuple[Array, ...]:
         """What the formula reads: the weight, its state, then any counter, average and stamp."""
+        if self.task == "advance":
+            return (Array("entries", self.dtype),)
         slots = [
             Array(slot.name, self.dtype, self.row_wise and slot.per == "row", slot.initial)
             for slot in self.rule.slots
@@ -80,7 +83,7 @@ class Formula:
         """The scalars that `evaluate` reads."""
         names = [COUNT] if self.rounding else []
         if self.task == "step":
-            names += [name for name in self.rule.inputs if name not in dict(self.flags)]
+            names += self.rule.inputs
             if self.decays:
                 names += ["learning_rate", "weight_decay"]
             if self.catches_up:
@@ -88,8 +91,8 @@ class Formula:
             if self.coasting and self.coasting.averages:
                 names.append(AVERAGE_MOMENTUM)
         if self.coasting and self.task != "look_up":
-            names.append(NOW)
-        return tuple(dict.fromkeys(names))
+            names += [NOW, *(self.coasting.scalar_names if self.task == "advance" else ())]
+        return tuple(name for name in dict.fromkeys(names) if name not in dict(self.flags))
 
     @property
     def is_plain(self) -> bool:
@@ -124,6 +127,8 @@ def evaluate(
     scalars: Mapping[str, Tensor],
 ) -> list[Tensor]:
     """Returns the new values of the formula's `arrays`."""
+    if formula.task == "advance":
+        return [_advanced(formula, context, scalars)]
     coasting, arguments, given = formula.coasting, formula.rule.arguments, iter(old)
     values: Sequence[Tensor] = [next(given), *(next(given) if slot else None for slot in arguments)]
     last_step = next(given) if formula.catches_up else None
@@ -172,10 +177,24 @@ def _step(
         ]
     if formula.decays:
         weight = weight - weight * (scalars["weight_decay"] * scalars["learning_rate"])
-    inputs = {name: scalars[name] for name in rule.inputs if name in formula.scalar_names}
-    inputs.update(formula.flags)
+    flags = dict(formula.flags)
+    inputs = {name: flags[name] if name in flags else scalars[name] for name in rule.inputs}
     if rule.row_mean:
         term = context.bind(rule.row_mean)(gradient)
         inputs["row_mean"] = context.row_mean(term) if formula.row_wise else term
     result = context.bind(rule.update)(weight, *state, gradient, **inputs)
     return as_values(result, len(state), "update")
+
+
+def _advanced(formula: Formula, context: Context, scalars: Mapping[str, Tensor]) -> Tensor:
+    """The history one step later, with an entry a row."""
+    coasting, (_, row, column) = formula.coasting, context.place()
+    assert coasting
+    past = dict(zip(coasting.start, context.recall(row), strict=True))
+    new = advance(coasting, context.bind, past, {**scalars, **dict(formula.flags)})
+    starts = (row - scalars[NOW] & coasting.length - 1) < coasting.length - coasting.longest_lag
+    entries = zero = ops.cast(row * 0, formula.dtype)  # it gives a bare scalar a dtype and rows
+    for index, (name, first) in enumerate(coasting.start.items()):
+        value = ops.where(starts, first, new[name] + zero)
+        entries = ops.where(column == index, value, entries)
+    return ops.where(ops.abs(entries) < _NEGLIGIBLE, 0.0, entries)

@@ -17,11 +17,11 @@ class Update:
 
     Attributes:
         variables: One for each of the formula's `arrays`: the weight, then its state.
-        gradient: If the formula's task is to catch up, it names the rows and has no values. If it
-            is to look up, the ids may be negative, and the values are the rows as they are stored.
+        gradient: To catch up or to advance, it names the rows and has no values. To
+            look up, the ids may be negative, and the values are the rows as they are stored.
         salt: Sets this variable's rounding noise apart from the others'.
         table: The variable is a table.
-        history: For a formula that is `coasting`, the variable that holds one entry a row.
+        history: For a formula that is `coasting`, its entries. No update may write to it.
     """
 
     formula: Formula
@@ -30,7 +30,7 @@ class Update:
     scalars: Mapping[str, Tensor]
     salt: int = 0
     table: bool = False
-    history: Variable | None = None
+    history: Tensor | None = None
 
 
 @dataclasses.dataclass(slots=True)

@@ -1,5 +1,7 @@
 """Merging, reading and writing rows in `keras.ops`: the portable path, and the reference."""
 
+from collections.abc import Sequence
+
 from keras import ops
 
 from keras_sparse_opt.core.gradients import Rows
@@ -46,6 +48,10 @@ class RowAccess:
         table = self.storage.read(variable)
         ids, values = redirect_outside_ids(table, rows, values)
         self.storage.write(variable, ops.scatter_update(table, ids[:, None], values))
+
+    def after(self, value: Tensor, others: Sequence[Tensor]) -> Tensor:
+        """The same value, which a compiler that orders by data flow computes after `others`."""
+        return value
 
     def densify(self, rows: Rows, variable: Variable) -> Tensor:
         return self.sum_into(rows.values, rows.ids, variable.shape[0])

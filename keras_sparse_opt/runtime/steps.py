@@ -113,6 +113,10 @@ class Steps:
         rows = ops.take(table, ids, axis=0)
         if caught_up is None:
             return rows
-        stored = ops.stop_gradient(rows)
-        new = caught_up(ops.reshape(ids, (-1,)), ops.reshape(stored, (-1, *table.shape[1:])))
-        return ops.stop_gradient(ops.reshape(new, ops.shape(rows))) + (rows - stored)
+        stored = ops.reshape(ops.stop_gradient(rows), (-1, *table.shape[1:]))
+        new = ops.reshape(caught_up(ops.reshape(ids, (-1,)), stored), ops.shape(rows))
+        return self.with_values(rows, ops.stop_gradient(new))
+
+    def with_values(self, rows: Tensor, values: Tensor) -> Tensor:
+        """`values`, whose gradient goes to `rows`."""
+        return values + (rows - ops.stop_gradient(rows))

@@ -9,7 +9,6 @@ from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, as_column, dtype_of, path_of
 from keras_sparse_opt.rules.formula import Context, evaluate
 from keras_sparse_opt.runtime.engine import Update
-from keras_sparse_opt.runtime.interface import Storage
 from keras_sparse_opt.runtime.row_access import RowAccess, is_inside
 
 
@@ -18,12 +17,14 @@ def step(access: RowAccess, update: Update) -> None:
     gradient, variables, storage = update.gradient, update.variables, access.storage
     if isinstance(gradient, Rows):
         old = [access.gather(variable, gradient) for variable in variables]
-        new = new_values(storage, update, old, gradient.values, gradient.ids)
+        new = new_values(update, old, gradient.values, gradient.ids)
+        if update.formula.coasting:  # XLA would copy the stamps, to write them before a late read
+            new[-1] = access.after(new[-1], new[:-1])
         for variable, value in zip(variables, new, strict=True):
             access.scatter(variable, gradient, value)
         return
     old = [storage.read(variable) for variable in variables]
-    new = new_values(storage, update, old, gradient.values)
+    new = new_values(update, old, gradient.values)
     for variable, before, after in zip(variables, old, new, strict=True):
         if gradient.mask is not None:
             after = ops.where(as_column(gradient.mask, len(variable.shape)), after, before)
@@ -36,12 +37,11 @@ def look_up(access: RowAccess, update: Update) -> Tensor:
     (table, *state), ids, stored = update.variables, update.gradient.ids, update.gradient.values
     rows = Rows(ops.where(ids < 0, ids + table.shape[0], ids), stored)
     old = [stored, *(access.gather(variable, rows) for variable in state)]
-    (new,) = new_values(access.storage, update, old, None, rows.ids)
+    (new,) = new_values(update, old, None, rows.ids)
     return ops.where(as_column(is_inside(rows.ids, table.shape[0]), len(table.shape)), new, stored)
 
 
 def new_values(
-    storage: Storage,
     update: Update,
     old: Sequence[Tensor],
     gradient: Tensor,
@@ -59,7 +59,7 @@ def new_values(
         return ops.mean(term, tuple(range(1, rank)), keepdims=True) if rank > 1 else term
 
     def recall(index: Tensor) -> list[Tensor]:
-        entries = ops.take(storage.read(update.history), ops.reshape(index, (-1,)), axis=0)
+        entries = ops.take(update.history, ops.reshape(index, (-1,)), axis=0)
         return [as_column(numbers, rank) for numbers in ops.unstack(entries, axis=1)]
 
     def place() -> tuple[Tensor, Tensor, Tensor]:

@@ -2,16 +2,26 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from keras import ops
 
+from keras_sparse_opt.core.gradients import Dense
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
-from keras_sparse_opt.rules import coasting
 from keras_sparse_opt.rules.coasting import Coasting
+from keras_sparse_opt.rules.formula import NOW, Formula
+from keras_sparse_opt.runtime.engine import Update
 from keras_sparse_opt.runtime.interface import Storage
 
 LENGTH = 4096
-_NEGLIGIBLE = 1e-30  # a fading number stops here, as denormal ones are slow
+
+
+class Moment(NamedTuple):
+    """A copy of the entries as a step finds them, and its scalars at the old and new time."""
+
+    entries: Tensor
+    before: Mapping[str, Tensor]
+    after: Mapping[str, Tensor]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -19,29 +29,26 @@ class History:
     """It serves all of an optimizer's tables that coast alike.
 
     Attributes:
+        formula: The one whose task is to advance the entries.
         entries: Row `t % length` is the entry for the table rows that were last written at time t.
         clock: The time, which counts the steps in which any of those tables left rows behind.
     """
 
     coasting: Coasting
+    formula: Formula
     entries: Variable
     clock: Variable
 
-    def now(self, storage: Storage) -> Tensor:
-        return ops.cast(storage.read(self.clock), "int32")
+    def moment(self, storage: Storage, scalars: Mapping[str, Tensor]) -> Moment:
+        now, entries = ops.cast(storage.read(self.clock), "int32"), storage.read(self.entries)
+        return Moment(ops.copy(entries), {**scalars, NOW: now}, {**scalars, NOW: now + 1})
 
-    def advance(self, storage: Storage, scalars: Mapping[str, Tensor], now: Tensor) -> None:
-        """Adds one idle step to each entry, and begins the one for `now` in the oldest's place."""
-        start, length = self.coasting.start, self.coasting.length
-        old = ops.unstack(storage.read(self.entries), axis=1)
-        new = coasting.advance(self.coasting, dict(zip(start, old, strict=True)), scalars)
-        columns = [
-            new[name] if getattr(new[name], "shape", ()) == like.shape else like * 0 + new[name]
-            for name, like in zip(start, old, strict=True)
-        ]
-        entries = ops.stack(columns, axis=1)
-        entries = ops.where(abs(entries) < _NEGLIGIBLE, 0.0, entries)
-        is_newest = ops.arange(length, dtype="int32")[:, None] == (now & length - 1)
-        first = storage.tensor(list(start.values()), dtype_of(self.entries))
-        storage.write(self.entries, ops.where(is_newest, first, entries))
-        storage.write(self.clock, ops.cast(now, dtype_of(self.clock)))
+    def advance(self, moment: Moment) -> Update:
+        """The update that adds the step to each entry."""
+        none = Dense(moment.entries[:0])
+        return Update(self.formula, [self.entries], none, moment.after, 0, True, moment.entries)
+
+    def set_clock(self, storage: Storage, moment: Moment) -> Tensor:
+        now = ops.cast(moment.after[NOW], dtype_of(self.clock))
+        storage.write(self.clock, now)
+        return now

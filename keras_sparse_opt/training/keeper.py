@@ -1,13 +1,14 @@
 """Decides which of an optimizer's tables may lag behind, and makes what they need for it."""
 
+import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_sparse_opt.core import causes
+from keras_sparse_opt.core import causes, keras_internals
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Gradient, Rows
 from keras_sparse_opt.core.tensors import Variable, path_of, size_of
@@ -17,9 +18,12 @@ from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt.training import history, report
 from keras_sparse_opt.training.averaging import AVERAGE
 from keras_sparse_opt.training.history import History
+from keras_sparse_opt.training.idle_check import agrees
 from keras_sparse_opt.training.lag import Formulas, Lag
 from keras_sparse_opt.training.options import Options
 from keras_sparse_opt.training.plans import Plan
+
+_OURS = "keras_sparse_opt."
 
 
 class Keeper:
@@ -30,8 +34,10 @@ class Keeper:
         variables: The stamps, flags and histories.
     """
 
-    def __init__(self, backend: Backend, plans: Sequence[Plan]) -> None:
-        self.backend, self.plans = backend, plans
+    def __init__(
+        self, backend: Backend, plans: Sequence[Plan], shared_state: Mapping[str, Variable]
+    ) -> None:
+        self.backend, self.plans, self.shared_state = backend, plans, shared_state
         self.served: dict[Hashable, set[int]] = {}
         self.variables: list[Variable] = []
         self._layout: Any = []
@@ -56,7 +62,10 @@ class Keeper:
             self.backend.guard.forget_readers(tables)
         variables = iter(self.variables)
         for coasting, plans in groups:
-            own = History(coasting, next(variables), next(variables))
+            advance = dataclasses.replace(
+                plans[0].formula, coasting=coasting, task="advance", rounding=None
+            )
+            own = History(coasting, advance, next(variables), next(variables))
             formulas = functools.cache(functools.partial(Formulas.of, history=own))
             for plan in plans:
                 average = [plan.extra[AVERAGE]] if coasting.averages else []
@@ -103,6 +112,11 @@ class Keeper:
             return causes.not_lazy(rule.idle or "the rule doesn't state its idle steps", warns)
         if options.ema_momentum is not None and not rule.idle.is_linear:
             return causes.not_lazy("`use_ema` has no closed form under this rule", warns)
+        # A subclass that changes `update` alone would inherit the idle steps of another rule.
+        if self.served and not options.argument("rule", None).__module__.startswith(_OURS):
+            with self.backend.storage.eagerly(), keras_internals.outside_stateless_scope():
+                if not agrees(self.backend.storage, options, self.shared_state, plan.formula):
+                    return causes.WRONG_IDLE
         return None
 
     def _groups(self, options: Options) -> list[tuple[Coasting, list[Plan]]]:
@@ -138,7 +152,7 @@ class Keeper:
         ]
         for table in (plan.variable for plan in plans):
             variables.append(new(table, "stamp", np.zeros(table.shape[0], "int32"), "int", 1))
-            variables.append(new(table, "lags", np.zeros((), "float32"), "float32", 0))
+            variables.append(new(table, "lags", np.zeros((), "int32"), "int", 0))
         return variables
 
     def _give_up(self, plan: Plan, options: Options) -> None:

@@ -17,7 +17,7 @@ from keras import ops
 
 from keras_sparse_opt.core import keras_internals, precision, settings
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
-from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
+from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.rules.formula import COUNT, NOW, Formula
 from keras_sparse_opt.runtime import dispatch
 from keras_sparse_opt.runtime.backend import Backend
@@ -47,7 +47,7 @@ class Lag:
 
     Attributes:
         variables: One for each of the formulas' arrays. The last holds the stamps.
-        flag: Holds 1 while any row lags.
+        flag: It is positive while any row lags.
         calls: The optimizer's step count.
         on_read: Reports that a step has passed over the table to serve some reader.
         on_taken: Gives the table up to another optimizer.
@@ -130,44 +130,42 @@ class Lag:
             self.may_lag = not backend.guard.is_eager
 
     def _catch_up_all(self) -> None:
-        update = self._update(self.formulas.catch_up, Dense(self._no_values()))
+        update = self._update(self.formulas.catch_up, Dense(ops.zeros((0,))))
         dispatch.run(self.backend, [update], settings.forced_path())
         self.backend.storage.clear(self.flag)
 
     # The optimizer's step
 
-    def step(self, gradient: Gradient, scalars: Mapping[str, Tensor]) -> Update:
-        return self._update(self.formulas.step, gradient, scalars)
+    def step(self, gradient: Gradient, entries: Tensor, scalars: Mapping[str, Tensor]) -> Update:
+        return Update(
+            self.formulas.step, self.variables, gradient, scalars, self.salt, True, entries
+        )
 
-    def sweep(self, scalars: Mapping[str, Tensor]) -> Update:
+    def sweep(self, entries: Tensor, scalars: Mapping[str, Tensor]) -> Update:
         """Catches up the next share of the rows, so that none outlasts its entry in the history."""
-        size, period = self.table.shape[0], self.history.coasting.length - 1
+        size, period = self.table.shape[0], self.history.coasting.longest_lag
         count = min(size, max(2, -(-size // period)))  # XLA would copy the table for a lone id
         ids = (scalars[NOW] % period * count + ops.arange(count, dtype="int32")) % size
-        rows = Rows(ids, self._no_values(), distinct=True, inside=True)
-        return self._update(self.formulas.catch_up, rows, scalars)
+        rows = Rows(ids, entries[:0], distinct=True, inside=True)
+        return Update(
+            self.formulas.catch_up, self.variables, rows, scalars, self.salt, True, entries
+        )
 
-    def mark_lagging(self) -> None:
-        storage = self.backend.storage
-        storage.write(self.flag, storage.tensor(1.0, dtype_of(self.flag)))
-        self.may_lag = True
-
-    def skip_to(self, now: Tensor) -> None:
-        """For a table that is up to date, while the history goes on for others."""
+    def move_on(self, now: Tensor, has_coasted: bool) -> None:
+        """Follows the history's clock, which has just been set to `now`."""
         storage, stamps = self.backend.storage, self.variables[-1]
-        storage.write(stamps, storage.read(stamps) * 0 + ops.cast(now, dtype_of(stamps)))
+        if has_coasted:
+            storage.write(self.flag, now)
+            self.may_lag = True
+        else:  # it is up to date, and must not miss the step that the others have
+            storage.write(stamps, storage.read(stamps) * 0 + now)
 
-    def _update(
-        self, formula: Formula, gradient: Gradient, scalars: Mapping[str, Tensor] | None = None
-    ) -> Update:
-        if scalars is None:
-            sources, storage = {COUNT: self.calls, NOW: self.history.clock}, self.backend.storage
-            scalars = {n: ops.cast(storage.read(sources[n]), "int32") for n in formula.scalar_names}
-        entries = self.history.entries
+    def _update(self, formula: Formula, gradient: Gradient) -> Update:
+        """One that takes no step."""
+        sources, storage = {COUNT: self.calls, NOW: self.history.clock}, self.backend.storage
+        scalars = {n: ops.cast(storage.read(sources[n]), "int32") for n in formula.scalar_names}
+        entries = storage.read(self.history.entries)
         return Update(formula, self.variables, gradient, scalars, self.salt, True, entries)
-
-    def _no_values(self) -> Tensor:
-        return ops.zeros((0,), "float32")
 
 
 def lag_of(table: Variable) -> Lag | None:

@@ -14,7 +14,7 @@ from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt.runtime.engine import Update
 from keras_sparse_opt.training import averaging, constraints, counters
 from keras_sparse_opt.training.accumulation import Accumulator
-from keras_sparse_opt.training.history import History
+from keras_sparse_opt.training.history import History, Moment
 from keras_sparse_opt.training.keeper import Keeper
 from keras_sparse_opt.training.options import Options
 from keras_sparse_opt.training.plans import Plan
@@ -40,7 +40,7 @@ class Pipeline:
     ) -> None:
         self.backend, self.rule, self.plans = backend, rule, plans
         self.shared_state, self.accumulator = shared_state, accumulator
-        self.keeper = Keeper(backend, plans)
+        self.keeper = Keeper(backend, plans, shared_state)
         self.idle_decays: dict[str, float] | None = None
 
     def set_idle_decays(self, decays: dict[str, float] | None) -> None:
@@ -93,11 +93,13 @@ class Pipeline:
         storage, access = self.backend.storage, self.backend.rows_on(options.forced)
         plans = [self.plans[index] for index in gradients]
         scalars = self._scalars(options, plans)
-        histories = self._scalars_of_histories(options, plans, scalars)
+        histories = dict.fromkeys(plan.lag.history for plan in plans if plan.lag and plan.coasts)
+        moments = {history: self._moment(options, history, scalars) for history in histories}
         updates = []
         for plan, gradient in zip(plans, self._clipped(options, gradients), strict=True):
             if plan.lag and plan.coasts:
-                updates.append(plan.lag.step(gradient, histories[plan.lag.history]))
+                moment = moments[plan.lag.history]
+                updates.append(plan.lag.step(gradient, moment.entries, moment.after))
                 continue
             if isinstance(gradient, Rows) and plan.moves_idle_rows:
                 gradient = Dense(access.densify(gradient, plan.variable))
@@ -109,52 +111,46 @@ class Pipeline:
             plan.path = path
             if plan.variable.constraint is not None:
                 constraints.constrain(access, plan.variable, update.gradient)
-        if histories:
-            self._move_on(histories, options.forced)
+        if moments:
+            self._move_on(moments, options.forced)
         for name, variable in self.shared_state.items():
             widest = scalars.get("float64") or scalars.get("float32", {})
             if name in widest:
                 storage.write(variable, storage.tensor(widest[name], dtype_of(variable)))
 
     def _scalars(self, options: Options, plans: Sequence[Plan]) -> dict[str, dict[str, Tensor]]:
+        formulas = [plan.formula for plan in plans]
+        formulas += [plan.lag.history.formula for plan in plans if plan.lag and plan.coasts]
         names: dict[str, dict[str, None]] = {}
-        for formula in dict.fromkeys(plan.formula for plan in plans):
-            names.setdefault(formula.dtype, {}).update(dict.fromkeys(formula.scalar_names))
-        for plan in plans:
-            if plan.lag and plan.coasts:
-                wanted = plan.lag.history.coasting.scalar_names
-                names[plan.formula.dtype].update(dict.fromkeys(wanted))
+        for formula in dict.fromkeys(formulas):
+            own = (name for name in formula.scalar_names if name not in (NOW, AVERAGE_MOMENTUM))
+            names.setdefault(formula.dtype, {}).update(dict.fromkeys(own))
         storage = self.backend.storage
         return {
             dtype: step_scalars(options, storage, self.rule, self.shared_state, own, dtype)
             for dtype, own in names.items()
         }
 
-    def _scalars_of_histories(
-        self, options: Options, plans: Sequence[Plan], scalars: Mapping[str, Mapping[str, Tensor]]
-    ) -> dict[History, dict[str, Tensor]]:
-        """For each history that this step adds to, the scalars of the tables that it serves."""
-        storage, found = self.backend.storage, {}
-        for history in dict.fromkeys(p.lag.history for p in plans if p.lag and p.coasts):
-            dtype = dtype_of(history.entries)
-            own = found[history] = {**scalars[dtype], NOW: history.now(storage) + 1}
-            if history.coasting.averages:
-                own[AVERAGE_MOMENTUM] = averaging.momentum(storage, options, dtype)
-        return found
+    def _moment(
+        self, options: Options, history: History, scalars: Mapping[str, Mapping[str, Tensor]]
+    ) -> Moment:
+        storage, dtype = self.backend.storage, history.formula.dtype
+        own = dict(scalars[dtype])
+        if history.coasting.averages:
+            own[AVERAGE_MOMENTUM] = averaging.momentum(storage, options, dtype)
+        return history.moment(storage, own)
 
-    def _move_on(self, histories: Mapping[History, Mapping[str, Tensor]], forced: str) -> None:
+    def _move_on(self, moments: Mapping[History, Moment], forced: str) -> None:
         """Records the step that the idle rows have just missed."""
-        for history, scalars in histories.items():
-            history.advance(self.backend.storage, scalars, scalars[NOW])
-        sweeps = []
-        for plan in self.plans:
-            if plan.lag and (own := histories.get(plan.lag.history)):
-                if plan.coasts:
-                    plan.lag.mark_lagging()
-                    sweeps.append(plan.lag.sweep(own))
-                else:
-                    plan.lag.skip_to(own[NOW])
-        dispatch.run(self.backend, sweeps, forced)
+        updates = [history.advance(moment) for history, moment in moments.items()]
+        lags = [(p.lag, p.coasts) for p in self.plans if p.lag and p.lag.history in moments]
+        for lag, coasts in lags:
+            if coasts:
+                updates.append(lag.sweep(moments[lag.history].entries, moments[lag.history].before))
+        dispatch.run(self.backend, updates, forced)
+        times = {h: h.set_clock(self.backend.storage, moment) for h, moment in moments.items()}
+        for lag, coasts in lags:
+            lag.move_on(times[lag.history], coasts)
 
     def _clipped(self, options: Options, gradients: dict[int, Gradient]) -> list[Gradient]:
         if not gradients or options.clip is None:

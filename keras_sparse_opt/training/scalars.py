@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_sparse_opt.core import checks
 from keras_sparse_opt.core.tensors import Tensor, Variable, is_schedule
-from keras_sparse_opt.rules.declaration import Idle, Rule
+from keras_sparse_opt.rules.declaration import Rule
 from keras_sparse_opt.runtime.interface import Storage
 from keras_sparse_opt.training.options import Options
 
@@ -20,8 +20,8 @@ _FROM_THE_STEP = ("learning_rate", "step", "count")
 def flags_of(options: Options, rule: Rule) -> tuple[tuple[str, Any], ...]:
     """The arguments of the rule that choose between formulas."""
     missing = inspect.Parameter.empty
-    names = [name for name in rule.inputs if name not in _FROM_THE_STEP]
-    values = {name: options.argument(name, rule.inputs[name]) for name in names}
+    names = [name for name in rule.all_inputs if name not in _FROM_THE_STEP]
+    values = {name: options.argument(name, rule.all_inputs[name]) for name in names}
     if not rule.prepare:
         for name in names:
             if values[name] is missing:
@@ -39,7 +39,6 @@ def step_scalars(
 ) -> dict[str, Tensor]:
     """Python floats, or tensors of `dtype`. It includes all that `rule.prepare` returns."""
     found: dict[str, Tensor] = {}
-    inputs = {**rule.idle.inputs, **rule.inputs} if isinstance(rule.idle, Idle) else rule.inputs
 
     def find(name: str, defaults: Mapping[str, Any]) -> Tensor:
         if name not in found:
@@ -60,7 +59,7 @@ def step_scalars(
         prepared = rule.prepare(**{n: find(n, rule.prepare_inputs) for n in rule.prepare_inputs})
         found.update({n: as_scalar(storage, n, value, dtype) for n, value in prepared.items()})
     for name in names:
-        find(name, inputs)
+        find(name, rule.all_inputs)
     return found
 
 

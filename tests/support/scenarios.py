@@ -23,6 +23,10 @@ HALVES = (slice(0, 3 * BATCH), slice(3 * BATCH, None))
 
 # Each gives the optimizer and the table's arguments.
 SCENARIOS = {
+    "attached": lambda: (
+        kso.LossScaleOptimizer(kso.AdamW(0.1, 0.2, epsilon=1e-3, lazy=False, clipnorm=0.1), 8.0),
+        {},
+    ),
     "row-wise, clipped": lambda: (
         kso.RowwiseAdam(0.1, global_clipnorm=0.1, weight_decay=0.1),
         {"embeddings_constraint": keras.constraints.MaxNorm(1.0, axis=1)},
@@ -46,6 +50,12 @@ def compiled_model(name):
     return model
 
 
+def prepared(name, model):
+    if name == "attached":
+        kso.attach(model)
+    return model
+
+
 def at_halfway(model):
     """A new decay makes each replica bring its rows up to date."""
     if hasattr(model.optimizer, "rho"):
@@ -53,7 +63,9 @@ def at_halfway(model):
 
 
 def everything(model):
-    return [*model.weights, *model.optimizer.variables]
+    """The reference is never attached, so what only tracks lagging rows is left out."""
+    unsaved = set(map(id, model.optimizer._unsaved()))
+    return [*model.weights, *(v for v in model.optimizer.variables if id(v) not in unsaved)]
 
 
 def on_one_device(name):
@@ -88,7 +100,7 @@ BY_HAND = {
 
 def expected_update(name):
     """What `summary()` says of the table. The scenario with counters also has `use_ema`."""
-    return "rows" if name in ("row-wise, clipped", "wrapped") else "dense"
+    return "rows" if name in ("attached", "row-wise, clipped", "wrapped") else "dense"
 
 
 def run_setup(train):

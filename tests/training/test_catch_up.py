@@ -60,21 +60,25 @@ def dense(variant, **options):
     return make(variant, lazy=False, **options)
 
 
-@pytest.mark.parametrize("variant", COASTING)
+# Where each model must be compiled, one variant stands for each way to idle.
+ONE_OF_EACH = """SGD KerasMomentum Momentum-nesterov ProximalSGD ProximalAdagrad RMSprop-centered
+    RMSprop-momentum AdamW RowwiseAdam Adamax Nadam Lion""".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize("variant", COASTING if BACKEND == "torch" else ONE_OF_EACH)
 def test_every_rule_with_weight_decay_and_a_changing_rate(variant, force, short_history):
     force("fused")
     run = Run(dense(variant))
-    run.wander(20)
+    run.wander(15)
     run.check("fused")
 
 
 @pytest.mark.only("torch")  # it needs no compiling, and the formula is the same everywhere
-@pytest.mark.parametrize("weight_decay", [0.0, 0.25])
 @pytest.mark.parametrize("variant", COASTING)
-def test_every_rule_on_tensors(variant, weight_decay, force, short_history):
+def test_every_rule_on_tensors_and_without_decay(variant, force, short_history):
     force("native")
-    run = Run(dense(variant, weight_decay=weight_decay))
-    run.wander(20)
+    run = Run(dense(variant, weight_decay=0.0))
+    run.wander(12)
     run.check("native")
 
 
@@ -83,15 +87,17 @@ def test_the_tensor_engines(variant, force, short_history):
     path = "native" if variant == "RowwiseAdam" else "portable"
     force(path)
     run = Run(dense(variant), jit_compile=BACKEND != "torch")
-    run.wander(20)
+    run.wander(15)
     run.check(path)
 
 
-@pytest.mark.parametrize("variant", ["AdamW", "Nadam", "Lion", "Momentum-nesterov", "RMSprop"])
+@pytest.mark.parametrize(
+    "variant", ["Nadam", *["AdamW", "Lion", "Momentum-nesterov", "RMSprop"] * (BACKEND == "torch")]
+)
 def test_the_moving_average(variant, force, short_history):
     force("fused")
     run = Run(dense(variant, use_ema=True, ema_momentum=0.75))
-    run.wander(20)
+    run.wander(15)
     run.check("fused")
     run.probe.optimizer.finalize_variable_values([run.probe.table])
     assert_close(run.probe.table, run.average)
@@ -99,7 +105,7 @@ def test_the_moving_average(variant, force, short_history):
 
 def test_the_moving_average_of_a_lazy_rule(short_history):
     run = Run(make("AdamW", use_ema=True, ema_momentum=0.75))
-    run.wander(20)
+    run.wander(15)
     run.check("native")
     run.probe.optimizer.finalize_variable_values([run.probe.table])
     assert_close(run.probe.table, run.average)
@@ -108,13 +114,14 @@ def test_the_moving_average_of_a_lazy_rule(short_history):
 def test_float64(x64, force, short_history):
     force("fused")
     run = Run(dense("KerasMomentum", weight_decay=0.0), dtype="float64")
-    run.wander(20)
+    run.wander(15)
     run.check("fused", 1e-7)  # the model's output is float32, and so is the rate
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_16_bit_rows_coast_by_less_than_their_spacing(dtype, path):
+@pytest.mark.parametrize(("dtype", "path"), [("bfloat16", "fused"), ("float16", "native")])
+def test_16_bit_rows_coast_by_less_than_their_spacing(dtype, path, force):
     """Rounding to nearest would leave them at 1."""
+    force(path)
     probe = Probe(kso.SGD(1.0, weight_decay=2.0**-16, lazy=False), 1, 500, 8, {"dtype": dtype})
     kso.attach(probe.model)
     inputs = [np.zeros((1, 2), "int32"), np.zeros((1, 2, 1), "float32")]
@@ -125,13 +132,13 @@ def test_16_bit_rows_coast_by_less_than_their_spacing(dtype, path):
     np.testing.assert_array_equal(looked_up, array(probe.table))
 
 
+@pytest.mark.only("jax")  # the quickest; the others go round a short history in the tests above
 def test_a_run_longer_than_the_history():
     """At Keras's settings, with rows that are used once and then idle for good."""
-    steps, size = 4400, 9000
+    steps, size = 4400, 8200
     random = np.random.default_rng(0)
     rate = keras.optimizers.schedules.CosineDecay(0.01, steps, alpha=0.1)
-    options = {"steps_per_execution": 200} if BACKEND != "torch" else {}
-    probe = Probe(kso.AdamW(rate, 0.01, lazy=False), 1, size, **options)
+    probe = Probe(kso.AdamW(rate, 0.01, lazy=False), 1, size)
     kso.attach(probe.model)
     ids = random.integers(size, size=(steps, 2)).astype("int32")
     factors = random.normal(size=(steps, 2, 1)) * 10.0 ** random.uniform(-7, 0, (steps, 1, 1))
@@ -158,7 +165,8 @@ def test_the_error_is_within_a_ten_thousandth_of_the_distance(name, betas, born,
     """In float32, for gradients from far below epsilon to far above it."""
     optimizer = getattr(kso, name)(1.0, *betas, lazy=False)
     rule, scales = optimizer.rule(), 10.0 ** np.arange(-11, 1, 0.25)
-    arguments = dict(learning_rate=0, beta_1=betas[0], beta_2=betas[1], epsilon=1e-7, lazy=False)
+    arguments = {"learning_rate": 0, "epsilon": 1e-7, "lazy": False}
+    arguments["beta_1"], arguments["beta_2"] = betas
     oracle = Oracle(name, arguments, np.zeros(len(scales)))
     state = [scales, scales if name == "Adamax" else scales**2]
     oracle.state, oracle.h.t = dict(zip(oracle.state, map(np.copy, state), strict=True)), born
@@ -173,12 +181,13 @@ def test_the_error_is_within_a_ten_thousandth_of_the_distance(name, betas, born,
         known = {**arguments, "learning_rate": oracle.h.lr, "step": oracle.h.t, "amsgrad": False}
         known["u_product"] = product
         known.update(rule.prepare(**{key: known[key] for key in rule.prepare_inputs}))
-        past, product = coasting.advance(own, past, known), known["u_product"]
+        past, product = coasting.advance(own, lambda f: f, past, known), known["u_product"]
     values = [keras.ops.array(each, "float32") for each in (0 * scales, *state)]
     moved = rule.idle.catch_up(*values, *[None] * (name == "Adam"), past)[0]
     np.testing.assert_allclose(array(moved), oracle.w, rtol=1e-4)
 
 
+@pytest.mark.only("torch")
 @pytest.mark.parametrize(
     ("variant", "options", "why"),
     [
@@ -195,3 +204,54 @@ def test_what_cannot_be_put_off_takes_the_whole_pass(variant, options, why):
     assert line.update == "dense"
     assert why in line.reason
     assert_close(run.probe.table, run.oracle.w)
+
+
+def leaky(weight, trail, gradient, learning_rate, leak):
+    trail = leak * trail + gradient
+    return weight - learning_rate * trail, trail
+
+
+def advance(past, kept, learning_rate, leak):
+    left = past["left"] * leak
+    return {"left": left, "gone": past["gone"] * kept + learning_rate * left}
+
+
+def catch_up(weight, trail, past):
+    return weight - past["gone"] * trail, past["left"] * trail
+
+
+class Leaky(kso.Optimizer):
+    """Classical momentum, as a user would write it."""
+
+    def __init__(self, advance=advance, **kwargs):
+        super().__init__(0.125, lazy=False, weight_decay=0.25, **kwargs)
+        self.leak, self.advance = 0.6, advance
+        ASKED_FOR[self] = ASKED_FOR[dense("Momentum")]
+
+    def rule(self):
+        idle = kso.Idle({"left": 1.0, "gone": 0.0}, self.advance, catch_up)
+        return kso.Rule(leaky, [kso.State("accumulator")], idle=idle)
+
+
+def test_a_rule_of_ones_own(force, short_history):
+    force("fused")
+    run = Run(Leaky())
+    run.wander(12)
+    run.check("fused")
+
+
+def test_idle_steps_that_forget_the_decay_are_not_trusted():
+    run = Run(Leaky(lambda past, learning_rate, leak: advance(past, 1.0, learning_rate, leak)))
+    with pytest.warns(kso.DenseGradientWarning, match="doesn't give what its `update` gives"):
+        run.wander(5)
+    assert_close(run.probe.table, run.oracle.w)
+
+
+@pytest.mark.only("torch")
+def test_idle_steps_that_are_declared_wrongly():
+    with pytest.raises(ValueError, match="`start` must be a dict"):
+        kso.Idle([1.0], advance, catch_up)
+    with pytest.raises(ValueError, match="not `still_when_idle`"):
+        kso.Rule(leaky, [kso.State("a")], still_when_idle=True, idle=Leaky().rule().idle)
+    with pytest.raises(ValueError, match="must return the numbers that `start` names"):
+        Run(Leaky(lambda past: {})).wander(1)

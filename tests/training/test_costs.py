@@ -20,6 +20,12 @@ X, Y = bag_data(4, SIZE)
 makes_a_table = importlib.import_module(f"on_{BACKEND}.allocations").makes_a_table
 
 
+@pytest.fixture(autouse=True)
+def small_history(monkeypatch):
+    """The real one has about as many bytes as these tables have rows."""
+    monkeypatch.setattr("keras_sparse_opt.training.history.LENGTH", 512)
+
+
 def documented():
     """The page's cell for this backend, by case."""
     text = (ROOT / "docs" / "costs.md").read_text()
@@ -45,6 +51,23 @@ def on_ids(function, optimizer=None, layer=layers.Embedding, **options):
     ids = keras.Input((3,), dtype="int32")
     table = layer(SIZE, WIDTH, keras.initializers.RandomUniform(seed=1))
     return compiled(keras.Model(ids, function(table, ids)), optimizer, **options)
+
+
+def attached(model):
+    kso.attach(model)
+    return model
+
+
+def read_twice():
+    class Twice(keras.Layer):
+        def __init__(self, *arguments):
+            super().__init__()
+            self.table = layers.Embedding(*arguments)
+
+        def call(self, ids):
+            return self.table(ids) + ops.take(self.table.embeddings, ids + 1, axis=0)
+
+    return on_ids(lambda twice, ids: pooled(twice(ids)), kso.Adam(lazy=False), Twice)
 
 
 def pooled(rows):
@@ -106,6 +129,15 @@ CASES = {
         lambda: bags(kso.RMSprop(rho=keras.Variable(0.9), lazy=False))
     ],
     "`lazy=False`, otherwise": [lambda: bags(kso.Adam(lazy=False))],
+    "`lazy=False` or `use_ema`, [attached](attach.md#what-can-be-put-off)": [
+        lambda: attached(bags(kso.AdamW(lazy=False, use_ema=True, clipnorm=1.0), dtype="bfloat16")),
+        lambda: attached(linear_loss(kso.LossScaleOptimizer(kso.Adam(lazy=False)))),
+    ],
+    "The same, with a constraint or accumulation": [
+        lambda: attached(bags(kso.Adam(lazy=False), embeddings_constraint=constraints.NonNeg())),
+        lambda: attached(bags(kso.Adam(lazy=False, gradient_accumulation_steps=2))),
+    ],
+    "The same, with another read of the table in the step": [lambda: attached(read_twice())],
     "Clipping, `loss_scale_factor`, lazy weight decay": [
         lambda: bags(kso.Adagrad(global_clipnorm=1.0, loss_scale_factor=8.0, weight_decay=0.1))
     ],
@@ -132,6 +164,11 @@ CASES = {
         lambda: linear_loss(kso.LossScaleOptimizer(kso.Adam())),
     ],
     "A hook on the table's gradient": [hooked],
+    "`jit_compile=True` and a table that its policy casts, attached": [
+        lambda: attached(
+            compiled(bag_model(SIZE, WIDTH, dtype="mixed_bfloat16"), "adam", jit_compile=True)
+        )
+    ],
     "`run_eagerly=True`": [lambda: compiled(bag_model(SIZE, WIDTH), run_eagerly=True)],
     "`jit_compile=True`": [lambda: compiled(bag_model(SIZE, WIDTH), jit_compile=True)],
 }
@@ -181,6 +218,13 @@ def test_a_lookup_that_no_gradient_needs_without_the_kernel(make, force):
         assert_costs(make(jit_compile=True), "rows")
     stock = make(densely(keras.optimizers.Adagrad()))
     assert_same_weights(fit(make(), X, Y), fit(stock, X, Y))
+
+
+@pytest.mark.parametrize("make", [linear_loss, a_head_for_a_metric])
+def test_rows_that_lag_without_the_kernel(make, force):
+    force("native")
+    model = make(kso.RowwiseAdam(lazy=False), jit_compile=BACKEND != "torch")
+    assert_costs(attached(model), "rows")
 
 
 @pytest.mark.only("jax")

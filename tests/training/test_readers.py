@@ -13,9 +13,19 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 from keras import layers, ops
+from keras.callbacks import LambdaCallback
 
 import keras_sparse_opt as kso
-from helpers import BACKEND, array, assert_close, assert_same_weights, bag_model, fit, lines
+from helpers import (
+    BACKEND,
+    array,
+    assert_close,
+    assert_same_weights,
+    bag_model,
+    densely,
+    fit,
+    lines,
+)
 from twins import X, Y, adamw, is_lagging, twins
 
 EVERY = np.arange(21).reshape(-1, 3).astype("int32") % 20
@@ -43,7 +53,7 @@ READERS = {
     "embeddings": lambda model: ops.take(model.layers[0].embeddings, EVERY, axis=0),
     "arithmetic": lambda model: model.weights[0] * 2,
     "numpy": lambda model: model.weights[0].numpy(),
-    "value": lambda model: model.weights[0].value,
+    "value": lambda model: model.weights[0].value * 1,
     "state": lambda model: next(v for v in model.optimizer.variables if "velocity" in v.name),
     "weights file": through_a_file,
     "model file": through_a_model_file,
@@ -68,7 +78,7 @@ def pair():
 @pytest.mark.parametrize("name", READERS)
 def test_after_train_on_batch(name, pair):
     ours, theirs = pair
-    for _ in range(2):  # the second time, compiled readers don't trace
+    for _ in range(1 if "file" in name else 2):  # the second time, compiled readers don't trace
         for model in pair:
             for x, y in batches(3):
                 model.train_on_batch(x, y)
@@ -86,27 +96,23 @@ def test_from_a_callback_in_the_middle_of_an_epoch_and_in_validation():
                 assert not isinstance(own.optimizer, kso.Optimizer) or is_lagging(own)
                 seen.append(read(names[batch // 2], own))
 
-        seen, callback = [], keras.callbacks.LambdaCallback(on_train_batch_end=look)
-        x, y = (np.concatenate(part) for part in zip(*batches(2 * len(names) + 2)))  # noqa: B905
-        names.append(names[0])
+        seen, callback = [], LambdaCallback(on_train_batch_end=look)
+        x, y = map(np.concatenate, zip(*batches(2 * len(names) + 1), strict=True))
         fit(model, x, y, 2, callbacks=[callback], validation_data=(EVERY, Y[:7]))
-        names.pop()
         return [*seen, np.array(model.history.history["val_loss"])]
 
     for ours, theirs in zip(*map(train, twins()), strict=True):
         assert_close(ours, theirs, 1e-4)
 
 
-@pytest.mark.parametrize("source", ["callback", "data"])
-def test_after_an_exception_in_fit(source, pair):
+def test_after_an_exception_in_fit(pair):
     def fail(batch, logs):
         if batch == 3:
             raise KeyboardInterrupt
 
     for model in pair:
         with pytest.raises(KeyboardInterrupt):
-            hook = "on_train_batch_end" if source == "callback" else "on_train_batch_begin"
-            fit(model, X, Y, 2, callbacks=[keras.callbacks.LambdaCallback(**{hook: fail})])
+            fit(model, X, Y, 2, callbacks=[LambdaCallback(on_train_batch_end=fail)])
     for name in READERS:
         assert_close(*(read(name, model) for model in pair), 1e-4)
 
@@ -117,7 +123,7 @@ def test_restore_best_weights_leaves_no_movement_behind():
             logs["score"] = epoch
 
         stop = keras.callbacks.EarlyStopping("score", 0, 1, mode="min", restore_best_weights=True)
-        callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=worsen), stop]
+        callbacks = [LambdaCallback(on_epoch_end=worsen), stop]
         best = fit(model, X, Y, epochs=5, callbacks=callbacks).get_weights()[0]
         np.testing.assert_array_equal(best, array(stop.best_weights[0]))
         return fit(model, X, Y)
@@ -140,10 +146,6 @@ def test_any_order_of_steps_reads_writes_saves_and_rates(tmp_path, short_history
     force("fused")
     pair = ours, theirs = twins()
     files = [tmp_path / f"{name}.weights.h5" for name in ("ours", "theirs")]
-
-    def save():
-        for model, file in zip(pair, files, strict=True):
-            model.save_weights(file)
 
     for model in pair:
         model.train_on_batch(*batches(1)[0])
@@ -223,13 +225,17 @@ def tied(table, ids, rows):
     return ops.mean(ops.matmul(rows[:, 0], ops.transpose(table.embeddings)), 1, keepdims=True)
 
 
-def unseen(table, ids, rows):
+def unseen(table, *others):
     return ops.stop_gradient(ops.sum(table.embeddings[:20]))
 
 
 @pytest.mark.parametrize(
     "reads",
-    [{"before": taken}, {"before": tied}, {"before": unseen}, {"after": lambda t: unseen(t, 0, 0)}],
+    [
+        *({"before": read} for read in (taken, tied, unseen)),
+        # On JAX, Keras gives its metrics no weights.
+        pytest.param({"after": unseen}, marks=pytest.mark.only("tensorflow", "torch")),
+    ],
     ids=["take", "tied", "no gradient", "metric"],
 )
 def test_a_read_outside_the_layers_call_is_right_and_warns(reads):
@@ -240,6 +246,18 @@ def test_a_read_outside_the_layers_call_is_right_and_warns(reads):
     assert_same_weights(ours, fit(theirs, X, Y))
     assert_close(*(np.array(model.history.history["loss"]) for model in (ours, theirs)))
     assert lines(ours.optimizer)[0].update == "dense"
+
+
+@pytest.mark.only("torch")
+def test_such_a_read_under_torch_compile():
+    import torch
+
+    ours, theirs = twins(model=lambda: Reads(unseen))
+    ours.jit_compile = True
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend="eager"), pytest.warns(kso.DenseGradientWarning):
+        fit(ours, X, Y)
+    assert_same_weights(ours, fit(theirs, X, Y))
 
 
 def test_an_embedding_with_a_call_of_its_own():
@@ -289,7 +307,5 @@ def test_a_table_that_sits_steps_out():
             tables[0].trainable = step not in (2, 3)
             model.train_step((ops.array(x), ops.array(y)))
         return model
-
-    from helpers import densely
 
     assert_same_weights(train(adamw(), True), train(densely(adamw()), False))

@@ -17,7 +17,18 @@ def compiled_step(model, x, y):
     model._symbolic_build(data_batch=(x, y))
     state = train_state(model)
     shardings = (None, jax.tree.map(lambda value: value.sharding, state))
-    step = jax.jit(model.train_step, donate_argnums=0, out_shardings=shardings)
+
+    def unpacked(weights, own, others, data):
+        logs, new = model.train_step((weights, others[0], own, others[1]), data)
+        return new[0], new[2], new[1::2], logs
+
+    def train_step(state, data):
+        """As `fit` has it, with the optimizer told of the step."""
+        marked = getattr(model.optimizer, "training_step", lambda step: step)(unpacked)
+        weights, own, others, logs = marked(state[0], state[2], state[1::2], data)
+        return logs, (weights, others[0], own, others[1])
+
+    step = jax.jit(train_step, donate_argnums=0, out_shardings=shardings)
     return step.lower(state, (x, y)).compile()
 
 

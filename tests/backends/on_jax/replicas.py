@@ -51,6 +51,7 @@ def check_program(name):
     model = bag_model(size, width, **layer)
     optimizer.use_ema = False
     model.compile(optimizer, "mse")
+    scenarios.prepared(name, model)
     layout = distribution.distribution().get_data_layout((BATCH, 3)).backend_layout
     text = compiled_step(model, *jax.device_put(bag_data(BATCH, size), layout)).as_text()
     assert 0 < max(hlo.collective_sizes(text)) <= BATCH * 3 * width * 2
@@ -66,10 +67,11 @@ def check_program(name):
 def train(setup, rank, ports, folder):
     use(setup)
     results = {}
-    for name in list(scenarios.SCENARIOS)[: {"two processes": 1, "columns": 2}.get(setup)]:
+    for name in list(scenarios.SCENARIOS)[: {"two processes": 2, "columns": 3}.get(setup)]:
         model = scenarios.compiled_model(name)
         for half in HALVES:
             shares = zip(own_share(X[half], rank), own_share(Y[half], rank), strict=True)
+            scenarios.prepared(name, model)
             fit(model, (batch for batch in shares), None, None, steps_per_epoch=3)
             if half is HALVES[0]:
                 scenarios.at_halfway(model)

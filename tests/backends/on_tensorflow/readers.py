@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
@@ -24,7 +25,8 @@ def through_a_checkpoint(model):
 def through_an_export(model):
     with tempfile.TemporaryDirectory() as folder:
         model.export(folder, verbose=False)
-        assert len(tf.train.list_variables(f"{folder}/variables/variables")) <= 7
+        graph = (Path(folder) / "saved_model.pb").read_bytes()
+        assert not any(word in graph for word in (b"PyFunc", b"_stamp", b"_history"))
         return tf.saved_model.load(folder).serve(IDS)
 
 

@@ -58,15 +58,15 @@ def step_by_hand(strategy, name):
 
 def train(setup, rank, ports, folder):
     strategy, results = strategy_for(setup, rank, ports), {}
-    for name in list(scenarios.SCENARIOS)[: 3 if setup == "two workers" else None]:
+    for name in list(scenarios.SCENARIOS)[: 4 if setup == "two workers" else None]:
         with strategy.scope():
             model = scenarios.compiled_model(name)
-        distributed_fit(strategy, model, HALVES[0])
+        distributed_fit(strategy, scenarios.prepared(name, model), HALVES[0])
         scenarios.at_halfway(model)
         model.save(folder / f"{rank}.keras")
         with strategy.scope():
             model = keras.saving.load_model(folder / f"{rank}.keras")
-        distributed_fit(strategy, model, HALVES[1])
+        distributed_fit(strategy, scenarios.prepared(name, model), HALVES[1])
         assert lines(model.optimizer)[0][1:3] == (scenarios.expected_update(name), "native")
         results[name] = replicas(strategy, scenarios.everything(model))
     results.update({name: step_by_hand(strategy, name) for name in scenarios.STEPS})

@@ -94,13 +94,14 @@ def train(setup, rank, ports, folder):
     for name in scenarios.SCENARIOS:
         model = scenarios.compiled_model(name)
         for half in HALVES:
-            prepare(model)
+            scenarios.prepared(name, model) if name == "attached" else prepare(model)
             fit_share(model, X[half], Y[half], rank)
             if half is HALVES[0]:
                 scenarios.at_halfway(model)
                 model.save(folder / f"{rank}.keras")
                 model = keras.saving.load_model(folder / f"{rank}.keras")
-        expected = scenarios.expected_update(name) if setup == "exchange" else "dense"
+        exchanges = setup == "exchange" or name == "attached"
+        expected = scenarios.expected_update(name) if exchanges else "dense"
         assert lines(model.optimizer)[0].update == expected
         results[name] = arrays(model)
     for name, make in scenarios.STEPS.items():

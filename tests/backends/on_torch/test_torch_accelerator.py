@@ -135,3 +135,25 @@ def test_deterministic_when_asked(is_asked, force, monkeypatch):
         assert (run(1) == run(2)).all() == is_asked
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_nor_when_rows_lag():
+    if KERAS_VERSION < (3, 16):
+        pytest.skip("this Keras can't fill a tensor on the meta device")
+    with keras.device("meta"):
+        layer = keras.layers.Embedding(100_000, 8, "ones")
+        model = keras.Sequential([keras.Input((), dtype="int32"), layer])
+        model.compile(optimizer := kso.AdamW(lazy=False))
+        kso.attach(model)
+        optimizer.build(model.trainable_variables)
+        ids = torch.zeros(32, dtype=torch.int64, device="meta")
+
+        @optimizer.training_step
+        def step():
+            optimizer.apply([kso.RowGradient(ids, layer(ids).detach())])
+
+        with Recorder() as recorder:
+            step()
+            step()
+    assert recorder.devices == {"meta"}
+    assert lines(optimizer)[0][1:3] == ("rows", "native")

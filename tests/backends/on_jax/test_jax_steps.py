@@ -1,0 +1,69 @@
+"""A `train_step` of one's own holds bare arrays, and may do anything with a lagging table."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+import pytest
+
+import keras_sparse_opt as kso
+from helpers import array, assert_close, assert_same_weights, bag_model, fit, lines
+from twins import X, Y, attached, twins
+
+
+def logs_the_norm(step, model, state, data):
+    logs, new = step(state, data)
+    return {**logs, "norm": jnp.linalg.norm(new[0][0])}, new
+
+
+def replaces_the_table(step, model, state, data):
+    logs, (weights, *others) = step(state, data)
+    return logs, ([jnp.full(weights[0].shape, 0.5), *weights[1:]], *others)
+
+
+def consults_a_teacher(step, model, state, data):
+    teacher = [jnp.full(weight.shape, 0.5) for weight in state[0]]
+    return step(state, (data[0], model.stateless_call(teacher, [], data[0])[0] + data[1]))
+
+
+def plain(step, model, state, data):
+    return step(state, data)
+
+
+@pytest.mark.parametrize("change", [logs_the_norm, replaces_the_table, consults_a_teacher, plain])
+def test_a_train_step_that_uses_the_arrays(change):
+    class Model(keras.Sequential):
+        def train_step(self, state, data):
+            return change(super().train_step, self, state, data)
+
+    ours, theirs = twins(model=lambda: Model([keras.Input((3,)), *bag_model().layers]))
+    assert_same_weights(fit(ours, X, Y), fit(theirs, X, Y))
+    for name, values in theirs.history.history.items():
+        assert_close(np.array(ours.history.history[name]), values)
+    assert lines(ours.optimizer)[0].update == ("rows" if change is plain else "dense")
+
+
+def test_a_step_with_the_wrong_arguments_or_results():
+    model = attached()
+    model.optimizer.build(model.trainable_variables)
+    groups = model.trainable_variables, model.optimizer.variables
+    weights, state = ([variable.value for variable in group] for group in groups)
+    step = jax.jit(model.optimizer.training_step(lambda weights, state: weights))
+    with pytest.raises(ValueError, match="whose first arguments are the values"):
+        step(state, weights)
+    with pytest.raises(ValueError, match="returns the new weights and optimizer state"):
+        step(weights, state)
+    with pytest.raises(ValueError, match="Expected the values of"):
+        model.optimizer.stateless_catch_up(weights, state)
+
+
+def test_an_id_outside_the_table_gives_nan_as_in_keras(force):
+    force("fused")
+    ours, theirs = twins(functools.partial(keras.optimizers.SGD, momentum=0.9))
+    for model in (ours, theirs):
+        model.train_on_batch(X[:2], Y[:2])
+        assert np.isnan(array(model.layers[0](np.array([20, 1])))).any(1).tolist() == [True, False]
+        assert np.isnan(model.train_on_batch(np.array([[1, 2, 20], [1, 2, 3]], "int32"), Y[:2]))
+    assert isinstance(ours.optimizer, kso.SGD)
