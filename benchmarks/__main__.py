@@ -59,12 +59,12 @@ def machine() -> str:
     )
 
 
+def best(r: Results) -> float:
+    return min(time for name, time in r.items() if name.startswith("stock"))
+
+
 def headline() -> str:
     """Each ratio is between rivals in one process."""
-
-    def best(r: Results) -> float:
-        return min(time for name, time in r.items() if name.startswith("stock"))
-
     results = []
     for runs in zip(on_each("headline"), on_each("headline", **HEAP_KEPT), strict=True):
         hardest = min(runs, key=lambda r: best(r) / r["ours"])
@@ -80,6 +80,18 @@ def headline() -> str:
         ),
     }
     return by_backend("One `fit` step, 1M x 64 table", results, rows)
+
+
+def attached() -> str:
+    rows: dict[str, Callable[[Results], str]] = {
+        "`keras.optimizers.AdamW` at its best": lambda r: f"{best(r):.0f} ms",
+        "The same with `kso.attach`": lambda r: f"{r['ours']:.1f} ms",
+        "**Speed-up, with the same results**": lambda r: f"**{best(r) / r['ours']:.0f}x**",
+        "Attached / lazy `kso.AdamW`": ratio("ours", "lazy"),
+        "Attached, 10M rows / 1M rows": ratio("10M", "1M"),
+        "One pass, to catch up all rows": lambda r: f"{r['pass']:.0f} ms",
+    }
+    return by_backend("One `fit` step, 1M x 64 table", on_each("dense_results", **HEAP_KEPT), rows)
 
 
 def sizes() -> str:
@@ -187,6 +199,7 @@ def replicas() -> str:
 
 SECTIONS: dict[str, Callable[[], str]] = {
     **{f.__name__: f for f in (machine, headline, sizes, small, frozen, update, tuning, quality)},
+    "attached": attached,
     "rules": lambda: ratios("rules", "Step / `kso.Adagrad`'s"),
     "options": lambda: ratios("options", "Step / a plain one, 2M rows"),
     "replicas": replicas,

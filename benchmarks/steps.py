@@ -8,11 +8,12 @@ from typing import Any
 from unittest import mock
 
 import keras
+import numpy as np
 import psutil
 
 import keras_sparse_opt as kso
 from benchmarks.timing import race, repeating, serve
-from benchmarks.workloads import Fit, bags, dlrm, linear, no_table
+from benchmarks.workloads import Fit, attached, bags, dlrm, linear, no_table
 from keras_sparse_opt.cpu import pages
 
 Stock = keras.optimizers.Adagrad
@@ -34,6 +35,23 @@ def headline() -> dict[str, float]:
         runners["stock compiled"] = bags(Stock())
         runners["stock compiled"].model.jit_compile = True
     return race(runners)
+
+
+def dense_results() -> dict[str, float]:
+    stock = keras.optimizers.AdamW
+    runners = {"stock": bags(stock()), "lazy": bags(kso.AdamW()), "ours": attached(stock())}
+    if keras.backend.backend() != "jax":
+        runners["stock compiled"] = bags(stock())
+        runners["stock compiled"].model.jit_compile = True
+    results, ours = race(runners, rounds=8), runners["ours"]
+    del runners
+    gc.collect()
+    batch = ours.draw(1024), np.zeros((1024, 1), "float32")
+    catch_up = repeating(
+        lambda _: ours.model.optimizer.catch_up(), lambda: ours.model.train_on_batch(*batch)
+    )
+    sizes = race({"1M": ours, "10M": attached(stock(), 10**7)}, rounds=3, steps=700)
+    return {**results, **sizes, **race({"pass": catch_up}, rounds=1, steps=5)}
 
 
 def onednn() -> dict[str, float]:

@@ -1,6 +1,5 @@
 """Variables on JAX, whose values may be tracers, or sharded over a mesh."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,9 +31,6 @@ class JaxStorage(Storage):
         values = [value for value in map(self.read, variables) if not is_traced(value)]
         shards = [shard.data for value in values for shard in value.addressable_shards]
         pages.enlarge((shard.unsafe_buffer_pointer(), shard.nbytes) for shard in shards)
-
-    def eagerly(self) -> contextlib.AbstractContextManager[Any]:
-        return jax.ensure_compile_time_eval()
 
     def is_current(self, variable: Variable) -> bool:
         value = keras_internals.stored_value(variable)

@@ -40,7 +40,7 @@ class Keeper:
         self.backend, self.plans, self.shared_state = backend, plans, shared_state
         self.served: dict[Hashable, set[int]] = {}
         self.variables: list[Variable] = []
-        self._layout: Any = []
+        self._made_for: Any = []
 
     @property
     def lags(self) -> list[Lag]:
@@ -55,8 +55,8 @@ class Keeper:
             plan.lag, plan.coasts, plan.obstacle = None, False, self._obstacle(plan, options)
         groups = self._groups(options)
         layout = [(list(c.start.items()), list(map(id, plans))) for c, plans in groups]
-        if layout != self._layout:
-            self._layout = layout
+        if layout != self._made_for:
+            self._made_for = layout
             self.variables = [v for group in groups for v in self._new_variables(*group)]
             tables += [plan.variable for _, plans in groups for plan in plans]
             self.backend.guard.forget_readers(tables)

@@ -47,6 +47,7 @@ def zipf_run(optimizer, shapes, count=20_000):
     assert {line.path for line in lines(optimizer)} == {"fused"}
 
 
+@pytest.mark.filterwarnings("ignore:.*kso.attach")
 @pytest.mark.parametrize("options", [{}, {"clipvalue": 1.0}, {"lazy": False}], ids=str)
 def test_several_tables_on_several_threads(options):
     zipf_run(make("RowwiseAdam", **options), [(40_001, 20), (3, 200), (50_000,)])

@@ -27,7 +27,8 @@ def through_an_export(model):
         model.export(folder, verbose=False)
         graph = (Path(folder) / "saved_model.pb").read_bytes()
         assert not any(word in graph for word in (b"PyFunc", b"_stamp", b"_history"))
-        return tf.saved_model.load(folder).serve(IDS)
+        loaded = tf.saved_model.load(folder)
+    return loaded.serve(IDS)
 
 
 READERS = {
