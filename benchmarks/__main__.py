@@ -16,7 +16,7 @@ import psutil
 from llvmlite import binding
 from matplotlib.figure import Figure
 
-from benchmarks.publish import ROOT, publish, table
+from benchmarks.publish import PAGE, ROOT, publish, table
 from benchmarks.timing import HEAP_KEPT, measure
 
 BACKENDS = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "torch"}
@@ -39,11 +39,19 @@ def ratio(first: str, second: str) -> Callable[[Results], str]:
     return lambda r: f"{r[first]:.1f} / {r[second]:.1f} ms = {r[first] / r[second]:.2f}x"
 
 
-def machine() -> str:
+def processor() -> str:
     info = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{found[1] if found else platform.processor()}, {os.cpu_count()} cores"
+
+
+def vectors() -> str:
     features = binding.get_host_cpu_features()
-    vectors = ", ".join(label for name, label in VECTORS.items() if features.get(name))
+    names = ", ".join(label for name, label in VECTORS.items() if features.get(name))
+    return names + ("" if features.get("avx512f") else "; no AVX-512")
+
+
+def machine() -> str:
     names = ("keras", "tensorflow", "jax", "torch", "numba", "fbgemm-gpu-cpu")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
     onednn = [
@@ -51,10 +59,9 @@ def machine() -> str:
         for name in ("tensorflow", "torch")
     ]
     return (
-        f"{found[1] if found else platform.processor()}, {os.cpu_count()} cores, "
-        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}, "
+        f"{processor()}, {psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}, "
         f"Python {platform.python_version()}.\n"
-        f"Vector instructions: {vectors}{'' if features.get('avx512f') else '; no AVX-512'}. "
+        f"Vector instructions: {vectors()}. "
         f"oneDNN is {onednn[0]} in TensorFlow and {onednn[1]} in torch.\n{versions}."
     )
 
@@ -209,4 +216,7 @@ if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - SECTIONS.keys():
         sys.exit(f"Expected some of {list(SECTIONS)}. Received: {sorted(unknown)}")
     for name in sys.argv[1:] or SECTIONS:
-        publish(name, SECTIONS[name]())
+        text = SECTIONS[name]()
+        if name != "machine" and f"-->\n{processor()}" not in PAGE.read_text():
+            text += f"\n\nThis table is from another machine: {processor()} ({vectors()})."
+        publish(name, text)

@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -30,6 +31,13 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = [item for item in items if applies(item)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """The frameworks keep millions of objects, which each collection and each scan would walk."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

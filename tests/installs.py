@@ -52,6 +52,7 @@ def train_in_a_clean_environment(backend, source):
             "pip",
             "install",
             "--quiet",
+            "--no-compile",
             f"keras-sparse-opt[{backend}] @ {source}",
             *pin,
         )

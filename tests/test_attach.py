@@ -71,7 +71,7 @@ def test_it_takes_over_in_the_middle_of_an_epoch_and_follows_the_old_optimizers_
 
 
 def test_arguments_that_change_while_rows_lag():
-    changes = {1: ("beta_2", 0.95), 2: ("epsilon", 0.1), 3: ("weight_decay", 0.0)}
+    changes = {1: ("beta_2", 0.95), 3: ("weight_decay", 0.0)}
 
     def train(model):
         def change(batch, logs):

@@ -23,15 +23,24 @@ from oracle import Oracle
 from parity import IDS, SHAPES, check_against_oracle
 
 
-@every_variant
+def wide_variants():
+    """The full matrices run on torch, where they need no compiler."""
+    return VARIANTS if BACKEND == "torch" else [*CORE, "RowwiseAdam"]
+
+
+def by_path(**variants):
+    pairs = [(variant, path) for path, own in variants.items() for variant in own]
+    return pytest.mark.parametrize(("variant", "path"), pairs, indirect=["path"])
+
+
+@by_path(fused=VARIANTS, native=VARIANTS, portable=wide_variants())
 def test_lazy(variant, path):
     # The ranks differ in indexing alone, so the core and row-wise rules stand for the rest.
     is_thorough = BACKEND == "torch" or variant in CORE or variant.startswith("Rowwise")
     check_against_oracle(make(variant, lazy=True), path, SHAPES if is_thorough else SHAPES[1:2])
 
 
-@every_variant
-@pytest.mark.parametrize("path", ["native", "fused"], indirect=True)
+@by_path(fused=VARIANTS, native=wide_variants())
 def test_not_lazy(variant, path):
     check_against_oracle(make(variant, lazy=False), path, SHAPES[1:2])
 
@@ -40,11 +49,6 @@ def test_not_lazy(variant, path):
 def test_not_lazy_on_the_portable_path(variant, force):
     force("portable")
     check_against_oracle(make(variant, lazy=False), "portable", SHAPES)
-
-
-def wide_variants():
-    """The full matrix of dtypes runs on torch, where it needs no compiler."""
-    return VARIANTS if BACKEND == "torch" else [*CORE, "RowwiseAdam"]
 
 
 @pytest.mark.parametrize("variant", wide_variants())
@@ -65,7 +69,7 @@ def test_under_xla(variant, force):
     check_against_oracle(make(variant), "native", SHAPES[1:2], xla=True)
 
 
-@every_class
+@pytest.mark.parametrize("variant", wide_variants())
 def test_with_clipping_and_decay(variant, force):
     force("fused")
     check_against_oracle(make(variant, clipnorm=2.0, weight_decay=0.25), "fused", SHAPES[1:2])

@@ -60,34 +60,9 @@ def test_no_table_is_allocated(option, path, policy):
     assert lines(model.optimizer)[0][1:3] == ("dense" if allocates else "rows", path)
 
 
-@pytest.mark.filterwarnings("ignore::keras_sparse_opt.DenseGradientWarning")
-@pytest.mark.parametrize(
-    ("optimizer", "layer"),
-    [
-        (keras.optimizers.Adagrad, {}),
-        (lambda: kso.Adam(lazy=False), {}),
-        (kso.Adagrad, {"embeddings_regularizer": "l2"}),
-        (lambda: keras.optimizers.LossScaleOptimizer(kso.Adagrad()), {}),
-        (kso.Adagrad, {"embeddings_constraint": keras.constraints.UnitNorm(axis=0)}),
-    ],
-    ids=["stock", "not lazy", "regularizer", "stock wrapper", "constraint"],
-)
-def test_a_whole_pass_is_seen(optimizer, layer):
-    assert makes_a_table(model_with(optimizer(), **layer), X, Y)
-
-
-@pytest.mark.filterwarnings("ignore::keras_sparse_opt.DenseGradientWarning")
-def test_the_cases_that_depend_on_the_backend():
-    assert makes_a_table(model_with(multi(library=keras.optimizers)), X, Y) == (BACKEND == "torch")
-    model = model_with(kso.Adagrad(), dtype="mixed_bfloat16")
-    assert makes_a_table(model, X, Y) == (BACKEND != "jax")
-
-
-@pytest.mark.parametrize(
-    "options", [{"use_ema": True}, {"gradient_accumulation_steps": 2}], ids=str
-)
-def test_averaging_and_the_updating_step_pass_over_the_table(options):
-    assert makes_a_table(model_with(kso.Adagrad(**options)), X, Y)
+def test_a_whole_pass_is_seen():
+    """The control. `test_costs.py` has each of our own cases that passes over the table."""
+    assert makes_a_table(model_with(keras.optimizers.Adagrad()), X, Y)
 
 
 @pytest.mark.only("tensorflow")
