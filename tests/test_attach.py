@@ -195,7 +195,8 @@ def test_a_dropped_model_is_freed():
         import jax
 
         jax.clear_caches()
-    gc.collect()
+    for _ in range(2):  # older torch lets go of a parameter's attributes one round late
+        gc.collect()
     assert table() is None
 
 
@@ -233,3 +234,22 @@ def test_what_it_refuses():
         kso.attach(model)
     assert model.optimizer is optimizer
     assert vars(model).keys() == before.keys()
+
+
+def test_tables_with_and_without_weight_decay():
+    def model():
+        ids = keras.Input((3,), dtype="int32")
+        first, second = (layers.Embedding(20, 2, "ones", name=name) for name in ("a", "spared"))
+        model = keras.Model(ids, ops.sum(first(ids) * second(ids + 1), axis=(1, 2))[:, None])
+        spared.append(second.embeddings)
+        return model
+
+    def optimizer():
+        (own := adamw()).exclude_from_weight_decay(spared[-1:])
+        return own
+
+    spared = []
+    ours, theirs = twins(optimizer, model)
+    assert_same_weights(fit(ours, X, Y), fit(theirs, X, Y))
+    assert_on_rows(ours)
+    assert (array(spared[0])[0] == 1).all()

@@ -1,6 +1,6 @@
 """Guards the parameters themselves, which torch hands out freely. They call back from any op.
 
-Private API: `DisableTorchFunctionSubclass`, and the `TracingContext` of `torch.compile`.
+Private API: `DisableTorchFunctionSubclass`, and the `CompileContext` of `torch.compile`.
 """
 
 from collections.abc import Callable, Sequence
@@ -79,4 +79,4 @@ def _is_dynamo_inspecting() -> bool:
     """It asks much of each tensor in a frame that it compiles, and reads the values of none."""
     if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
         return False  # the op is the model's own
-    return torch._guards.TracingContext.try_get() is not None
+    return torch._guards.CompileContext.try_get() is not None
