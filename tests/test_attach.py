@@ -5,6 +5,7 @@ import gc
 import pickle
 import weakref
 import zipfile
+from unittest import mock
 
 import h5py
 import keras
@@ -253,3 +254,24 @@ def test_tables_with_and_without_weight_decay():
     assert_same_weights(fit(ours, X, Y), fit(theirs, X, Y))
     assert_on_rows(ours)
     assert (array(spared[0])[0] == 1).all()
+
+
+@pytest.mark.only("torch")  # a compiled step keeps the constraint that it was traced with
+def test_a_constraint_that_is_added_later():
+    ours, theirs = twins()
+    for model in (ours, theirs):
+        model.train_on_batch(X[:2], Y[:2])
+        model.weights[0].constraint = keras.constraints.NonNeg()
+    assert_same_weights(fit(ours, X, Y), fit(theirs, X, Y))
+
+
+def test_a_reader_takes_the_lock(monkeypatch):
+    ours, theirs = twins()
+    ours.optimizer.use_locking = True
+    for model in (ours, theirs):
+        for start in (0, 2):
+            model.train_on_batch(X[start : start + 2], Y[:2])
+    control = ours.optimizer._backend.control
+    monkeypatch.setattr(control, "locked", locked := mock.Mock(wraps=control.locked))
+    assert_same_weights(ours, theirs)
+    assert locked.called

@@ -68,9 +68,9 @@ class Adam(Optimizer):
         return Rule(adam, self._state("element"), prepare=adam_scalars, idle=self._idle())
 
     def _idle(self) -> Idle | str | None:
-        return (
-            None if self.lazy else adam_idle(self.beta_1, self.beta_2, self.epsilon, self.amsgrad)
-        )
+        if self.lazy:
+            return None
+        return adam_idle(self.beta_1, self.beta_2, self.epsilon, self.amsgrad)
 
     def _state(self, per: Literal["element", "row"]) -> list[State | None]:
         largest = State("velocity_hat", per=per) if self.amsgrad else None

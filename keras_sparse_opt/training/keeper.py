@@ -23,6 +23,7 @@ from keras_sparse_opt.training.lag import Formulas, Lag
 from keras_sparse_opt.training.options import Options
 from keras_sparse_opt.training.plans import Plan
 
+_CONSTRAINED = "its constraint acts on them at each step"
 _OURS = "keras_sparse_opt."
 
 
@@ -52,11 +53,13 @@ class Keeper:
         for plan in self.plans:
             if plan.lag:
                 plan.lag.release()
-            plan.lag, plan.coasts, plan.obstacle = None, False, self._obstacle(plan, options)
+            plan.lag, plan.obstacle = None, self._obstacle(plan, options)
         groups = self._groups(options)
         layout = [(list(c.start.items()), list(map(id, plans))) for c, plans in groups]
         if layout != self._made_for:
             self._made_for = layout
+            for plan in self.plans:
+                plan.coasts = False
             self.variables = [v for group in groups for v in self._new_variables(*group)]
             tables += [plan.variable for _, plans in groups for plan in plans]
             self.backend.guard.forget_readers(tables)
@@ -88,6 +91,8 @@ class Keeper:
         if plan.lag is None:
             if plan.moves_idle_rows:
                 cause = causes.NOT_SERVED if self.served else causes.NOT_ATTACHED
+        elif plan.variable.constraint is not None:  # it has been given one since
+            cause = causes.not_lazy(_CONSTRAINED, warns=True)
         elif not plan.lag.is_in_step:
             cause = causes.READ_IN_STEP if plan.lag.was_read else causes.OUTSIDE_STEP
         elif isinstance(gradient, Rows):
@@ -105,7 +110,7 @@ class Keeper:
         if options.accumulation_steps:
             return causes.not_lazy("`gradient_accumulation_steps` steps all rows at once", warns)
         if plan.variable.constraint is not None:
-            return causes.not_lazy("its constraint acts on them at each step", warns)
+            return causes.not_lazy(_CONSTRAINED, warns)
         if plan.lazy or rule.still_when_idle:
             return None
         if not isinstance(rule.idle, Idle):
@@ -124,10 +129,8 @@ class Keeper:
         groups: dict[Any, tuple[Coasting, list[Plan]]] = {}
         for plan in self.plans:
             formula = plan.formula
-            is_possible = (
-                id(plan.variable) in served and size_of(plan.variable) and not plan.obstacle
-            )
-            if is_possible and (plan.moves_idle_rows or averages):
+            is_served = id(plan.variable) in served and size_of(plan.variable)
+            if is_served and not plan.obstacle and (plan.moves_idle_rows or averages):
                 idle = formula.rule.idle if plan.moves_idle_rows else None
                 decays = formula.decays and plan.moves_idle_rows
                 assert not isinstance(idle, str)

@@ -36,8 +36,11 @@ class Formulas(NamedTuple):
 
     @classmethod
     def of(cls, plain: Formula, history: History) -> "Formulas":
+        step = dataclasses.replace(plain, coasting=history.coasting)
         return cls(
-            *(dataclasses.replace(plain, coasting=history.coasting, task=t) for t in cls._fields)  # type: ignore[arg-type]
+            step,
+            dataclasses.replace(step, task="catch_up"),
+            dataclasses.replace(step, task="look_up"),
         )
 
 
