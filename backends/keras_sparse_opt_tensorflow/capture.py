@@ -25,4 +25,4 @@ class TensorFlowCapture(Capture):
         op = values.op if tf.is_symbolic_tensor(values) else None
         was_cast = op is not None and op.type == "Cast" and "gradient_tape/" in op.name
         cause = causes.CAST if was_cast and not is_in_xla() else None
-        return Rows(ids, ordering.after_lookups(values, variable), cause=cause)
+        return Rows(*ordering.after_lookups(ids, values, variable), cause=cause)

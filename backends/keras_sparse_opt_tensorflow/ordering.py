@@ -17,10 +17,12 @@ _GATHERS = ("GatherV2", "GatherNd", "ResourceGather")
 _LOOKUPS = (*_GATHERS, "PyFunc", "PartitionedCall", "StatefulPartitionedCall")
 
 
-def after_lookups(values: tf.Tensor, variable: Variable) -> tf.Tensor:
-    """The same values, once the graph's earlier look-ups of the variable have run."""
+def after_lookups(
+    ids: tf.Tensor, values: tf.Tensor, variable: Variable
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The same ids and values, once the graph's earlier look-ups of the variable have run."""
     if not tf.inside_function():
-        return values
+        return ids, values
     lookups, stack = [], [tf.compat.v1.get_default_graph().capture(tf_variable(variable).handle)]
     while stack:
         for op in stack.pop().consumers():
@@ -28,17 +30,22 @@ def after_lookups(values: tf.Tensor, variable: Variable) -> tf.Tensor:
                 stack.append(op.outputs[0])
             elif op.type in _LOOKUPS:
                 lookups.append(op)
-    if not is_in_xla():
-        with tf.control_dependencies(lookups):
-            return tf.identity(values)
     rows = [op.outputs[0] for op in lookups if op.type in _GATHERS]
     # Rows that have been caught up replace the stored ones in an `IdentityN`. They read state too.
-    rows += [op.outputs[0] for each in rows for op in each.consumers() if op.type == "IdentityN"]
-    return after(values, rows)
+    caught_up = [
+        op.outputs[0] for each in rows for op in each.consumers() if op.type == "IdentityN"
+    ]
+    if is_in_xla():
+        return ids, after(values, rows + caught_up)
+    # The graph's optimiser has been seen to drop the control edge from a gather of that state to
+    # its write. An edge that carries data stays, and outside XLA one element is enough.
+    ids = after(ids, [tf.reshape(each, [-1])[:1] for each in caught_up])
+    with tf.control_dependencies(lookups):
+        return ids, tf.identity(values)
 
 
 def after(value: tf.Tensor, others: Sequence[tf.Tensor]) -> tf.Tensor:
-    """XLA heeds the data flow alone. It can't know this zero without reading all of `others`."""
+    """The value less a zero that no compiler can know without reading all of `others`."""
     for other in others:
         if other.dtype.is_floating:
             count = tf.reduce_sum(tf.cast(tf.math.is_nan(other), tf.int32))

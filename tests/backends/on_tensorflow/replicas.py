@@ -1,14 +1,18 @@
 """Trains under `tf.distribute` on two replicas."""
 
+import functools
 import json
 import os
 
 import keras
 import tensorflow as tf
+from tensorflow.python.eager import context
 
+import keras_sparse_opt as kso
 import scenarios
-from helpers import fit, lines, table
+from helpers import assert_same_weights, fit, lines, table
 from scenarios import BATCH, HALVES, X, Y
+from twins import stock
 
 
 def strategy_for(setup, rank, ports):
@@ -45,8 +49,8 @@ def step_by_hand(strategy, name):
         (optimizer, shares), variable = scenarios.STEPS[name](), table()
         optimizer.build([variable])
 
-    def share(context):
-        ids, values = shares[context.replica_id_in_sync_group]
+    def share(replica):
+        ids, values = shares[replica.replica_id_in_sync_group]
         return tf.constant(ids), tf.constant(values, tf.float32)[:, None]
 
     def step(share):
@@ -54,6 +58,36 @@ def step_by_hand(strategy, name):
 
     tf.function(strategy.run)(step, (strategy.experimental_distribute_values_from_function(share),))
     return replicas(strategy, [variable, *optimizer.variables])
+
+
+def check_that_lookups_precede_writes(strategy):
+    """In the graph that runs, where only luck would show a missing edge in the results."""
+    with strategy.scope():
+        model = stock()
+    kso.attach(model)
+    context.enable_graph_collection()
+    distributed_fit(strategy, model, HALVES[0])
+    graphs = [
+        each.post_optimization_graph for each in context.export_run_metadata().function_graphs
+    ]
+    context.disable_graph_collection()
+    nodes = {node.name: node for node in max(graphs, key=lambda graph: len(graph.node)).node}
+
+    @functools.cache
+    def before(name):
+        inputs = [each.lstrip("^").partition(":")[0] for each in nodes[name].input]
+        return frozenset(inputs).union(*map(before, inputs))
+
+    pairs = [
+        (read.name, write.name)
+        for read in nodes.values()
+        for write in nodes.values()
+        if read.op == "ResourceGather" and "items/" in read.name
+        if write.op == "AssignVariableOp" and write.input[0] == read.input[0]
+    ]
+    assert len(pairs) == 6
+    assert [(read, write) for read, write in pairs if read not in before(write)] == []
+    assert_same_weights(model, fit(stock(), X[HALVES[0]], Y[HALVES[0]], BATCH))
 
 
 def train(setup, rank, ports, folder):
@@ -73,6 +107,7 @@ def train(setup, rank, ports, folder):
     if setup == "mirrored":
         central = tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"], "CPU:0")
         results["two replicas"] += step_by_hand(central, "two replicas")
+        check_that_lookups_precede_writes(central)
     return results
 
 
