@@ -15,8 +15,9 @@ from keras_sparse_opt.runtime.interface import Storage
 
 class JaxStorage(Storage):
     def host_value(self, tensor: Tensor) -> np.ndarray | None:
-        is_readable = not is_traced(tensor) and tensor.is_fully_addressable
-        return np.asarray(tensor) if is_readable else None
+        if is_traced(tensor) or not (tensor.is_fully_addressable or tensor.is_fully_replicated):
+            return None
+        return np.asarray(tensor)
 
     def layout(self, variable: Variable, rank: int) -> Any:
         sharding = variable.value.sharding if not is_traced(variable.value) else None
