@@ -28,6 +28,7 @@ from keras_sparse_opt.optimizers.proximal_sgd import ProximalSGD
 from keras_sparse_opt.optimizers.rmsprop import RMSprop
 from keras_sparse_opt.rules.declaration import Idle, Rule, State
 from keras_sparse_opt.training.report import DenseGradientWarning
+from keras_sparse_opt.transfer import warm_start
 
 __version__ = "0.2.0"
 
@@ -70,4 +71,5 @@ __all__ = [
     "from_keras",
     "ops",
     "schedules",
+    "warm_start",
 ]

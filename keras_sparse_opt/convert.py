@@ -22,9 +22,10 @@ from keras_sparse_opt.optimizers.multi import MultiOptimizer
 from keras_sparse_opt.optimizers.nadam import Nadam
 from keras_sparse_opt.optimizers.rmsprop import RMSprop
 from keras_sparse_opt.optimizers.row_optimizer import RowOptimizer
-from keras_sparse_opt.rules.formula import LAST_STEP
+from keras_sparse_opt.rules.formula import COUNTERS
 from keras_sparse_opt.training.accumulation import SEEN
 
+_OPTIONS = ("lazy", "tables", "use_locking", "seed", "table_l2", "frozen_rows")
 _EQUIVALENTS: dict[str, type[Optimizer]] = {
     cls.__name__: cls
     for cls in (Adadelta, Adagrad, Adam, AdamW, Adamax, Ftrl, Lion, Nadam, RMSprop, SGD)
@@ -39,7 +40,7 @@ def from_keras(optimizer: keras.optimizers.Optimizer, **options: Any) -> Any:
 
     Args:
         optimizer: A stock optimizer, built or not, or one of Keras's wrappers of them.
-        **options: `lazy`, `tables`, `use_locking` or `seed`.
+        **options: `lazy`, `tables`, `use_locking`, `seed`, `table_l2` or `frozen_rows`.
 
     Example:
 
@@ -51,11 +52,11 @@ def from_keras(optimizer: keras.optimizers.Optimizer, **options: Any) -> Any:
     >>> print(optimizer.iterations.numpy(), optimizer.state_of(table)["accumulator"].numpy())
     2 [ 0. 25.]
     """
-    unknown = options.keys() - {"lazy", "tables", "use_locking", "seed"}
+    unknown = options.keys() - set(_OPTIONS)
     if unknown and not isinstance(optimizer, RowOptimizer):
         raise ValueError(
-            f"Expected `lazy`, `tables`, `use_locking` or `seed`. Received: {sorted(unknown)}. "
-            "All else comes from the stock optimizer."
+            f"Expected some of {_OPTIONS}. Received: {sorted(unknown)}. All else comes from the "
+            "stock optimizer."
         )
     return _converted(optimizer, lambda stock: _converted_rule(stock, options, shares_rate=False))
 
@@ -110,7 +111,7 @@ def _copy_state(stock: keras.optimizers.Optimizer, ours: Optimizer) -> None:
     for plan in pipeline.plans:
         theirs = stock_state(stock, plan.variable)  # our state has Keras's names
         for name, variable in {**plan.state, **plan.extra}.items():
-            if name == LAST_STEP:
+            if name in COUNTERS:
                 variable.assign(ops.full(variable.shape, ops.convert_to_tensor(stock.iterations)))
             elif name != SEEN:
                 variable.assign(ops.copy(theirs[name].value))
@@ -118,6 +119,7 @@ def _copy_state(stock: keras.optimizers.Optimizer, ours: Optimizer) -> None:
         variable.assign(ops.copy(internals.scalar_state(stock, name).value))
     if pipeline.accumulator and int(internals.step_variable(stock).numpy()) % steps:
         pipeline.accumulator.adopt_sums(steps)
+    ours._follow_frozen(pipeline.plans)
 
 
 def _converted_map(stock: keras.optimizers.Optimizer, leaf: Callable[[Any], Optimizer]) -> Any:

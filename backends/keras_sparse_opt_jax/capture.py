@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from keras_sparse_opt.core import causes
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
-from keras_sparse_opt.core.tensors import SMALL_TABLE, Variable, compute_dtype, size_of
+from keras_sparse_opt.core.tensors import SMALL_TABLE, Variable, compute_dtype, is_large, size_of
 from keras_sparse_opt.runtime.interface import Capture, Findings
 from keras_sparse_opt_jax import ordering, patterns
 from keras_sparse_opt_jax.storage import is_traced
@@ -37,7 +37,8 @@ class JaxCapture(Capture):
         dtype = compute_dtype(variable)
         terms = patterns.find_rows(gradient, dtype) if gradient.shape == variable.shape else None
         if terms is None:
-            return Dense(gradient)
+            is_wide = is_large(variable) and patterns.has_a_sparse_product(gradient)
+            return Dense(gradient, cause=causes.SPARSE_INPUT if is_wide else None)
         # With no terms, two ids that will be dropped stand in, for the look-ups to come before.
         size, *row = variable.shape
         parts = terms or [(jnp.full(2, size, "int32"), jnp.zeros((2, *row), dtype))]

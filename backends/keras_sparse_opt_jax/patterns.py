@@ -1,7 +1,8 @@
 """Finds the rows behind a traced gradient.
 
-A look-up's gradient is a `scatter-add` into zeros. Taking its indices and updates leaves the dense
-gradient unused, and XLA drops it as dead code. The match is strict: anything else is left dense.
+A look-up's gradient is a `scatter-add` into zeros, and that of a matrix behind a sparse input is a
+sparse product. Taking their operands leaves the dense gradient unused, and XLA drops it as dead
+code. The match is strict: anything else is left dense.
 
 Private API: `tracer.parent`, the equation that made a tracer, with its `in_tracers`, and
 `tracer.val`. Where they are missing, the gradient is dense.
@@ -13,12 +14,14 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import sparse
 from jax.extend import core
 
 # The (ids, values) pairs that add up to a tensor; `None` if it is not known to be such a sum.
 Terms: TypeAlias = list[tuple[jax.Array, jax.Array]] | None
 
 CALLS = ("jit", "pjit", "remat2", "checkpoint")
+_SPARSE_PRODUCTS = ("bcoo_dot_general", "bcsr_dot_general")
 _Mode = jax.lax.GatherScatterMode
 
 
@@ -30,6 +33,17 @@ def find_rows(gradient: jax.Array, dtype: str) -> Terms:
         return _Matcher(gradient.shape, dtype).match(gradient)
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
         return None
+
+
+def has_a_sparse_product(gradient: jax.Array) -> bool:
+    """Whether one is among the terms that the gradient is made of, element by element."""
+    if (equation := _equation(gradient)) is None:
+        return False
+    if equation.primitive.name in _SPARSE_PRODUCTS:
+        return True
+    is_own = equation.primitive.name != "dot_general"
+    terms = [each for each in getattr(equation, "in_tracers", ()) if each.size == gradient.size]
+    return is_own and any(map(has_a_sparse_product, terms))
 
 
 def works() -> bool:
@@ -58,6 +72,8 @@ class _Matcher:
             return [] if _is_zero(inputs[0]) else None
         if name == "scatter-add":
             return self._scattered(equation)
+        if name == "bcoo_dot_general":
+            return self._multiplied(equation)
         if name in ("add", "add_any"):
             return _sum(self.match(inputs[0]), lambda: self.match(inputs[1]))
         if name in ("convert_element_type", "sharding_constraint"):
@@ -91,6 +107,23 @@ class _Matcher:
             return None
         values = updates.reshape(ids.size, *self.shape[1:]).astype(self.dtype)
         return _sum(self.match(base), lambda: [(ids, values)])
+
+    def _multiplied(self, equation: Any) -> Terms:
+        """The input's entry at (example, id) adds its multiple of that example's gradient."""
+        (data, indices, by_example), parameters = equation.in_tracers, equation.params
+        *examples, size = shape = parameters["lhs_spinfo"].shape
+        summed, paired = (tuple(map(tuple, axes)) for axes in parameters["dimension_numbers"])
+        leading = tuple(range(len(examples)))
+        if summed != (leading, leading) or any(paired) or data.ndim != indices.ndim - 1:
+            return None
+        entries = sparse.BCOO((data, indices), shape=shape).update_layout(n_batch=0)
+        places = entries.indices.astype("int32")
+        places = jnp.where(places < 0, places + np.array(shape), places)
+        # An entry outside the input is padding.
+        is_real = jnp.all((places >= 0) & (places < np.array(shape)), axis=1)
+        rows = by_example.at[tuple(places.T[:-1])].get(mode="clip").astype(self.dtype)
+        factors = entries.data.astype(self.dtype).reshape(-1, *[1] * (rows.ndim - 1))
+        return [(jnp.where(is_real, places[:, -1], size), rows * factors)]
 
     def _scaled(self, name: str, left: Any, right: Any) -> Terms:
         if name == "mul" and _scalar(right) is None:

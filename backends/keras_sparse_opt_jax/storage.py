@@ -14,6 +14,9 @@ from keras_sparse_opt.runtime.interface import Storage
 
 
 class JaxStorage(Storage):
+    def constant(self, value: np.ndarray) -> Tensor:
+        return value  # an array that was made during one trace can't be used in the next
+
     def host_value(self, tensor: Tensor) -> np.ndarray | None:
         if is_traced(tensor) or not (tensor.is_fully_addressable or tensor.is_fully_replicated):
             return None

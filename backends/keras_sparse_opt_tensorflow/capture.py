@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from keras_sparse_opt.core import causes
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
-from keras_sparse_opt.core.tensors import Variable
+from keras_sparse_opt.core.tensors import Variable, is_large
 from keras_sparse_opt.runtime.interface import Capture, Findings
 from keras_sparse_opt_tensorflow import ordering
 from keras_sparse_opt_tensorflow.internals import is_in_xla
@@ -17,7 +17,8 @@ class TensorFlowCapture(Capture):
         if isinstance(gradient, tf.SparseTensor):
             return Dense(tf.scatter_nd(gradient.indices, gradient.values, gradient.dense_shape))
         if not isinstance(gradient, tf.IndexedSlices):
-            return Dense(gradient)
+            is_wide = is_large(variable) and _has_a_sparse_product(gradient)
+            return Dense(gradient, cause=causes.SPARSE_INPUT if is_wide else None)
         ids, values = tf.convert_to_tensor(gradient.indices), tf.convert_to_tensor(gradient.values)
         if ids.shape.rank is None:
             ids = tf.ensure_shape(ids, [None])
@@ -26,3 +27,13 @@ class TensorFlowCapture(Capture):
         was_cast = op is not None and op.type == "Cast" and "gradient_tape/" in op.name
         cause = causes.CAST if was_cast and not is_in_xla() else None
         return Rows(*ordering.after_lookups(ids, values, variable), cause=cause)
+
+
+def _has_a_sparse_product(gradient: Any) -> bool:
+    """Whether one is among the terms of a graph's gradient. Keras's own is a sum of rows."""
+    if not tf.is_symbolic_tensor(gradient):
+        return False
+    op = gradient.op
+    is_rows = op.type == "UnsortedSegmentSum" and "embedding_lookup_sparse" in op.inputs[0].op.name
+    terms = op.inputs if op.type in ("AddN", "AddV2", "Cast", "Identity", "Transpose") else ()
+    return is_rows or op.type == "SparseTensorDenseMatMul" or any(map(_has_a_sparse_product, terms))

@@ -31,7 +31,7 @@ class TorchCapture(Capture):
         if settings.forced_path() == "dense":  # this comes before the step, which reads it too
             findings.causes.update(dict.fromkeys(map(id, parameters), causes.TURNED_OFF))
             return loss
-        return hooks.watch(loss, capturable, findings.causes)
+        return hooks.watch(loss, capturable, findings)
 
     def find(self, gradient: Any, variable: Variable, findings: Findings, is_on: bool) -> Gradient:
         if not isinstance(gradient, torch.Tensor):

@@ -21,6 +21,8 @@ import torch
 
 from keras_sparse_opt.core import causes
 from keras_sparse_opt.core.causes import Cause
+from keras_sparse_opt.core.tensors import is_large
+from keras_sparse_opt.runtime.interface import Findings
 
 COMPILED = Cause(
     "its look-up is inside `torch.compile`",
@@ -37,19 +39,20 @@ HOOKED = Cause(
 _pass_id: Any = getattr(torch._C, "_current_graph_task_id", None)
 _engine: Any = getattr(torch.autograd.Variable, "_execution_engine", None)
 _PACKAGE = __name__.partition(".")[0]
-_NO_PADDING = (-1, 2**64 - 1)  # the saved -1 comes back unsigned
+_MOSTLY_ZEROS = 0.01  # Keras gives torch a sparse input as a dense tensor
 
 
 class _Lookup(NamedTuple):
     node: Any
     ids: torch.Tensor
+    padding: int | None = None  # an id that gets no gradient
 
 
 def watch(
-    loss: torch.Tensor, parameters: Iterable[torch.Tensor], found: dict[int, Cause | None]
+    loss: torch.Tensor, parameters: Iterable[torch.Tensor], findings: Findings
 ) -> torch.Tensor:
-    """Returns the loss to differentiate. `found` gets, by `id`, why each parameter is dense."""
-    by_id = {id(parameter): parameter for parameter in parameters}
+    """Returns the loss to differentiate. `findings` gets why each parameter is dense."""
+    by_id, found = {id(parameter): parameter for parameter in parameters}, findings.causes
     found.update(dict.fromkeys(by_id, causes.USED_WHOLE))
     tables = []
     for key, readers in _readers(loss.grad_fn, by_id).items():
@@ -61,6 +64,10 @@ def watch(
             found[key] = COMPILED
         elif all(node.name() == "ToCopyBackward0" for node in readers):
             found[key] = causes.CAST
+        elif is_large(by_id[key]):
+            if key not in findings.fed_sparsely:  # once, as counting waits for the device
+                findings.fed_sparsely[key] = any(map(_multiplies_a_sparse_input, readers))
+            found[key] = causes.SPARSE_INPUT if findings.fed_sparsely[key] else found[key]
     if tables:
         loss = _Arm.apply(loss, tables, found, *(table.parameter for table in tables))
     return loss
@@ -71,7 +78,7 @@ def works() -> bool:
     with torch.enable_grad():
         table = torch.ones(2, 1, device="cpu", requires_grad=True)
         loss = torch.nn.functional.embedding(torch.tensor([1], device="cpu"), table).sum()
-        return torch.autograd.grad(watch(loss, [table], {}), [table])[0].is_sparse
+        return torch.autograd.grad(watch(loss, [table], Findings()), [table])[0].is_sparse
 
 
 def _readers(root: Any, wanted: dict[int, torch.Tensor]) -> dict[int, list[Any]]:
@@ -96,9 +103,9 @@ def _as_lookup(node: Any) -> _Lookup | None:
     try:
         name = node.name()
         if name == "EmbeddingBackward0":
-            special = node._saved_scale_grad_by_freq or node._saved_sparse
-            if not special and node._saved_padding_idx in _NO_PADDING:
-                return _Lookup(node, node._saved_indices)
+            if not (node._saved_scale_grad_by_freq or node._saved_sparse):
+                padding = node._saved_padding_idx  # -1, for none, may come back unsigned
+                return _Lookup(node, node._saved_indices, padding if 0 <= padding < 2**63 else None)
         elif name == "IndexSelectBackward0" and node._saved_dim == 0:
             if node._saved_self_sym_sizes:
                 return _Lookup(node, node._saved_index)
@@ -109,6 +116,15 @@ def _as_lookup(node: Any) -> _Lookup | None:
     except AttributeError:
         pass
     return None
+
+
+def _multiplies_a_sparse_input(node: Any) -> bool:
+    name = {"MmBackward0": "_saved_self", "SparseAddmmBackward0": "_saved_mat1"}.get(node.name())
+    given = getattr(node, name, None) if name else None
+    if given is None or given.requires_grad or given.is_meta:
+        return False
+    is_dense = given.layout == torch.strided
+    return not is_dense or bool(given.count_nonzero() < _MOSTLY_ZEROS * given.numel())
 
 
 def _sparse(like: torch.Tensor, ids: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -123,7 +139,7 @@ class _Table(NamedTuple):
         """Why its rows can't be diverted after all, now that the backward pass has begun."""
         try:
             groups = [self.parameter._backward_hooks, self.parameter._post_accumulate_grad_hooks]
-            for node, _ in self.lookups:  # a node shows its hooks only through a handle
+            for node, *_ in self.lookups:  # a node shows its hooks only through a handle
                 with node.register_hook(_no_change) as handle:
                     groups.append(dict(handle.hooks_dict_ref()))
         except AttributeError:
@@ -144,8 +160,8 @@ class _Diversion:
         self.parameter, self.pass_id = table.parameter, _pass_id()
         self.ids: list[torch.Tensor] = []
         self.values: list[torch.Tensor] = []
-        for node, ids in table.lookups:
-            handles.append(node.register_prehook(functools.partial(self.take, ids)))
+        for node, ids, padding in table.lookups:
+            handles.append(node.register_prehook(functools.partial(self.take, ids, padding)))
         handles.append(self.parameter.register_hook(self.deliver))
 
     def no_rows(self) -> torch.Tensor:
@@ -154,14 +170,21 @@ class _Diversion:
         return _sparse(table, ids, table.new_empty((0, *table.shape[1:])))
 
     @torch.compiler.disable
-    def take(self, ids: torch.Tensor, gradients: tuple[torch.Tensor | None]) -> tuple[None] | None:
+    def take(
+        self, ids: torch.Tensor, padding: int | None, gradients: tuple[torch.Tensor | None]
+    ) -> tuple[None] | None:
         (gradient,) = gradients
         if _pass_id() != self.pass_id or gradient is None or gradient.layout != torch.strided:
             return None
         # Copies, as the caller may refill its ids, and other tables may get this same gradient.
         layout = {"copy": True, "memory_format": torch.contiguous_format}
-        self.ids.append(ids.to(self.parameter.device, torch.int64, **layout).view(-1))
-        self.values.append(gradient.to(**layout).view(ids.numel(), *self.parameter.shape[1:]))
+        ids = ids.to(self.parameter.device, torch.int64, **layout)
+        if padding is None:
+            gradient = gradient.to(**layout)
+        else:  # with a gradient of zero, the padding row would still take a step
+            ids, gradient = ids[is_real := ids != padding], gradient[is_real]
+        self.ids.append(ids.view(-1))
+        self.values.append(gradient.reshape(ids.numel(), *self.parameter.shape[1:]))
         return (None,)
 
     @torch.compiler.disable

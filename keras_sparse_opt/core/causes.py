@@ -22,19 +22,17 @@ class Cause:
         return f"{self.message}. {self.way_out}" if self.way_out else self.message
 
 
-_PENALTY = (
-    "`activity_regularizer` on the layer and `weight_decay` on the optimizer stay on rows, but at "
-    "the same coefficient they regularise almost nothing, so tune theirs afresh"
-)
-
-REGULARIZER = Cause(
-    "it has a regularizer (`embeddings_regularizer`), which reads every row", _PENALTY, "large"
-)
 USED_WHOLE = Cause(
     "its gradient doesn't come from look-ups alone. The usual causes are a tied output layer, "
     "LoRA, a look-up inside a compiled loop and a penalty on the whole table",
-    "Read the table only through `Embedding` or `keras.ops.take(table, ids, axis=0)`. For a "
-    f"penalty, {_PENALTY}",
+    "Read the table only through `Embedding` or `keras.ops.take(table, ids, axis=0)`. For an "
+    "L2 penalty, give the optimizer `table_l2`. For an output layer, score sampled negatives",
+    "large",
+)
+SPARSE_INPUT = Cause(
+    "its product with a sparse input gives a dense gradient here",
+    "Give the ids to an `Embedding` and sum its rows. On TensorFlow and JAX, a 2-D sparse input "
+    "straight into `Dense` stays on rows too, on JAX if the step is compiled",
     "large",
 )
 CAST = Cause(
@@ -44,7 +42,8 @@ CAST = Cause(
 )
 CONSTRAINT = Cause(
     "its constraint is not known to act on each row alone",
-    "Use `NonNeg`, or `MaxNorm`, `MinMaxNorm` or `UnitNorm` with `axis=1`",
+    "Use `NonNeg`, or `MaxNorm`, `MinMaxNorm` or `UnitNorm` with `axis=1`. If one of your own "
+    "does act so, give it the attribute `row_wise = True`",
     "all",  # it also moves idle rows, which matters at any size
 )
 STOCK_LOSS_SCALE = Cause(
@@ -108,6 +107,18 @@ SAT_OUT = Cause("it had no gradient, which moves the counter of each row on")
 TURNED_OFF = Cause("KERAS_SPARSE_OPT_PATH=dense turns capture off")
 NOT_BUILT = Cause("the optimizer wasn't built yet when `scale_loss` ran")
 PORTABLE = Cause("the portable path copies the table at each write")
+
+
+def regularizer(replacement: str | None) -> Cause:
+    """`replacement` is the optimizer's arguments for the same penalty, if there are any."""
+    return Cause(
+        "it has a regularizer, such as `embeddings_regularizer`, which reads every row",
+        f"Remove it, and give the optimizer `{replacement}`"
+        if replacement
+        else "The optimizer's `table_l2` puts an L2 penalty on rows, and `kso.ProximalAdagrad` and "
+        "`kso.Ftrl` have an L1 penalty of their own",
+        "large",
+    )
 
 
 def not_lazy(reason: str, warns: bool) -> Cause:

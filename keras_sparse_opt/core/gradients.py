@@ -54,12 +54,14 @@ class Dense:
         mask: One boolean a row, true for those that take a step. `None` means all of them.
         cause: Why the gradient is not in rows, where the backend can tell.
         no_rows: The same gradient as rows, where it is known to be zero.
+        used: Where idle rows step too but `table_l2` must spare them, the rows that aren't idle.
     """
 
     values: Tensor
     mask: Tensor | None = None
     cause: Cause | None = None
     no_rows: Rows | None = None
+    used: Tensor | None = None
 
 
 Gradient: TypeAlias = Rows | Dense

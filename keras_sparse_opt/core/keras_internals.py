@@ -203,6 +203,17 @@ def layers_in(model: keras.Model) -> list[keras.Layer]:
     return model._flatten_layers()
 
 
+def layers_fed_sparse_tensors() -> list[keras.Layer]:
+    """Those of the running model, as far as its functional parts declare their inputs."""
+    model = next((caller for caller in callers("self") if isinstance(caller, keras.Model)), None)
+    return [
+        layer
+        for layer in (layers_in(model) if model is not None else ())
+        if not isinstance(layer, keras.Model)
+        if any(tensor.sparse for node in layer._inbound_nodes for tensor in node.input_tensors)
+    ]
+
+
 def table_of(layer: keras.layers.Embedding) -> keras.Variable | None:
     """`embeddings` is computed under LoRA, and raises before the layer is built."""
     return getattr(layer, "_embeddings", None)
@@ -229,6 +240,10 @@ def skip_ddp(model: keras.Model) -> None:
 def model_in_transit() -> keras.Model | None:
     """The model that Keras is saving or loading. An optimizer holds no reference to its own."""
     return next((s for s in callers("saveable") if isinstance(s, keras.Model)), None)
+
+
+def is_loading_model() -> bool:
+    return any(frame.function == "compile_from_config" for frame in inspect.stack(0))
 
 
 def callers(name: str) -> Iterator[Any]:

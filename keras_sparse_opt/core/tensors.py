@@ -62,6 +62,11 @@ def size_of(variable: Variable) -> int:
     return math.prod(variable.shape)
 
 
+def is_large(variable: Variable) -> bool:
+    """Whether a needless pass over it is worth a warning."""
+    return size_of(variable) >= 100_000 and variable.shape[0] >= 10_000
+
+
 def as_column(per_row: Tensor, rank: int) -> Tensor:
     """Reshapes one value a row so that it broadcasts against rows of that rank."""
     return ops.reshape(per_row, (-1,) + (1,) * (rank - 1)) if rank > 1 else per_row

@@ -64,4 +64,4 @@ class AdagradDA(Optimizer):
 
     def rule(self) -> Rule:
         squares = State("squared_accumulator", self.initial_accumulator_value)
-        return Rule(adagrad_da, [State("gradient_sum"), squares], prepare=strengths)
+        return Rule(adagrad_da, [State("gradient_sum", inertia=0), squares], prepare=strengths)

@@ -74,7 +74,7 @@ class Adam(Optimizer):
 
     def _state(self, per: Literal["element", "row"]) -> list[State | None]:
         largest = State("velocity_hat", per=per) if self.amsgrad else None
-        return [State("momentum"), State("velocity", per=per), largest]
+        return [State("momentum", inertia="beta_1"), State("velocity", per=per), largest]
 
 
 @register

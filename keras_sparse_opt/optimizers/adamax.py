@@ -60,4 +60,5 @@ class Adamax(Optimizer):
 
     def rule(self) -> Rule:
         idle = None if self.lazy else adamax_idle(self.beta_1, self.beta_2, self.epsilon)
-        return Rule(adamax, [State("momentum"), State("norm")], prepare=adamax_scalars, idle=idle)
+        state = [State("momentum", inertia="beta_1"), State("norm")]
+        return Rule(adamax, state, prepare=adamax_scalars, idle=idle)

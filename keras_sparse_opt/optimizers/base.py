@@ -1,7 +1,7 @@
 """The base class of all our optimizers, and of users' own."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -17,6 +17,7 @@ from keras_sparse_opt.optimizers.planning import Planning
 from keras_sparse_opt.rules.declaration import Rule
 from keras_sparse_opt.runtime.intake import take_in
 from keras_sparse_opt.training import averaging, report
+from keras_sparse_opt.training.diagnosis import diagnose
 from keras_sparse_opt.training.options import options_of
 from keras_sparse_opt.training.plans import Plan
 
@@ -42,6 +43,10 @@ class Optimizer(Planning):
             and stay lazy when their gradient is dense.
         use_locking: Concurrent calls to `apply` lose no update.
         seed: Seeds the stochastic rounding of 16-bit tables.
+        table_l2: The λ of `embeddings_regularizer=L2(λ)`, which it replaces. A row pays when it is
+            looked up, for the steps since it last did. Like `frozen_rows`, it is one value for all
+            tables, or a dict from patterns of their paths to values.
+        frozen_rows: Ids or a `range`. Those rows and their state stay bit for bit as they are.
         **kwargs: Keras's common arguments: `weight_decay`, `clipnorm`, `clipvalue`,
             `global_clipnorm`, `use_ema`, `ema_momentum`, `ema_overwrite_frequency`,
             `loss_scale_factor`, `gradient_accumulation_steps` and `name`.
@@ -74,6 +79,8 @@ class Optimizer(Planning):
         tables: Sequence[str] | None = None,
         use_locking: bool = False,
         seed: int = 0,
+        table_l2: float | Mapping[str, float] | None = None,
+        frozen_rows: Iterable[int] | Mapping[str, Iterable[int]] | None = None,
         **kwargs: Any,
     ) -> None:
         rate = common_arguments.checked_rate(learning_rate)
@@ -83,6 +90,7 @@ class Optimizer(Planning):
             internals.adopt_rate(self, rate)
         common_arguments.check_combination(self)
         self.lazy, self.tables, self.use_locking, self.seed = lazy, tables, use_locking, seed
+        self.table_l2, self.frozen_rows = table_l2, frozen_rows
 
     def rule(self) -> Rule:
         """Returns the optimizer's rule. It is called at `build`, and when an argument changes."""
@@ -137,7 +145,8 @@ class Optimizer(Planning):
                 gradient = gradients[at] = gradient.no_rows
             idling = self._pipeline.keeper.decide(plan, gradient)
             if gradient is not None:
-                plan.diagnose(gradient, idling, wrapper, capture.failure)
+                plan.had_rows = not isinstance(gradient, Dense)
+                plan.dense_cause = diagnose(plan, plans, gradient, idling, wrapper, capture.failure)
                 report.warn_if_dense(plan)
             elif plan.formula.catches_up or plan.lag:
                 plan.dense_cause = causes.SAT_OUT

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_sparse_opt.core import checks
+from keras_sparse_opt.core import checks, per_table
 from keras_sparse_opt.core.tensors import dtype_of, is_tensor_or_variable
 from keras_sparse_opt.optimizers.arguments import declared
 
@@ -18,6 +18,15 @@ def _clip(name: str, value: Any) -> Any:
         raise ValueError(
             f"`{name}` must be a number. Received: {name}={value!r}. To change it, assign a new "
             f"number to `optimizer.{name}`."
+        )
+    return checks.non_negative(name, value)
+
+
+def _strength(name: str, value: Any) -> float:
+    if is_tensor_or_variable(value):
+        raise ValueError(
+            f"`{name}` must be a number. Received: {name}={value!r}. To change it, assign a new "
+            "number to `optimizer.table_l2`."
         )
     return checks.non_negative(name, value)
 
@@ -39,6 +48,8 @@ CHECKS = declared(
     tables=checks.optional(checks.patterns),
     use_locking=checks.flag,
     seed=checks.integer,
+    table_l2=per_table.each(_strength),
+    frozen_rows=per_table.each(per_table.row_set),
 )
 
 

@@ -2,7 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Container
+import types
+from collections.abc import Container, Mapping
 from typing import Any
 
 import keras
@@ -15,6 +16,7 @@ register = keras.saving.register_keras_serializable("keras_sparse_opt")
 
 # Maps each argument that is to be a variable again to that variable's name and dtype.
 _VARIABLES = "as_variables"
+_RANGE = "__range__"
 
 
 def serialised(arguments: dict[str, Any], declared: Container[str]) -> dict[str, Any]:
@@ -30,11 +32,29 @@ def serialised(arguments: dict[str, Any], declared: Container[str]) -> dict[str,
             value = keras.ops.convert_to_numpy(value).tolist()
         elif is_schedule(value):
             value = keras.saving.serialize_keras_object(value)
-        config[name] = list(value) if isinstance(value, tuple) else value
+        config[name] = _plain(value)
     rate = config.get("learning_rate")
     if isinstance(rate, float) and not 0 <= rate < math.inf:  # the constructor refuses the number
         variables["learning_rate"] = {"name": "learning_rate", "dtype": "float32"}
     return {**config, _VARIABLES: variables} if variables else config
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, types.MappingProxyType):
+        return {pattern: _plain(own) for pattern, own in value.items()}
+    if isinstance(value, range):
+        return {"class_name": _RANGE, "config": [value.start, value.stop, value.step]}
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _rebuilt(value: Any, custom_objects: dict[str, Any] | None) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    if value.get("class_name") == _RANGE:
+        return range(*value["config"])
+    if "class_name" in value and "config" in value:
+        return keras.saving.deserialize_keras_object(value, custom_objects)
+    return {key: _rebuilt(own, custom_objects) for key, own in value.items()}
 
 
 def arguments_of(optimizer: keras.optimizers.Optimizer, known: dict[str, Any]) -> dict[str, Any]:
@@ -68,12 +88,7 @@ def _value(optimizer: keras.optimizers.Optimizer, name: str) -> Any:
 
 def deserialised(config: dict[str, Any], custom_objects: dict[str, Any] | None) -> dict[str, Any]:
     """The config with its schedules and variables made anew."""
-    arguments = {
-        name: keras.saving.deserialize_keras_object(value, custom_objects)
-        if isinstance(value, dict) and "class_name" in value
-        else value
-        for name, value in config.items()
-    }
+    arguments = {name: _rebuilt(value, custom_objects) for name, value in config.items()}
     for name, details in arguments.pop(_VARIABLES, {}).items():
         value = np.array(arguments[name])
         arguments[name] = checks.SavedVariable(value, trainable=False, **details)

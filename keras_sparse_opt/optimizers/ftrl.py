@@ -74,6 +74,6 @@ class Ftrl(Optimizer):
         self.beta = beta
 
     def rule(self) -> Rule:
-        state = [State("accumulator", self.initial_accumulator_value), State("linear")]
+        state = [State("accumulator", self.initial_accumulator_value), State("linear", inertia=0)]
         is_root = isinstance(self.learning_rate_power, float) and self.learning_rate_power == -0.5
         return Rule(functools.partial(ftrl, is_root=is_root), state, prepare=ftrl_scalars)

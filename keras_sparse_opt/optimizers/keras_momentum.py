@@ -52,7 +52,8 @@ class KerasMomentum(Optimizer):
         self.nesterov = nesterov
 
     def rule(self) -> Rule:
-        return Rule(keras_momentum, [State("momentum")], idle=KERAS_MOMENTUM_IDLE)
+        state = [State("momentum", inertia="momentum")]
+        return Rule(keras_momentum, state, idle=KERAS_MOMENTUM_IDLE)
 
 
 @register

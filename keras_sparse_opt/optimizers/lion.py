@@ -47,4 +47,4 @@ class Lion(Optimizer):
         self.beta_2 = beta_2
 
     def rule(self) -> Rule:
-        return Rule(lion, [State("momentum")], idle=LION_IDLE)
+        return Rule(lion, [State("momentum", inertia="beta_1")], idle=LION_IDLE)

@@ -52,4 +52,5 @@ class Momentum(Optimizer):
         self.nesterov = nesterov
 
     def rule(self) -> Rule:
-        return Rule(classical_momentum, [State("accumulator")], idle=CLASSICAL_MOMENTUM_IDLE)
+        state = [State("accumulator", inertia="momentum")]
+        return Rule(classical_momentum, state, idle=CLASSICAL_MOMENTUM_IDLE)

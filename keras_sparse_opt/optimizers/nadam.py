@@ -61,6 +61,10 @@ class Nadam(Optimizer):
         self.epsilon = epsilon
 
     def rule(self) -> Rule:
-        state = [State("momentum"), State("velocity"), State("u_product", 1.0, per="optimizer")]
+        state = [
+            State("momentum", inertia="beta_1"),
+            State("velocity"),
+            State("u_product", 1.0, per="optimizer"),
+        ]
         idle = None if self.lazy else nadam_idle(self.beta_1, self.beta_2, self.epsilon)
         return Rule(nadam, state, prepare=nadam_scalars, idle=idle)

@@ -1,7 +1,5 @@
 """Makes an optimizer's plans and state at `build`, and keeps the plans true to its arguments."""
 
-import re
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,14 +7,22 @@ import keras
 
 from keras_sparse_opt.core import checks, precision, stock
 from keras_sparse_opt.core import keras_internals as internals
-from keras_sparse_opt.core.tensors import Variable, path_of
+from keras_sparse_opt.core.tensors import Variable
 from keras_sparse_opt.optimizers.arguments import held_elsewhere
+from keras_sparse_opt.optimizers.choices import PER_TABLE, check_patterns, choices_for
 from keras_sparse_opt.optimizers.row_optimizer import RowOptimizer
 from keras_sparse_opt.optimizers.saved_state import Array, Filled
 from keras_sparse_opt.rules import rounding
 from keras_sparse_opt.rules.declaration import Rule
 from keras_sparse_opt.rules.formula import LAST_STEP, Formula
-from keras_sparse_opt.training import accumulation, averaging, counters, saving, scalars
+from keras_sparse_opt.training import (
+    accumulation,
+    averaging,
+    constraints,
+    counters,
+    saving,
+    scalars,
+)
 from keras_sparse_opt.training.lag import Lag
 from keras_sparse_opt.training.options import options_of
 from keras_sparse_opt.training.pipeline import Pipeline
@@ -45,7 +51,9 @@ class Planning(RowOptimizer):
         for variable in stepped:
             checks.trainable(variable)
             self._backend.storage.check_supported(variable)
-        self._check_patterns(stepped)
+            constraints.check_claim(self._backend.storage, variable)
+            choices_for(self, self._backend.storage, variable, False)
+        check_patterns(self, stepped)
         with precision.keeping_float64(stepped):
             super()._create_state(variables)
             plans = self._plans_for(stepped, rule)
@@ -64,34 +72,24 @@ class Planning(RowOptimizer):
         self._pipeline = Pipeline(self._backend, rule, plans, shared_state, accumulator)
         self._positions = {internals.key_of(self, v): i for i, v in enumerate(stepped)}
         self._pipeline.set_idle_decays(self._decays_under(rule))
+        with self._backend.storage.eagerly():
+            self._follow_frozen([plan for plan in plans if plan.frozen])
         self._renew_lags()
 
     def _stepped(self, variables: Sequence[Variable]) -> list[Variable]:
         return [variable for variable in variables if not internals.is_overwritten(self, variable)]
 
-    def _check_patterns(self, variables: Sequence[Variable]) -> None:
-        paths = [path_of(variable) for variable in variables]
-        for pattern in self.tables or ():
-            if not any(re.search(pattern, path) for path in paths):
-                message = f"`tables` pattern {pattern!r} matches none of {paths}."
-                warnings.warn(message, stacklevel=2)
-
     def _plans_for(self, variables: Sequence[Variable], rule: Rule) -> list[Plan]:
         decays = self.built and not (self.weight_decay is None or checks.is_zero(self.weight_decay))
+        storage = self._backend.storage
         plans = make_plans(
             Formula(rule, "float32", scalars.flags_of(options_of(self), rule)),
             self.lazy,
-            [(v, self._is_table(v), decays and self._decays(v)) for v in variables],
+            [(v, choices_for(self, storage, v, decays and self._decays(v))) for v in variables],
         )
         for plan in plans if self.built else ():
             plan.salt = rounding.salt(self.seed, internals.position_of(self, plan.variable))
         return plans
-
-    def _is_table(self, variable: Variable) -> bool:
-        path = path_of(variable)
-        is_named = path.rpartition("/")[2] == "embeddings"
-        is_matched = any(re.search(pattern, path) for pattern in self.tables or ())
-        return len(variable.shape) > 0 and (is_named or is_matched)
 
     def _give_state(self, plan: Plan) -> None:
         variable, seen = plan.variable, accumulation.SEEN
@@ -140,8 +138,8 @@ class Planning(RowOptimizer):
             # Counters and a half-full buffer are both measured in the old number of steps.
             self._require(bool(old and getattr(self, name)) and not self._counted(), name)
             self._require(self._current_step(name) % old == 0, name)
-        elif name == "tables":
-            self._check_patterns([plan.variable for plan in self._pipeline.plans])
+        elif name in ("tables", *PER_TABLE):
+            check_patterns(self, [plan.variable for plan in self._pipeline.plans])
         self._replan(name)
 
     def _replan(self, name: str) -> None:
@@ -158,7 +156,8 @@ class Planning(RowOptimizer):
         self._require(has_same_state and rule.shared == pipeline.rule.shared, name)
         if rule.prepare and self._counted() and not self._holds_state():
             raise held_elsewhere(name)  # `prepare` may read the step
-        if self._lags():
+        refrozen = [old for old, new in pairs if old.frozen != new.frozen and counters.of(old)]
+        if self._lags() or refrozen:
             self._current_step(name)
             self.catch_up()
         decays = self._decays_under(rule)
@@ -168,15 +167,20 @@ class Planning(RowOptimizer):
         pipeline.rule = rule
         for old, new in pairs:
             old.table, old.lazy, old.formula, old.salt = new.table, new.lazy, new.formula, new.salt
+            old.l2, old.frozen = new.l2, new.frozen
         pipeline.set_idle_decays(decays)
+        self._follow_frozen(refrozen)
         self._renew_lags()
 
     def _require(self, is_possible: bool, name: str) -> None:
         if not is_possible:
+            hint = "A number that must start at 0 can be a `keras.Variable`."
+            if name == "table_l2":
+                hint = "A table that starts with a strength of 0 may be given another later."
             raise ValueError(
                 f"Expected `{name}` to be set before `build`, as the optimizer's state depends on "
                 f"it. Received: {name}={getattr(self, name)!r} after it. Pass it to a new "
-                "optimizer. A number that must start at 0 can be a `keras.Variable`."
+                f"optimizer. {hint}"
             )
 
     def _current_step(self, name: str) -> int:
@@ -230,6 +234,13 @@ class Planning(RowOptimizer):
         storage = self._backend.storage
         self._on_each(plans, lambda plan: counters.catch_up(storage, plan, decays, self.iterations))
 
+    def _follow_frozen(self, plans: Sequence[Plan]) -> None:
+        storage, decays = self._backend.storage, self._pipeline.idle_decays
+        self._on_each(
+            [plan for plan in plans if plan.formula.counters],
+            lambda plan: counters.follow_frozen(storage, plan, decays, self.iterations),
+        )
+
     def _on_each(self, plans: Sequence[Plan], function: Callable[[Plan], None]) -> None:
         def run() -> None:
             for plan in plans:
@@ -254,11 +265,13 @@ class Planning(RowOptimizer):
 
         def restart(plan: Plan) -> None:
             """What the file lacks must agree with the weights and the step that it brought."""
-            if plan.formula.catches_up and id(plan.state[LAST_STEP]) not in loaded:
-                counters.restart(storage, plan, self.iterations)
+            for own in counters.of(plan):
+                if id(own) not in loaded:
+                    counters.restart(storage, own, self.iterations)
             average = plan.extra.get(averaging.AVERAGE)
             if average is not None and id(average) not in loaded:
                 storage.write(average, averaging.initial(storage, plan.variable))
 
         if any(id(v) not in loaded for plan in plans for v in plan.all_state):
             self._on_each(plans, restart)
+        self._follow_frozen(plans)

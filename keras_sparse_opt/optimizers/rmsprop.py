@@ -69,7 +69,7 @@ class RMSprop(Optimizer):
         coasts = not checks.is_zero(self.momentum) or self._keeps("momentum")
         state = [
             State("velocity", idle_decay="rho"),
-            State("momentum") if coasts else None,
+            State("momentum", inertia="momentum") if coasts else None,
             State("average_gradient", idle_decay="rho") if self.centered else None,
         ]
         idle = RMSPROP_MOMENTUM_IDLE if coasts else None

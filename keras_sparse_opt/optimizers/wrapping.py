@@ -46,6 +46,8 @@ class Wrapper(RowOptimizer):
         ema_overwrite_frequency=_belongs_inside(),
         loss_scale_factor=_belongs_inside(),
         gradient_accumulation_steps=_belongs_inside(),
+        table_l2=_belongs_inside(),
+        frozen_rows=_belongs_inside(),
     )
 
     def build(self, var_list: Sequence[Variable]) -> None:

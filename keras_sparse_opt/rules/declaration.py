@@ -22,18 +22,28 @@ class State:
             all, which `Rule.prepare` reads and writes by name.
         idle_decay: For a rule that is `still_when_idle`, the name of the hyperparameter that a
             zero gradient multiplies this state by.
+        inertia: For state that goes on moving the weight, as a momentum does: the share of that
+            movement which each step passes on, as a hyperparameter's name or a number. 0 suits a
+            sum from which the weight is solved. `table_l2` needs it so as not to overshoot zero.
     """
 
     name: str
     initial: float = 0.0
     per: Literal["element", "row", "optimizer"] = "element"
     idle_decay: str | None = None
+    inertia: str | float | None = None
 
     def __post_init__(self) -> None:
         checks.number("initial", self.initial)
         if self.per not in ("element", "row", "optimizer"):
             raise ValueError(
                 f'`per` must be "element", "row" or "optimizer". Received: per={self.per!r}'
+            )
+        if not isinstance(self.inertia, str | None):
+            checks.fraction("inertia", self.inertia)
+        if self.inertia is not None and self.per != "element":
+            raise ValueError(
+                f'State with `inertia` must be per="element". Received: per={self.per!r}'
             )
 
 

@@ -1,4 +1,4 @@
-"""Everything that happens to one element in a step: catch-up, decay, the rule and rounding."""
+"""Everything that happens to one element in a step: catch-up, decay, penalty, rule and rounding."""
 
 import dataclasses
 import functools
@@ -11,11 +11,14 @@ from keras_sparse_opt.core.tensors import Tensor
 from keras_sparse_opt.rules.coasting import AVERAGE_MOMENTUM, Coasting, advance, as_values, catch_up
 from keras_sparse_opt.rules.common import blend
 from keras_sparse_opt.rules.declaration import Rule
+from keras_sparse_opt.rules.penalty import first_share, inertia_names, step_with_charge
 from keras_sparse_opt.rules.rounding import round_stochastically
 
-LAST_STEP = "last_step"
+COUNTERS = LAST_STEP, LAST_CHARGED = "last_step", "last_charged"
 # Two scalars are int32: the optimizer's step, and the history's time once this formula has run.
 COUNT, NOW = "count", "history: now"
+L2 = "table: l2"  # a scalar that each table has for itself
+FROZEN = 2**31 - 1  # the stamp of a row that misses no step, as it takes none
 
 
 class Array(NamedTuple):
@@ -32,7 +35,6 @@ class Array(NamedTuple):
     initial: float = 0
 
 
-_COUNTER = Array(LAST_STEP, "int32", per_row=True)
 _NEGLIGIBLE = 1e-30  # a number of the history fades no further, as denormal ones are slow
 _STAMP = Array("stamp", "int32", per_row=True)
 
@@ -52,6 +54,8 @@ class Formula:
             written, and the formula first makes up for the steps since.
         task: With `coasting`, "catch_up" takes no step after that. Nor does "look_up", which gives
             the weight alone, and is not written back. "advance" steps the history, and no table.
+        charges: The gradient gains an L2 penalty for the steps since a second counter's.
+        freezes: With `coasting`, some stamps are `FROZEN`. No step is ever asked of those rows.
     """
 
     rule: Rule
@@ -63,17 +67,24 @@ class Formula:
     rounding: str | None = None
     coasting: Coasting | None = None
     task: Literal["step", "catch_up", "look_up", "advance"] = "step"
+    charges: bool = False
+    freezes: bool = False
+
+    @property
+    def counters(self) -> list[str]:
+        return [LAST_STEP] * self.catches_up + [LAST_CHARGED] * self.charges
 
     @functools.cached_property
     def arrays(self) -> tuple[Array, ...]:
-        """What the formula reads: the weight, its state, then any counter, average and stamp."""
+        """What the formula reads: the weight, its state, then any counters, average and stamp."""
         if self.task == "advance":
             return (Array("entries", self.dtype),)
         slots = [
             Array(slot.name, self.dtype, self.row_wise and slot.per == "row", slot.initial)
             for slot in self.rule.slots
         ]
-        arrays = [Array("weight", self.dtype), *slots, *[_COUNTER] * self.catches_up]
+        counters = [Array(name, "int32", per_row=True) for name in self.counters]
+        arrays = [Array("weight", self.dtype), *slots, *counters]
         if self.coasting:
             arrays += [*[Array("average", self.dtype)] * self.coasting.averages, _STAMP]
         return tuple(arrays)
@@ -88,15 +99,21 @@ class Formula:
                 names += ["learning_rate", "weight_decay"]
             if self.catches_up:
                 names += [COUNT, *(slot.idle_decay for slot in self.rule.slots if slot.idle_decay)]
+            if self.charges:
+                names += [COUNT, L2, *inertia_names(self.rule)]
             if self.coasting and self.coasting.averages:
                 names.append(AVERAGE_MOMENTUM)
         if self.coasting and self.task != "look_up":
             names += [NOW, *(self.coasting.scalar_names if self.task == "advance" else ())]
         return tuple(name for name in dict.fromkeys(names) if name not in dict(self.flags))
 
+    @functools.cached_property
+    def uncharged(self) -> "Formula":
+        return dataclasses.replace(self, charges=False)
+
     @property
     def is_plain(self) -> bool:
-        return not (self.decays or self.catches_up or self.rounding or self.coasting)
+        return not any((self.decays, self.catches_up, self.charges, self.rounding, self.coasting))
 
 
 class Context(NamedTuple):
@@ -131,44 +148,59 @@ def evaluate(
         return [_advanced(formula, context, scalars)]
     coasting, arguments, given = formula.coasting, formula.rule.arguments, iter(old)
     values: Sequence[Tensor] = [next(given), *(next(given) if slot else None for slot in arguments)]
-    last_step = next(given) if formula.catches_up else None
+    counters = {name: next(given) for name in formula.counters}
     average = next(given) if coasting and coasting.averages else None
     stamp: Tensor = next(given, None)
 
+    stored = values
     if coasting:
         entry = dict(zip(coasting.start, context.recall(stamp & coasting.length - 1), strict=True))
         values, average = catch_up(coasting, context.bind, entry, values, average)
     if formula.task == "step":
-        values = _step(formula, context, values, last_step, gradient, scalars)
+        values = _step(formula, context, values, counters, gradient, scalars)
     weight, *state = values
     if formula.rounding:
         salt, row, column = context.place()
         weight = round_stochastically(weight, formula.rounding, scalars[COUNT] + salt, row, column)
+    if formula.freezes and formula.task != "step":
+        weight, *state, average = (
+            None if new is None else ops.where(ops.equal(stamp, FROZEN), before, new)
+            for before, new in zip([*stored, stored[0]], [weight, *state, average], strict=True)
+        )
     if formula.task == "look_up":
         return [weight]
 
     # Unless a counter's write depends on its read, XLA copies the counters to keep the two apart.
-    if formula.task == "step" and last_step is not None:
-        last_step = ops.maximum(last_step, scalars[COUNT])
+    if formula.task == "step":
+        counters = {name: ops.maximum(last, scalars[COUNT]) for name, last in counters.items()}
     if formula.task == "step" and average is not None:
         average = blend(average, weight, scalars[AVERAGE_MOMENTUM])
     if coasting:
         stamp = ops.maximum(stamp, scalars[NOW])
     kept = [value for slot, value in zip(arguments, state, strict=True) if slot]
-    return [weight, *kept, *(value for value in (last_step, average, stamp) if value is not None)]
+    return [weight, *kept, *counters.values(), *(v for v in (average, stamp) if v is not None)]
 
 
 def _step(
     formula: Formula,
     context: Context,
     values: Sequence[Tensor],
-    last_step: Tensor | None,
+    counters: Mapping[str, Tensor],
     gradient: Tensor,
     scalars: Mapping[str, Tensor],
 ) -> Sequence[Tensor]:
-    rule, (weight, *state) = formula.rule, values
-    if last_step is not None:
-        missed = scalars[COUNT] - 1 - last_step
+    rule, (weight, *state), flags = formula.rule, values, dict(formula.flags)
+    inputs = {name: flags[name] if name in flags else scalars[name] for name in rule.inputs}
+
+    def step(values: Sequence[Tensor], gradient: Tensor) -> Sequence[Tensor]:
+        if rule.row_mean:
+            term = context.bind(rule.row_mean)(gradient)
+            inputs["row_mean"] = context.row_mean(term) if formula.row_wise else term
+        result = context.bind(rule.update)(*values, gradient, **inputs)
+        return as_values(result, len(state), "update")
+
+    if formula.catches_up:
+        missed = scalars[COUNT] - 1 - counters[LAST_STEP]
         state = [
             after_idling(value, scalars[slot.idle_decay], missed, formula)
             if slot and slot.idle_decay
@@ -177,13 +209,12 @@ def _step(
         ]
     if formula.decays:
         weight = weight - weight * (scalars["weight_decay"] * scalars["learning_rate"])
-    flags = dict(formula.flags)
-    inputs = {name: flags[name] if name in flags else scalars[name] for name in rule.inputs}
-    if rule.row_mean:
-        term = context.bind(rule.row_mean)(gradient)
-        inputs["row_mean"] = context.row_mean(term) if formula.row_wise else term
-    result = context.bind(rule.update)(weight, *state, gradient, **inputs)
-    return as_values(result, len(state), "update")
+    if not formula.charges:
+        return step([weight, *state], gradient)
+    owed = ops.maximum(scalars[COUNT] - counters[LAST_CHARGED], 1)
+    charge = 2 * scalars[L2] * ops.cast(owed, formula.dtype) * values[0]
+    share = first_share(rule, scalars)
+    return step_with_charge(rule, step, [weight, *state], gradient, charge, owed > 1, share)
 
 
 def _advanced(formula: Formula, context: Context, scalars: Mapping[str, Tensor]) -> Tensor:

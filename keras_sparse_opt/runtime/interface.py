@@ -29,10 +29,12 @@ class Findings:
 
     Attributes:
         causes: For each variable that was watched, why its gradient will be dense, if it will.
+        fed_sparsely: For each large matrix that was looked at, whether its input was sparse.
         too_early: The latest loss came before the optimizer was built.
     """
 
     causes: dict[int, Cause | None] = dataclasses.field(default_factory=dict)
+    fed_sparsely: dict[int, bool] = dataclasses.field(default_factory=dict)
     too_early: bool = False
 
 
@@ -67,6 +69,11 @@ class Storage:
         if dtype and ops.is_tensor(value):
             return ops.cast(value, dtype)
         return ops.convert_to_tensor(value, dtype)
+
+    def constant(self, value: np.ndarray) -> Tensor:
+        """The value in a form that any later step can use, compiled or not."""
+        with self.eagerly():
+            return self.tensor(value)
 
     def host_value(self, tensor: Tensor) -> np.ndarray | None:
         """The tensor's value, unless it is being traced or the host would have to wait for it."""

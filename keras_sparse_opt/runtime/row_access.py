@@ -56,6 +56,10 @@ class RowAccess:
     def densify(self, rows: Rows, variable: Variable) -> Tensor:
         return self.sum_into(rows.values, rows.ids, variable.shape[0])
 
+    def named(self, rows: Rows, variable: Variable) -> Tensor:
+        """For each of the variable's rows, whether it is among the ids."""
+        return self.sum_into(ops.ones_like(rows.ids, "float32"), rows.ids, variable.shape[0]) > 0
+
 
 def is_inside(ids: Tensor, size: int) -> Tensor:
     return ops.logical_and(ids >= 0, ids < size)

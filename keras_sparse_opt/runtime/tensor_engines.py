@@ -3,8 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 
-from keras import ops
-
 from keras_sparse_opt.core import causes
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense
@@ -45,8 +43,7 @@ class NativeEngine(Engine):
             return update
         if forced != "auto" or size_of(variable) > SMALL_TABLE:
             return dataclasses.replace(update, gradient=self.rows.merge(rows, variable.shape[0]))
-        uses = self.rows.sum_into(ops.ones_like(rows.ids, "float32"), rows.ids, variable.shape[0])
-        masked = Dense(self.rows.densify(rows, variable), uses > 0)
+        masked = Dense(self.rows.densify(rows, variable), self.rows.named(rows, variable))
         return dataclasses.replace(update, gradient=masked)
 
 

@@ -40,6 +40,8 @@ class Accumulator:
             plan = self.plans[index]
             formula = _FORMULAS[plan.formula.dtype]
             variables = [plan.extra[BUFFER], plan.extra[SEEN]]
+            if isinstance(gradient, Dense) and gradient.used is not None:
+                gradient = Dense(gradient.values, gradient.used)
             updates.append(Update(formula, variables, gradient, scalars, table=plan.table))
         paths = dispatch.run(self.backend, updates, forced)
         for index, path in zip(gradients, paths, strict=True):
@@ -55,13 +57,15 @@ class Accumulator:
         """The averaged gradients, masked to the rows that take a step."""
         means: dict[int, Gradient] = {}
         for index, plan in enumerate(self.plans):
+            seen = self.storage.read(plan.extra[SEEN]) > 0
             if not plan.moves_idle_rows:
-                mask = self.storage.read(plan.extra[SEEN]) > 0
+                mask = seen
             elif index in surely_present:
                 mask = None
             else:
                 mask = ops.broadcast_to(self.was_present(index), tuple(plan.variable.shape[:1]))
-            means[index] = Dense(self.storage.read(plan.extra[BUFFER]), mask)
+            used = seen if plan.moves_idle_rows and plan.formula.charges else None
+            means[index] = Dense(self.storage.read(plan.extra[BUFFER]), mask, used=used)
         return means
 
     def reset(self) -> None:
@@ -75,7 +79,8 @@ class Accumulator:
         for plan in self.plans:
             buffer, seen = plan.extra[BUFFER], plan.extra[SEEN]
             buffer.assign(buffer / steps)
-            mask = plan.with_idle_rows(Dense(buffer.value)).mask
+            marked = plan.with_idle_rows(Dense(buffer.value))
+            mask = marked.mask if marked.used is None else marked.used
             seen.assign(
                 ops.ones_like(seen.value) if mask is None else ops.cast(mask, dtype_of(seen))
             )

@@ -29,7 +29,7 @@ def update(backend: Backend, options: Options, plans: Sequence[Plan]) -> None:
             average, dtype = plan.extra[AVERAGE], plan.formula.dtype
             weight = ops.cast(storage.read(plan.variable), dtype)
             new = blend(storage.read(average), weight, momentum(storage, options, dtype))
-            storage.write(average, new)
+            storage.write(average, plan.frozen.keep(weight, new) if plan.frozen else new)
     if options.ema_overwrite_frequency:
         is_due = ops.equal((options.iterations + 1) % options.ema_overwrite_frequency, 0)
         overwrite_if(backend, is_due, plans)
@@ -47,7 +47,10 @@ def overwrite_if(backend: Backend, flag: Tensor, plans: Sequence[Plan]) -> None:
                 plan.lag.catch_up()
             # On JAX the two would otherwise share a buffer, which a step can't donate twice.
             average = ops.copy(backend.storage.read(plan.extra[AVERAGE]))
-            backend.storage.write(plan.variable, ops.cast(average, dtype_of(plan.variable)))
+            average = ops.cast(average, dtype_of(plan.variable))
+            if plan.frozen:
+                average = plan.frozen.keep(backend.storage.read(plan.variable), average)
+            backend.storage.write(plan.variable, average)
 
     variables = [v for plan in plans for v in (plan.variable, plan.extra[AVERAGE])]
     variables += [v for plan in plans if plan.lag for v in plan.lag.guarded]

@@ -1,11 +1,21 @@
 """Applies a variable's constraint after its step, on the rows that moved where that is right."""
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_sparse_opt.core.gradients import Gradient, Rows
-from keras_sparse_opt.core.tensors import Tensor, Variable, as_column, compute_dtype, dtype_of
+from keras_sparse_opt.core.tensors import (
+    Tensor,
+    Variable,
+    as_column,
+    compute_dtype,
+    dtype_of,
+    path_of,
+)
+from keras_sparse_opt.runtime.interface import Storage
 from keras_sparse_opt.runtime.row_access import RowAccess
+from keras_sparse_opt.training.freezing import Frozen
 
 _NORMS = (keras.constraints.MaxNorm, keras.constraints.MinMaxNorm, keras.constraints.UnitNorm)
 
@@ -14,7 +24,7 @@ def couples_rows(variable: Variable) -> bool:
     """Whether the variable has a constraint that is not known to treat each row alone."""
     constraint = variable.constraint
     # Exact types: a subclass may compute anything.
-    if constraint is None or type(constraint) is keras.constraints.NonNeg:
+    if constraint is None or _claims_rows(variable) or type(constraint) is keras.constraints.NonNeg:
         return False
     if type(constraint) not in _NORMS or constraint.axis is None:
         return True
@@ -22,7 +32,32 @@ def couples_rows(variable: Variable) -> bool:
     return any(axis in (0, -len(variable.shape)) for axis in axes)
 
 
-def constrain(access: RowAccess, variable: Variable, gradient: Gradient) -> None:
+def _claims_rows(variable: Variable) -> bool:
+    return getattr(variable.constraint, "row_wise", False) is True
+
+
+def check_claim(storage: Storage, variable: Variable) -> None:
+    """Tries a constraint that is declared `row_wise`, since a false claim would go unnoticed."""
+    if not (_claims_rows(variable) and len(variable.shape)):
+        return
+    sample = np.random.default_rng(0).normal(size=(5, *variable.shape[1:])) * 3
+    with storage.eagerly():
+        rows = storage.tensor(sample, compute_dtype(variable))
+        parts = ops.concatenate([variable.constraint(rows[:2]), variable.constraint(rows[2:])])
+        whole, joined = map(storage.host_value, (variable.constraint(rows), parts))
+    if whole is None or joined is None:
+        return
+    if not np.allclose(whole, joined, 1e-4, 1e-6, equal_nan=True):
+        raise ValueError(
+            "Expected a constraint with `row_wise = True` to give each row the same result, "
+            f"whichever rows come with it. Received: one on '{path_of(variable)}' that doesn't. "
+            "Remove `row_wise`."
+        )
+
+
+def constrain(
+    access: RowAccess, variable: Variable, gradient: Gradient, frozen: Frozen | None
+) -> None:
     def constrained(value: Tensor) -> Tensor:
         value = variable.constraint(ops.cast(value, compute_dtype(variable)))
         return ops.cast(value, dtype_of(variable))
@@ -35,4 +70,4 @@ def constrain(access: RowAccess, variable: Variable, gradient: Gradient) -> None
     after = constrained(before)
     if by_row and not isinstance(gradient, Rows) and gradient.mask is not None:
         after = ops.where(as_column(gradient.mask, len(variable.shape)), after, before)
-    access.storage.write(variable, after)
+    access.storage.write(variable, frozen.keep(before, after) if frozen else after)

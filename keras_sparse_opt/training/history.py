@@ -20,8 +20,8 @@ class Moment(NamedTuple):
     """A copy of the entries as a step finds them, and its scalars at the old and new time."""
 
     entries: Tensor
-    before: Mapping[str, Tensor]
-    after: Mapping[str, Tensor]
+    before: dict[str, Tensor]
+    after: dict[str, Tensor]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

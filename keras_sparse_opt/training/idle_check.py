@@ -25,7 +25,7 @@ def agrees(
     """Whether, after one real step, the two give the same for a few zero gradients."""
     rule = formula.rule
     assert isinstance(rule.idle, Idle)
-    plain = dataclasses.replace(formula, row_wise=False, rounding=None)
+    plain = dataclasses.replace(formula, row_wise=False, rounding=None, charges=False)
     own = coasting.Coasting(1, rule.idle, formula.decays, averages=False)
 
     def argument(name: str, default: Any) -> Any:

@@ -14,6 +14,7 @@ from keras_sparse_opt.core.gradients import Gradient, Rows
 from keras_sparse_opt.core.tensors import Variable, path_of, size_of
 from keras_sparse_opt.rules.coasting import Coasting
 from keras_sparse_opt.rules.declaration import Idle
+from keras_sparse_opt.rules.formula import FROZEN
 from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt.training import history, report
 from keras_sparse_opt.training.averaging import AVERAGE
@@ -55,7 +56,7 @@ class Keeper:
                 plan.lag.release()
             plan.lag, plan.obstacle = None, self._obstacle(plan, options)
         groups = self._groups(options)
-        layout = [(list(c.start.items()), list(map(id, plans))) for c, plans in groups]
+        layout = [(list(c.start.items()), [(id(p), p.frozen) for p in own]) for c, own in groups]
         if layout != self._made_for:
             self._made_for = layout
             for plan in self.plans:
@@ -106,7 +107,7 @@ class Keeper:
         if plan.decay_varies:
             return causes.VARYING_DECAY
         if not plan.table:
-            return causes.not_lazy("it is no table", warns=False)
+            return causes.not_lazy("it is no table", warns=True)
         if options.accumulation_steps:
             return causes.not_lazy("`gradient_accumulation_steps` steps all rows at once", warns)
         if plan.variable.constraint is not None:
@@ -153,8 +154,10 @@ class Keeper:
             new(first.variable, "history", entries, first.formula.dtype, 0),
             new(first.variable, "clock", np.zeros((), "int32"), "int", 0),
         ]
-        for table in (plan.variable for plan in plans):
-            variables.append(new(table, "stamp", np.zeros(table.shape[0], "int32"), "int", 1))
+        for plan in plans:
+            table, stamps = plan.variable, np.zeros(plan.variable.shape[0], "int32")
+            stamps[list(plan.frozen.rows if plan.frozen else ())] = FROZEN
+            variables.append(new(table, "stamp", stamps, "int", 1))
             variables.append(new(table, "lags", np.zeros((), "int32"), "int", 0))
         return variables
 

@@ -17,7 +17,7 @@ from keras import ops
 
 from keras_sparse_opt.core import keras_internals, precision, settings
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
-from keras_sparse_opt.core.tensors import Tensor, Variable
+from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
 from keras_sparse_opt.rules.formula import COUNT, NOW, Formula
 from keras_sparse_opt.runtime import dispatch
 from keras_sparse_opt.runtime.backend import Backend
@@ -161,7 +161,9 @@ class Lag:
             storage.write(self.flag, now)
             self.may_lag = True
         else:  # it is up to date, and must not miss the step that the others have
-            storage.write(stamps, storage.read(stamps) * 0 + now)
+            storage.write(
+                stamps, ops.cast(ops.maximum(storage.read(stamps), now), dtype_of(stamps))
+            )
 
     def _update(self, formula: Formula, gradient: Gradient) -> Update:
         """One that takes no step."""

@@ -1,4 +1,4 @@
-"""One step of an optimizer: unscale, accumulate, clip, decay, rule, constrain and average."""
+"""One step of an optimizer: unscale, accumulate, freeze, clip, update, constrain and average."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,10 +8,11 @@ from keras_sparse_opt.core.gradients import Dense, Gradient, Rows, with_values
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
 from keras_sparse_opt.rules.coasting import AVERAGE_MOMENTUM
 from keras_sparse_opt.rules.declaration import Rule
-from keras_sparse_opt.rules.formula import NOW
+from keras_sparse_opt.rules.formula import L2, NOW, Formula
 from keras_sparse_opt.runtime import dispatch
 from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt.runtime.engine import Update
+from keras_sparse_opt.runtime.row_access import RowAccess
 from keras_sparse_opt.training import averaging, constraints, counters
 from keras_sparse_opt.training.accumulation import Accumulator
 from keras_sparse_opt.training.history import History, Moment
@@ -95,22 +96,29 @@ class Pipeline:
         scalars = self._scalars(options, plans)
         histories = dict.fromkeys(plan.lag.history for plan in plans if plan.lag and plan.coasts)
         moments = {history: self._moment(options, history, scalars) for history in histories}
-        updates = []
-        for plan, gradient in zip(plans, self._clipped(options, gradients), strict=True):
+        clipped = self._clipped(options, {i: self._unfrozen(i, g) for i, g in gradients.items()})
+        stepped, updates, afterwards = [], [], []
+        for plan, gradient in zip(plans, clipped, strict=True):
+            penalty = {L2: plan.l2} if plan.formula.charges else None
             if plan.lag and plan.coasts:
                 moment = moments[plan.lag.history]
-                updates.append(plan.lag.step(gradient, moment.entries, moment.after))
-                continue
-            if isinstance(gradient, Rows) and plan.moves_idle_rows:
-                gradient = Dense(access.densify(gradient, plan.variable))
-            variables = [plan.variable, *plan.state.values()]
-            own = scalars[plan.formula.dtype]
-            updates.append(Update(plan.formula, variables, gradient, own, plan.salt, plan.table))
+                own = moment.after | penalty if penalty else moment.after
+                updates.append(plan.lag.step(gradient, moment.entries, own))
+            else:
+                if isinstance(gradient, Rows) and plan.moves_idle_rows:
+                    gradient = _on_all_rows(access, plan, gradient)
+                own = scalars[plan.formula.dtype]
+                first, *others = _updates(plan, gradient, own | penalty if penalty else own)
+                updates.append(first)
+                afterwards += others
+            stepped.append(gradient)
         paths = dispatch.run(self.backend, updates, options.forced)
-        for plan, update, path in zip(plans, updates, paths, strict=True):
+        if afterwards:
+            dispatch.run(self.backend, afterwards, options.forced)
+        for plan, gradient, path in zip(plans, stepped, paths, strict=True):
             plan.path = path
             if plan.variable.constraint is not None:
-                constraints.constrain(access, plan.variable, update.gradient)
+                constraints.constrain(access, plan.variable, gradient, plan.frozen)
         if moments:
             self._move_on(moments, options.forced)
         for name, variable in self.shared_state.items():
@@ -123,7 +131,7 @@ class Pipeline:
         formulas += [plan.lag.history.formula for plan in plans if plan.lag and plan.coasts]
         names: dict[str, dict[str, None]] = {}
         for formula in dict.fromkeys(formulas):
-            own = (name for name in formula.scalar_names if name not in (NOW, AVERAGE_MOMENTUM))
+            own = (n for n in formula.scalar_names if n not in (NOW, AVERAGE_MOMENTUM, L2))
             names.setdefault(formula.dtype, {}).update(dict.fromkeys(own))
         storage = self.backend.storage
         return {
@@ -152,6 +160,10 @@ class Pipeline:
         for lag, coasts in lags:
             lag.move_on(times[lag.history], coasts)
 
+    def _unfrozen(self, index: int, gradient: Gradient) -> Gradient:
+        frozen = self.plans[index].frozen
+        return frozen.left_out_of(gradient) if frozen else gradient
+
     def _clipped(self, options: Options, gradients: dict[int, Gradient]) -> list[Gradient]:
         if not gradients or options.clip is None:
             return list(gradients.values())
@@ -165,3 +177,28 @@ class Pipeline:
         ]
         clipped = options.clip([gradient.values for gradient in summed])
         return [with_values(g, values) for g, values in zip(summed, clipped, strict=True)]
+
+
+def _on_all_rows(access: RowAccess, plan: Plan, rows: Rows) -> Dense:
+    """The gradient with which the idle rows take the step too."""
+    used = access.named(rows, plan.variable) if plan.formula.charges else None
+    mask = ~plan.frozen.mask() if plan.frozen else None
+    return Dense(access.densify(rows, plan.variable), mask, used=used)
+
+
+def _updates(plan: Plan, gradient: Gradient, scalars: Mapping[str, Tensor]) -> list[Update]:
+    """One update, or two if idle rows step as well and must not be charged."""
+
+    def update(formula: Formula, gradient: Gradient) -> Update:
+        state = [plan.state[array.name] for array in formula.arrays[1:]]
+        return Update(formula, [plan.variable, *state], gradient, scalars, plan.salt, plan.table)
+
+    if isinstance(gradient, Rows) or gradient.used is None:
+        return [update(plan.formula, gradient)]
+    shares = {plan.formula: gradient.used, plan.formula.uncharged: ~gradient.used}
+    return [
+        update(
+            formula, Dense(gradient.values, own if gradient.mask is None else own & gradient.mask)
+        )
+        for formula, own in shares.items()
+    ]

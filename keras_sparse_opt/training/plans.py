@@ -3,14 +3,13 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from keras import ops
 
-from keras_sparse_opt.core import causes
 from keras_sparse_opt.core.causes import Cause
-from keras_sparse_opt.core.gradients import Dense, Gradient
+from keras_sparse_opt.core.gradients import Dense
 from keras_sparse_opt.core.tensors import (
     ITEM_BYTES,
     SIXTEEN_BIT,
@@ -21,7 +20,7 @@ from keras_sparse_opt.core.tensors import (
 from keras_sparse_opt.rules.declaration import Rule
 from keras_sparse_opt.rules.formula import Formula
 from keras_sparse_opt.runtime.dispatch import Path
-from keras_sparse_opt.training import constraints
+from keras_sparse_opt.training.freezing import Frozen
 from keras_sparse_opt.training.lag import Lag
 
 
@@ -39,6 +38,7 @@ class Plan:
     """One variable's state and formula.
 
     Attributes:
+        l2: Its strength of `table_l2`, if it has one.
         state: The rule's state by name, in the formula's order.
         extra: State that belongs to the training options.
         decay_varies: The decay of its idle state is no plain number, so counters can't replay it.
@@ -54,6 +54,8 @@ class Plan:
     table: bool
     lazy: bool
     formula: Formula
+    l2: float | None
+    frozen: Frozen | None
     salt: int = 0
     state: dict[str, Variable] = dataclasses.field(default_factory=dict)
     extra: dict[str, Variable] = dataclasses.field(default_factory=dict)
@@ -87,44 +89,12 @@ class Plan:
 
     def with_idle_rows(self, gradient: Dense) -> Dense:
         """Marks the all-zero rows of a table's dense gradient as idle."""
-        if self.table and not self.moves_idle_rows:
-            axes = tuple(range(1, len(self.variable.shape)))
-            used = gradient.values != 0
-            return Dense(gradient.values, ops.any(used, axes) if axes else used)
-        return gradient
-
-    def diagnose(
-        self,
-        gradient: Gradient,
-        idling: Cause | None,
-        wrapper: Cause | None,
-        probe: Callable[[], Cause | None],
-    ) -> None:
-        """Records what makes this step pass over the whole variable, the likeliest cause first.
-
-        Args:
-            idling: Why the idle rows take this step now, though they could be put off.
-            wrapper: The cause for the stock wrapper that is calling the optimizer, if one is.
-            probe: Tells whether capture has stopped working altogether.
-        """
-        self.had_rows = not isinstance(gradient, Dense)
-        if not (self.table or self.had_rows):
-            self.dense_cause = None
-        elif self.moves_idle_rows and self.obstacle:
-            self.dense_cause = self.obstacle
-        elif constraints.couples_rows(self.variable):
-            self.dense_cause = causes.CONSTRAINT
-        elif self.had_rows:
-            own = gradient.cause or idling
-            self.dense_cause = wrapper if wrapper is causes.STOCK_LOSS_SCALE else own
-        elif getattr(self.variable, "regularizer", None) is not None:
-            self.dense_cause = causes.REGULARIZER
-        elif wrapper is causes.STOCK_LOSS_SCALE or gradient.cause is causes.NO_SCALE_LOSS:
-            self.dense_cause = wrapper or gradient.cause
-        elif gradient.cause not in (None, causes.USED_WHOLE):
-            self.dense_cause = gradient.cause
-        elif self.dense_cause is not causes.USED_WHOLE:  # so the probe doesn't run at each step
-            self.dense_cause = probe() or causes.USED_WHOLE
+        if not self.table or (self.moves_idle_rows and not self.formula.charges):
+            return gradient
+        axes, used = tuple(range(1, len(self.variable.shape))), gradient.values != 0
+        used = ops.any(used, axes) if axes else used
+        values = gradient.values
+        return Dense(values, used=used) if self.moves_idle_rows else Dense(values, mask=used)
 
     @property
     def all_state(self) -> list[Variable]:
@@ -136,33 +106,39 @@ class Plan:
         return sum(math.prod(v.shape) * ITEM_BYTES[dtype_of(v)] for v in state)
 
 
-def make_plans(
-    base: Formula, lazy: bool, variables: Iterable[tuple[Variable, bool, bool]]
-) -> list[Plan]:
-    """Plans that have no state yet.
+class Choices(NamedTuple):
+    """What the optimizer's arguments say of one variable."""
 
-    Args:
-        base: Gives the rule and its flags.
-        variables: Each variable, whether it is a table, and whether it takes weight decay.
-    """
+    table: bool
+    decays: bool
+    l2: float | None
+    frozen: Frozen | None
+
+
+def make_plans(
+    base: Formula, lazy: bool, variables: Iterable[tuple[Variable, Choices]]
+) -> list[Plan]:
+    """Plans that have no state yet. `base` gives the rule and its flags."""
     rule = base.rule
 
     @functools.cache  # shared, since the kernel traces each formula object
-    def formula(stored: str, dtype: str, table: bool, decays: bool) -> Formula:
+    def formula(stored: str, dtype: str, table: bool, **switches: Any) -> Formula:
         return dataclasses.replace(
             base,
             dtype=dtype,
-            decays=decays,
             row_wise=table and bool(rule.row_mean or any(s.per == "row" for s in rule.slots)),
             # Whatever the weight decay or constraint, so that they don't change the saved layout.
             catches_up=table and not lazy and rule.still_when_idle and _state_decays(rule),
             rounding=stored if table and stored in SIXTEEN_BIT else None,
+            **switches,
         )
 
-    return [
-        Plan(v, table, lazy, formula(dtype_of(v), compute_dtype(v), table, decays))
-        for v, table, decays in variables
-    ]
+    plans = []
+    for variable, (table, decays, l2, frozen) in variables:
+        switches = {"decays": decays, "charges": l2 is not None, "freezes": frozen is not None}
+        own = formula(dtype_of(variable), compute_dtype(variable), table, **switches)
+        plans.append(Plan(variable, table, lazy, own, l2, frozen))
+    return plans
 
 
 def _state_decays(rule: Rule) -> bool:

@@ -11,10 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from keras_sparse_opt.core.causes import Cause
-from keras_sparse_opt.core.tensors import Variable, path_of, size_of
+from keras_sparse_opt.core.tensors import Variable, is_large, path_of
 from keras_sparse_opt.training.plans import Plan
 
-_LARGE_ROWS, _LARGE_ELEMENTS = 10_000, 100_000
 _NOT_ROWS = "its gradient is not from rows"
 
 
@@ -43,8 +42,7 @@ def warn(variable: Variable, cause: Cause) -> None:
 
 
 def _is_worth_a_warning(variable: Variable, cause: Cause) -> bool:
-    is_large = variable.shape[0] >= _LARGE_ROWS and size_of(variable) >= _LARGE_ELEMENTS
-    return cause.warns == "all" or (cause.warns == "large" and is_large)
+    return cause.warns == "all" or (cause.warns == "large" and is_large(variable))
 
 
 class VariableSummary(NamedTuple):

@@ -125,7 +125,7 @@ def test_a_large_table_warns_once(size, count):
     messages = [str(w.message) for w in caught if w.category is kso.DenseGradientWarning]
     assert len(messages) == count
     for message in messages:
-        for part in ("bags/items/embeddings", "embeddings_regularizer", "almost nothing"):
+        for part in ("bags/items/embeddings", "embeddings_regularizer", "`table_l2=0.01`"):
             assert part in message
 
 

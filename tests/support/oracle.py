@@ -4,6 +4,7 @@ Each takes (w, s, g, h): the weights, a dict of state that it updates, the summe
 hyperparameters, among them the rate `lr` and the step `t`. It returns the new weights.
 """
 
+import copy
 import types
 
 import numpy as np
@@ -175,6 +176,31 @@ DEFAULTS = {
 }
 
 
+# For `table_l2`: the state that keeps a weight moving, and the argument by which that fades.
+MOTION = {
+    **dict.fromkeys([keras_momentum, rmsprop], ("momentum", "momentum")),
+    **dict.fromkeys([adam, adamax, nadam, lion], ("momentum", "beta_1")),
+    momentum: ("accumulator", "momentum"),
+    ftrl: ("linear", None),
+    adagrad_da: ("gradient_sum", None),
+}
+
+
+def with_penalty(rule, w, s, g, h, charge, is_overdue):
+    """The weights and gradient to step with, by docs/tables.md. It shrinks the motion in `s`."""
+    key, fading = MOTION.get(rule, (None, None))
+    inertia = getattr(h, fading) if fading and key in s else 0.0
+    free, charged = (
+        w + (rule(w, dict(s), each, copy.copy(h)) - w) / (1 - inertia) for each in (g, g + charge)
+    )  # where the weight would come to rest
+    share = (free - charged) / np.where(w == 0, np.inf, w)
+    flings = is_overdue & ((share > 1) | ((free * w >= 0) & (charged * w < 0)))
+    kept = np.where(flings, np.maximum(1 - share, 0), 1)
+    if key in s:
+        s[key] = s[key] * kept
+    return w * kept, np.where(flings, g, g + charge)
+
+
 class Oracle:
     """Follows one variable. It knows only the class's name and the arguments that a test chose."""
 
@@ -182,7 +208,7 @@ class Oracle:
         self.rule, self.w = RULES[name], np.array(weights, "float64")
         defaults, names = DEFAULTS[self.rule]
         given = {"lazy": True, "clipvalue": 0, "clipnorm": 0, "weight_decay": 0}
-        given.update(defaults, **arguments)
+        given.update({"table_l2": None, "frozen_rows": ()}, **{**defaults, **arguments})
         self.h = h = types.SimpleNamespace(**given, t=0, lr=given["learning_rate"])
         h.l1, h.l2 = (given.get(f"{n}_regularization_strength", 0.0) for n in ("l1", "l2"))
         h.row_wise = table and name.startswith("Rowwise")
@@ -191,7 +217,7 @@ class Oracle:
             "average_gradient": given.get("centered"),
             "velocity_hat": given.get("amsgrad"),
         }
-        self.state = {}
+        self.state, self.last_charged = {}, np.zeros(self.w.shape[:1])
         for key in [*names, *(key for key, is_on in optional.items() if is_on)]:
             initial = given.get("initial_accumulator_value", 0) if "accumulator" in key else 0
             per_row = h.row_wise and key != "momentum"
@@ -202,17 +228,26 @@ class Oracle:
         """One step on the rows named, or on all of them if the optimizer isn't lazy."""
         gradient = np.zeros_like(self.w)
         np.add.at(gradient, ids, values)
-        self.dense_step(gradient, np.unique(ids) if self.h.lazy else Ellipsis)
+        self.dense_step(gradient, np.unique(ids) if self.h.lazy else Ellipsis, ids)
 
-    def dense_step(self, gradient, rows=Ellipsis):
+    def dense_step(self, gradient, rows=Ellipsis, used=()):
         h = self.h
         h.t += 1
+        if len(h.frozen_rows):
+            rows = np.setdiff1d(np.arange(len(self.w))[rows], h.frozen_rows)
         g = gradient[rows].astype("float64")
         if h.clipvalue:
             g = np.clip(g, -h.clipvalue, h.clipvalue)
         if h.clipnorm:
             g = g * h.clipnorm / max(np.linalg.norm(g.ravel()), h.clipnorm)
         state = {key: value[rows] for key, value in self.state.items()}
-        self.w[rows] = self.rule(self.w[rows] * (1 - h.lr * (h.weight_decay or 0)), state, g, h)
+        w = self.w[rows] * (1 - h.lr * (h.weight_decay or 0))
+        if h.table_l2:
+            owed = np.where(np.isin(np.arange(len(self.w)), used), h.t - self.last_charged, 0)
+            self.last_charged += owed
+            owed = owed[rows].reshape(-1, *[1] * (w.ndim - 1))
+            charge = 2 * h.table_l2 * owed * self.w[rows]
+            w, g = with_penalty(self.rule, w, state, g, h, charge, owed > 1)
+        self.w[rows] = self.rule(w, state, g, h)
         for key, value in state.items():
             self.state[key][rows] = value

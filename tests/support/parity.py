@@ -16,10 +16,11 @@ IDS = np.array([[0, 1, 1, 2, 1], [3, 3, 3, 3, 3], [5, 4, 3, 2, 1], [0, 5, 0, 2, 
 def caught_up(optimizer, variable, h):
     """The state as the dense rule would have it: an idle row's missed decay applied."""
     state = {name: array(value) for name, value in optimizer.state_of(variable).items()}
+    state.pop("last_charged", None)
     if (last_step := state.pop("last_step", None)) is None:
         return state
     decay = getattr(h, "rho", None) or h.beta
-    missed = h.t - last_step
+    missed = np.where(last_step < 0, 0, h.t - last_step)  # a frozen row misses nothing
     return {name: (value.T * decay**missed).T for name, value in state.items()}
 
 

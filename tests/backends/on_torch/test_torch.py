@@ -39,11 +39,12 @@ ROWS = {
     "one result used twice": lambda t: ((rows := embedding(IDS, t)) * rows.exp()).sum(),
     "no ids": lambda t: lookup(t, IDS[:0]),
     "checkpoint": lambda t: checkpoint(lookup, t, use_reentrant=False),
+    "padding_idx": lambda t: lookup(t, padding_idx=3) + lookup(t, IDS[0, 0], padding_idx=-1),
+    "padding alone": lambda t: lookup(t, IDS[0, 1:], padding_idx=3),
     "sparse by itself": lambda t: lookup(t, sparse=True),
 }
 DENSE = {
     "tied": lambda t: (embedding(IDS, t) @ t.T).sum(),
-    "padding_idx": lambda t: lookup(t, padding_idx=3),
     "scale_grad_by_freq": lambda t: lookup(t, scale_grad_by_freq=True),
     "dim 1": lambda t: (t.index_select(1, IDS[1] % 2) ** 2).sum(),
     "elements": lambda t: (t[IDS, IDS % 2] ** 2).sum(),
