@@ -189,6 +189,25 @@ def quality() -> str:
     return table(["Table", "Held-out RMSE"], [[k, f"{v:.4f}"] for k, v in results.items()])
 
 
+def penalty() -> str:
+    rows = []
+    for batch in (128, 4096):
+        results = measure("jax", "penalty", "errors", batch)
+        for name in dict.fromkeys(key.partition("|")[0] for key in results):
+            errors = [f"{results[f'{name}|{form}']:.4f}" for form in ("none", "whole", "rows")]
+            rows.append([name, f"{batch:,}", *errors])
+    header = ["Held-out RMSE", "Batch", "No penalty", "`embeddings_regularizer`", "`table_l2`"]
+    return table(header, rows)
+
+
+def wide() -> str:
+    rows = []
+    for backend in ("tensorflow", "jax"):
+        results = measure(backend, "steps", "wide_model", **HEAP_KEPT)
+        rows.append([BACKENDS[backend], ratio("stock", "ours")(results)])
+    return table(["A sparse input into `Dense`", "Keras's Adagrad / ours"], rows)
+
+
 def replicas() -> str:
     setups = {
         "JAX `DataParallel`": ("jax", "jax_data"),
@@ -206,7 +225,7 @@ def replicas() -> str:
 
 SECTIONS: dict[str, Callable[[], str]] = {
     **{f.__name__: f for f in (machine, headline, sizes, small, frozen, update, tuning, quality)},
-    "attached": attached,
+    **{f.__name__: f for f in (attached, penalty, wide)},
     "rules": lambda: ratios("rules", "Step / `kso.Adagrad`'s"),
     "options": lambda: ratios("options", "Step / a plain one, 2M rows"),
     "replicas": replicas,
@@ -217,6 +236,7 @@ if __name__ == "__main__":
         sys.exit(f"Expected some of {list(SECTIONS)}. Received: {sorted(unknown)}")
     for name in sys.argv[1:] or SECTIONS:
         text = SECTIONS[name]()
-        if name != "machine" and f"-->\n{processor()}" not in PAGE.read_text():
+        described = f"-->\n{processor()}", f"instructions: {vectors()}."
+        if name != "machine" and not all(each in PAGE.read_text() for each in described):
             text += f"\n\nThis table is from another machine: {processor()} ({vectors()})."
         publish(name, text)

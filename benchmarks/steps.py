@@ -13,7 +13,7 @@ import psutil
 
 import keras_sparse_opt as kso
 from benchmarks.timing import race, repeating, serve
-from benchmarks.workloads import Fit, attached, bags, dlrm, linear, no_table
+from benchmarks.workloads import Fit, attached, bags, dlrm, linear, no_table, wide
 from keras_sparse_opt.cpu import pages
 
 Stock = keras.optimizers.Adagrad
@@ -114,6 +114,9 @@ def options() -> dict[str, float]:
         "`clipnorm`": lambda: fit(kso.Adagrad(clipnorm=1.0)),
         "`global_clipnorm`": lambda: fit(kso.Adagrad(global_clipnorm=1.0)),
         "`weight_decay`, lazy": lambda: fit(kso.Adagrad(weight_decay=0.01)),
+        "`table_l2`": lambda: fit(kso.Adagrad(table_l2=1e-5)),
+        "`frozen_rows`, a range": lambda: fit(kso.Adagrad(frozen_rows=range(1000))),
+        "`frozen_rows`, scattered": lambda: fit(kso.Adagrad(frozen_rows=np.arange(1000) ** 2)),
         "`MaxNorm(axis=1)`": lambda: fit(kso.Adagrad(), embeddings_constraint=by_row),
         "`mixed_bfloat16`": lambda: fit(kso.Adagrad(), "mixed_bfloat16"),
         "`mixed_float16`": lambda: fit(kso.LossScaleOptimizer(kso.Adagrad()), "mixed_float16"),
@@ -122,6 +125,10 @@ def options() -> dict[str, float]:
         "accumulation micro-step": lambda: fit(kso.Adagrad(gradient_accumulation_steps=10**6)),
     }
     return _against_plain(makers, fit(kso.Adagrad()))
+
+
+def wide_model() -> dict[str, float]:
+    return race({"stock": wide(Stock()), "ours": wide(kso.Adagrad())})
 
 
 def small() -> dict[str, float]:

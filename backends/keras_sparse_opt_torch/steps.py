@@ -2,14 +2,24 @@
 
 from collections.abc import Callable
 
+import keras
 import torch
 from keras import ops
 
+from keras_sparse_opt.core.keras_internals import LIST_TORCH_PARAMETERS
 from keras_sparse_opt.core.tensors import Tensor, Variable
-from keras_sparse_opt.runtime.steps import Steps
+from keras_sparse_opt.runtime.steps import Host, Replace, Steps
 
 
 class TorchSteps(Steps):
+    def hook_trainer(self, model: keras.Model, host: Host, replace: Replace) -> None:
+        def list_parameters(method: Callable[[], None]) -> None:
+            with host._unguarded():  # it reads none of their values
+                method()
+
+        super().hook_trainer(model, host, replace)
+        replace(LIST_TORCH_PARAMETERS, list_parameters)
+
     def can_look_up(self, ids: Tensor, in_step: bool) -> bool:
         is_recorded = torch.jit.is_tracing() or torch.compiler.is_exporting()
         return not is_recorded and super().can_look_up(ids, in_step)

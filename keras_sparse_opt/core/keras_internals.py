@@ -191,6 +191,8 @@ def stored_layout(variable: keras.Variable) -> Any:
 
 # The method by which JAX's trainer takes the values out of the variables.
 TAKE_JAX_STATE = "_get_jax_state"
+# The one by which torch's lists a model's parameters. Keras 3.13 calls it before every batch.
+LIST_TORCH_PARAMETERS = "_post_build"
 
 
 def name_of_jax_state_sync(model: keras.Model) -> str:

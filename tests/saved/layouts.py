@@ -48,6 +48,9 @@ LAYOUTS = {
     "lion": lambda: kso.Lion(0.1),
     "add_sign": kso.AddSign,
     "power_sign": kso.PowerSign,
+    "table_l2_and_frozen_rows": lambda: kso.RMSprop(
+        0.1, lazy=False, table_l2={"items": 0.05}, frozen_rows=range(0, 8, 3)
+    ),
     "multi": multi,
     "loss_scale": lambda: kso.LossScaleOptimizer(multi(), 8.0, 2),
 }

@@ -1,7 +1,8 @@
 """Training runs that each distributed set-up must reproduce.
 
-A set-up's script trains each scenario under its engine, stops halfway to save and load, and stores
-the weights and state of each replica. The test compares them with one device's.
+A set-up's script trains each scenario under its engine, stops halfway to save, load and
+warm-start, and stores the weights and state of each replica. The test compares them with one
+device's.
 """
 
 import pickle
@@ -20,19 +21,22 @@ SIZE, BATCH = 20, 8
 X, Y = bag_data(6 * BATCH, SIZE)
 HALVES = (slice(0, 3 * BATCH), slice(3 * BATCH, None))
 
+PER_TABLE = {"table_l2": 0.05, "frozen_rows": [0, 3, 17]}
 
 # Each gives the optimizer and the table's arguments.
 SCENARIOS = {
     "attached": lambda: (
-        kso.LossScaleOptimizer(kso.AdamW(0.1, 0.2, epsilon=1e-3, lazy=False, clipnorm=0.1), 8.0),
+        kso.LossScaleOptimizer(
+            kso.AdamW(0.1, 0.2, epsilon=1e-3, lazy=False, clipnorm=0.1, **PER_TABLE), 8.0
+        ),
         {},
     ),
     "row-wise, clipped": lambda: (
-        kso.RowwiseAdam(0.1, global_clipnorm=0.1, weight_decay=0.1),
+        kso.RowwiseAdam(0.1, global_clipnorm=0.1, weight_decay=0.1, frozen_rows=range(2)),
         {"embeddings_constraint": keras.constraints.MaxNorm(1.0, axis=1)},
     ),
     "counters, accumulated": lambda: (
-        kso.RMSprop(0.1, lazy=False, gradient_accumulation_steps=2, use_ema=True),
+        kso.RMSprop(0.1, lazy=False, gradient_accumulation_steps=2, use_ema=True, **PER_TABLE),
         {},
     ),
     "wrapped": lambda: (
@@ -43,10 +47,20 @@ SCENARIOS = {
 }
 
 
-def compiled_model(name):
+def compiled_model(name, size=SIZE):
     optimizer, layer = SCENARIOS[name]()
-    model = bag_model(SIZE, **layer)
+    model = bag_model(size, **layer)
     model.compile(optimizer, "mse")
+    return model
+
+
+def resumed(name, path):
+    """Loads the run, and carries it into a larger table and back."""
+    saved, larger = keras.saving.load_model(path), compiled_model(name, SIZE + 4)
+    kso.warm_start(larger, saved)
+    model = compiled_model(name)
+    at_halfway(model)
+    kso.warm_start(model, larger)
     return model
 
 

@@ -104,6 +104,13 @@ def mixed():
     return bags(dtype="float32")
 
 
+class Halved(constraints.Constraint):
+    row_wise = True
+
+    def __call__(self, rows):
+        return rows / 2
+
+
 def hooked():
     model = bags()
     model.weights[0].value.register_hook(lambda gradient: gradient)
@@ -141,7 +148,14 @@ CASES = {
     "Clipping, `loss_scale_factor`, lazy weight decay": [
         lambda: bags(kso.Adagrad(global_clipnorm=1.0, loss_scale_factor=8.0, weight_decay=0.1))
     ],
-    "A constraint on each row": [lambda: bags(embeddings_constraint=constraints.UnitNorm(axis=1))],
+    "[`table_l2` and `frozen_rows`](tables.md)": [
+        lambda: bags(kso.Adagrad(table_l2=0.1, frozen_rows=[0, 5, SIZE - 1], clipnorm=1.0)),
+        lambda: attached(bags(kso.AdamW(lazy=False, table_l2=0.1, frozen_rows=range(SIZE // 2)))),
+    ],
+    "A constraint on each row": [
+        lambda: bags(embeddings_constraint=constraints.UnitNorm(axis=1)),
+        lambda: bags(kso.Adagrad(frozen_rows=[0]), embeddings_constraint=Halved()),
+    ],
     "Any other constraint": [lambda: bags(embeddings_constraint=constraints.UnitNorm(axis=0))],
     "Accumulation, a micro-step": [lambda: bags(kso.Adagrad(gradient_accumulation_steps=1000))],
     "Accumulation, the updating step": [lambda: bags(kso.Adagrad(gradient_accumulation_steps=2))],

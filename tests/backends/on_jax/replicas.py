@@ -9,7 +9,6 @@ if sys.argv[1] == "two processes":
     address = "127.0.0.1:" + sys.argv[3].split(",")[0]
     jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
 
-import keras
 import numpy as np
 from keras import distribution
 
@@ -76,7 +75,7 @@ def train(setup, rank, ports, folder):
             if half is HALVES[0]:
                 scenarios.at_halfway(model)
                 model.save(folder / f"{rank}.keras")
-                model = keras.saving.load_model(folder / f"{rank}.keras")
+                model = scenarios.resumed(name, folder / f"{rank}.keras")
         assert lines(model.optimizer)[0].update == scenarios.expected_update(name)
         results[name] = replicas(scenarios.everything(model))
         if "dense" not in name and setup != "two processes":

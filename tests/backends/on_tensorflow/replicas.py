@@ -4,7 +4,6 @@ import functools
 import json
 import os
 
-import keras
 import tensorflow as tf
 from tensorflow.python.eager import context
 
@@ -99,7 +98,7 @@ def train(setup, rank, ports, folder):
         scenarios.at_halfway(model)
         model.save(folder / f"{rank}.keras")
         with strategy.scope():
-            model = keras.saving.load_model(folder / f"{rank}.keras")
+            model = scenarios.resumed(name, folder / f"{rank}.keras")
         distributed_fit(strategy, scenarios.prepared(name, model), HALVES[1])
         assert lines(model.optimizer)[0][1:3] == (scenarios.expected_update(name), "native")
         results[name] = replicas(strategy, scenarios.everything(model))

@@ -99,7 +99,7 @@ def train(setup, rank, ports, folder):
             if half is HALVES[0]:
                 scenarios.at_halfway(model)
                 model.save(folder / f"{rank}.keras")
-                model = keras.saving.load_model(folder / f"{rank}.keras")
+                model = scenarios.resumed(name, folder / f"{rank}.keras")
         exchanges = setup == "exchange" or name == "attached"
         expected = scenarios.expected_update(name) if exchanges else "dense"
         assert lines(model.optimizer)[0].update == expected
