@@ -10,7 +10,7 @@ from keras import layers, ops
 from scipy import sparse
 
 import keras_sparse_opt as kso
-from benchmarks.ids import DLRM_SIZES, draw_ids
+from benchmarks.ids import DLRM_SIZES, Shape, draw_ids
 
 
 class Fit:
@@ -61,6 +61,26 @@ def attached(optimizer: Any, rows: int = 1_000_000) -> Fit:
     fit = bags(optimizer, rows)
     kso.attach(fit.model)
     return fit
+
+
+class _Nothing(layers.Layer):
+    """Stands in for a look-up, so that a step has all of Keras's own work and no other."""
+
+    def call(self, ids: Any) -> Any:
+        return ops.zeros((ops.shape(ids)[0], 1))
+
+
+def pooled(optimizer: Any, shape: Shape, layer: str = "bag") -> Fit:
+    """Sums each table's bag, joins the sums and applies `Dense(1)`. The ids are Zipf."""
+    inputs = [keras.Input((shape.bag,), dtype="int32") for _ in range(shape.tables)]
+    look_up = {
+        "bag": lambda ids: kso.layers.EmbeddingBag(shape.rows, shape.width, "sum")(ids),
+        "stock": lambda ids: ops.sum(layers.Embedding(shape.rows, shape.width)(ids), axis=1),
+        "none": lambda ids: _Nothing()(ids),
+    }[layer]
+    sums = list(map(look_up, inputs))
+    model = keras.Model(inputs, layers.Dense(1)(layers.concatenate(sums) if sums[1:] else sums[0]))
+    return Fit(model, optimizer, shape.batch, lambda count: list(shape.draw(count)))
 
 
 def no_table(optimizer: Any) -> Fit:

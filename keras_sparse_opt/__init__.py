@@ -2,7 +2,7 @@
 
 from keras.optimizers import schedules
 
-from keras_sparse_opt import ops, released_names
+from keras_sparse_opt import layers, ops, released_names
 from keras_sparse_opt.attachment import attach
 from keras_sparse_opt.convert import from_keras
 from keras_sparse_opt.core.gradients import RowGradient
@@ -69,6 +69,7 @@ __all__ = [
     "attach",
     "exchange_rows",
     "from_keras",
+    "layers",
     "ops",
     "schedules",
     "warm_start",

@@ -12,6 +12,7 @@ from keras_sparse_opt.convert import taken_over
 from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core.tensors import Tensor, dtype_of
 from keras_sparse_opt.distribute import exchange_rows
+from keras_sparse_opt.layers import EmbeddingBag
 from keras_sparse_opt.optimizers.row_optimizer import RowOptimizer
 from keras_sparse_opt.runtime import backend
 from keras_sparse_opt.training.lag import lag_of
@@ -24,8 +25,8 @@ def attach(model: keras.Model) -> None:
     """Gives the dense rule's results at the cost of the batch. Call it after `compile`.
 
     A stock optimizer is replaced by ours with `lazy=False`, state and all. With one of ours, this
-    changes what a step costs and never its result. The idle steps of a row in an `Embedding` are
-    put off, and made up for before anything sees that row.
+    changes what a step costs and never its result. The idle steps of a row in an `Embedding` or
+    an `EmbeddingBag` are put off, and made up for before anything sees that row.
 
     It also does what `exchange_rows` does, keeps look-ups on rows under `torch.compile`, and spares
     the cast of a whole table under a mixed policy. It lasts until the next `compile`, and nothing
@@ -93,7 +94,9 @@ class _Attachment:
         """Finds the layers and tables, some of which may not have existed before."""
         tables = set()
         for layer in internals.layers_in(self.model):
-            if type(layer).call is keras.layers.Embedding.call:
+            if isinstance(layer, EmbeddingBag):  # it finds its table's lag by itself
+                tables.add(id(internals.table_of(layer)))
+            elif type(layer).call is keras.layers.Embedding.call:
                 call = vars(layer).setdefault("call", _LookUp(layer))
                 if isinstance(call, _LookUp):
                     call.models.add(id(self.model))

@@ -70,6 +70,12 @@ def policy():
 
 
 @pytest.fixture
+def always_pooled(monkeypatch):
+    """However small the batch."""
+    monkeypatch.setattr("keras_sparse_opt.core.pooled.SMALL_BATCH", 0)
+
+
+@pytest.fixture
 def short_history(monkeypatch):
     """So that a few steps go round it."""
     monkeypatch.setattr("keras_sparse_opt.training.history.LENGTH", 8)

@@ -1,6 +1,7 @@
 """keras_sparse_opt on JAX."""
 
 from keras_sparse_opt.runtime.backend import Backend
+from keras_sparse_opt_jax.bags import JaxBags
 from keras_sparse_opt_jax.capture import JaxCapture
 from keras_sparse_opt_jax.control import JaxControl
 from keras_sparse_opt_jax.engines import JaxCpuEngine, JaxEngine
@@ -15,4 +16,5 @@ def create() -> Backend:
     rows = JaxRows(JaxStorage())
     native = JaxEngine(rows)
     engines, guard = [JaxCpuEngine(native), native], JaxGuard(rows.storage)
-    return Backend(JaxCapture(), rows, JaxControl(), JaxReplicas(), engines, guard, JaxSteps())
+    parts = JaxCapture(), rows, JaxControl(), JaxReplicas()
+    return Backend(*parts, engines, guard, JaxSteps(), JaxBags(rows))

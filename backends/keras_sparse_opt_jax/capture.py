@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from keras_sparse_opt.core import causes
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
+from keras_sparse_opt.core.pooled import joined
 from keras_sparse_opt.core.tensors import SMALL_TABLE, Variable, compute_dtype, is_large, size_of
 from keras_sparse_opt.runtime.interface import Capture, Findings
 from keras_sparse_opt_jax import ordering, patterns
@@ -41,11 +42,11 @@ class JaxCapture(Capture):
             return Dense(gradient, cause=causes.SPARSE_INPUT if is_wide else None)
         # With no terms, two ids that will be dropped stand in, for the look-ups to come before.
         size, *row = variable.shape
-        parts = terms or [(jnp.full(2, size, "int32"), jnp.zeros((2, *row), dtype))]
-        ids, values = (jnp.concatenate(part) for part in zip(*parts, strict=True))
+        rows = joined(terms or [Rows(jnp.full(2, size, "int32"), jnp.zeros((2, *row), dtype))])
         lookups = ordering.lookups_of(variable.value)
-        rows = Rows(ordering.after_lookups(ids, values, lookups), values)
-        has_one_id = any(lookup.size == math.prod(row) for lookup in lookups)
+        rows.ids = ordering.after_lookups(rows.ids, rows.values, lookups)
+        is_bagged = terms and all(term.pooling and term.ids.size > 1 for term in terms)
+        has_one_id = not is_bagged and any(lookup.size == math.prod(row) for lookup in lookups)
         if has_one_id and size_of(variable) > SMALL_TABLE and jax.default_backend() == "cpu":
             rows.cause = ONE_ID
         return rows if terms else Dense(gradient, no_rows=rows)

@@ -1,5 +1,6 @@
 """The engines on JAX: the CPU kernel behind a callback, and XLA's gather and scatter."""
 
+import inspect
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.tensors import dtype_of
-from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine
+from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine, Result
 from keras_sparse_opt.runtime.engine import Job, Update
 from keras_sparse_opt.runtime.tensor_engines import NativeEngine
 from keras_sparse_opt_jax.control import run_on
@@ -24,6 +25,7 @@ except ImportError:
 
 _NO_CALLBACK = Cause("this JAX has no `buffer_callback`")
 _ON_A_MESH = Cause("the CPU kernel serves one device alone")
+_EXPORTING = Cause("an exported program can't hold a call to the CPU kernel")
 _EAGER_WRITE = Cause(
     "outside `jax.jit`, JAX copies the table at each write",
     "Take the step inside `jax.jit`, and donate the weights and the state",
@@ -35,12 +37,12 @@ _BFLOAT16 = Cause(
 
 
 class JaxEngine(NativeEngine):
-    def look_up(self, job: Job) -> jax.Array:
+    def read(self, job: Job) -> jax.Array:
         """As one call that takes the table, so that `ordering` finds the reads of its state too."""
-        variables, look_up = job.update.variables, super().look_up
+        variables, read = job.update.variables, super().read
         if not is_traced(variables[0].value):
-            return look_up(job)
-        return jax.jit(lambda table: look_up(job))(variables[0].value)
+            return read(job)
+        return jax.jit(lambda table: read(job))(variables[0].value)
 
     def copy_cause(self, update: Update) -> Cause | None:
         table = update.variables[0]
@@ -61,6 +63,8 @@ class JaxCpuEngine(CpuEngine):
             return NOT_ON_CPU
         if mesh_of(update.variables[0]) is not None:
             return _ON_A_MESH
+        if update.formula.reads and _is_exporting():
+            return _EXPORTING
         return None if is_traced(update.variables[0].value) else _EAGER_WRITE
 
     def copy_cause(self, update: Update) -> Cause | None:
@@ -79,8 +83,8 @@ class JaxCpuEngine(CpuEngine):
         for variable, table in zip(variables, tables, strict=True):
             variable.assign(table)
 
-    def look_up(self, job: Job) -> jax.Array:
-        fused, native = super().look_up, self.native.look_up
+    def read(self, job: Job) -> jax.Array:
+        fused, native = super().read, self.native.read
         return jax.lax.platform_dependent(cpu=lambda: fused(job), default=lambda: native(job))
 
     def call(self, launch: "Launch", operands: "Operands") -> None:
@@ -97,14 +101,20 @@ class JaxCpuEngine(CpuEngine):
         for variable, table in zip(operands.variables, new, strict=True):
             variable.assign(table)
 
-    def read(self, launch: "Launch", operands: "Operands") -> jax.Array:
-        def callback(context: Any, rows: Any, tables: Any, ids: Any, *others: Any) -> None:
-            _launch(launch, tables, [ids, rows], *others)
+    def fill(self, launch: "Launch", operands: "Operands", result: Result) -> jax.Array:
+        def callback(context: Any, new: Any, tables: Any, inputs: Any, *others: Any) -> None:
+            _launch(launch, tables, [*inputs, new], *others)
 
-        ids, rows = operands.inputs
         tables = [variable.value for variable in operands.variables]
-        call = buffer_callback(callback, rows, vmap_method="sequential")
-        return call(tables, ids, operands.scalars, operands.histories)
+        like = jax.ShapeDtypeStruct(result.shape, result.dtype)
+        call = buffer_callback(callback, like, vmap_method="sequential")
+        return call(tables, operands.inputs, operands.scalars, operands.histories)
+
+
+def _is_exporting() -> bool:
+    """Nothing but the stack tells a trace that it is for `jax.export` or `jax2tf`."""
+    modules = (each.frame.f_globals.get("__name__", "") for each in inspect.stack(0))
+    return any(name.startswith(("jax._src.export.", "jax.experimental.jax2tf")) for name in modules)
 
 
 def _launch(launch: "Launch", *groups: Sequence[Any]) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from keras_sparse_opt_jax.patterns import CALLS
+from keras_sparse_opt_jax.equations import CALLS
 
 _LOOKUPS = ("gather", "dynamic_slice", "cond", *CALLS)
 

@@ -3,9 +3,6 @@
 A look-up's gradient is a `scatter-add` into zeros, and that of a matrix behind a sparse input is a
 sparse product. Taking their operands leaves the dense gradient unused, and XLA drops it as dead
 code. The match is strict: anything else is left dense.
-
-Private API: `tracer.parent`, the equation that made a tracer, with its `in_tracers`, and
-`tracer.val`. Where they are missing, the gradient is dense.
 """
 
 from collections.abc import Callable
@@ -15,12 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import sparse
-from jax.extend import core
 
-# The (ids, values) pairs that add up to a tensor; `None` if it is not known to be such a sum.
-Terms: TypeAlias = list[tuple[jax.Array, jax.Array]] | None
+from keras_sparse_opt.core import pooled
+from keras_sparse_opt.core.gradients import Rows, with_values
+from keras_sparse_opt_jax import broadcasts
+from keras_sparse_opt_jax.equations import CALLS, equation_of, inlined, is_zero, scalar_in
 
-CALLS = ("jit", "pjit", "remat2", "checkpoint")
+# The rows that add up to a tensor; `None` if it is not known to be such a sum.
+Terms: TypeAlias = list[Rows] | None
+
 _SPARSE_PRODUCTS = ("bcoo_dot_general", "bcsr_dot_general")
 _Mode = jax.lax.GatherScatterMode
 
@@ -37,7 +37,7 @@ def find_rows(gradient: jax.Array, dtype: str) -> Terms:
 
 def has_a_sparse_product(gradient: jax.Array) -> bool:
     """Whether one is among the terms that the gradient is made of, element by element."""
-    if (equation := _equation(gradient)) is None:
+    if (equation := equation_of(gradient)) is None:
         return False
     if equation.primitive.name in _SPARSE_PRODUCTS:
         return True
@@ -65,11 +65,11 @@ class _Matcher:
     def match(self, value: Any) -> Terms:
         if value.shape != self.shape or not jnp.issubdtype(value.dtype, jnp.floating):
             return None
-        if (equation := _equation(value)) is None:
+        if (equation := equation_of(value)) is None:
             return None
         name, inputs = equation.primitive.name, equation.in_tracers
         if name == "broadcast_in_dim":
-            return [] if _is_zero(inputs[0]) else None
+            return [] if is_zero(inputs[0]) else None
         if name == "scatter-add":
             return self._scattered(equation)
         if name == "bcoo_dot_general":
@@ -80,8 +80,8 @@ class _Matcher:
             return self.match(inputs[0])
         if name in ("mul", "div"):
             return self._scaled(name, *inputs)
-        if name in CALLS:
-            return self._inlined(equation, equation.outvars.index(value.val))
+        if name in CALLS and (opened := inlined(value)) is not None:
+            return self.match(opened)
         return None
 
     def _scattered(self, equation: Any) -> Terms:
@@ -105,8 +105,13 @@ class _Matcher:
             ids = jnp.clip(ids, 0, self.shape[0] - 1)
         elif mode not in (_Mode.FILL_OR_DROP, _Mode.PROMISE_IN_BOUNDS):
             return None
-        values = updates.reshape(ids.size, *self.shape[1:]).astype(self.dtype)
-        return _sum(self.match(base), lambda: [(ids, values)])
+        return _sum(self.match(base), lambda: [self._rows(ids, updates)])
+
+    def _rows(self, ids: jax.Array, updates: jax.Array) -> Rows:
+        may_gain = len(self.shape) == 2 and updates.size > pooled.SMALL_BATCH
+        if may_gain and (spread := broadcasts.spread_of(updates)):
+            return spread.at(ids, self.dtype)
+        return Rows(ids, updates.reshape(ids.size, *self.shape[1:]).astype(self.dtype))
 
     def _multiplied(self, equation: Any) -> Terms:
         """The input's entry at (example, id) adds its multiple of that example's gradient."""
@@ -123,58 +128,18 @@ class _Matcher:
         is_real = jnp.all((places >= 0) & (places < np.array(shape)), axis=1)
         rows = by_example.at[tuple(places.T[:-1])].get(mode="clip").astype(self.dtype)
         factors = entries.data.astype(self.dtype).reshape(-1, *[1] * (rows.ndim - 1))
-        return [(jnp.where(is_real, places[:, -1], size), rows * factors)]
+        return [Rows(jnp.where(is_real, places[:, -1], size), rows * factors)]
 
     def _scaled(self, name: str, left: Any, right: Any) -> Terms:
-        if name == "mul" and _scalar(right) is None:
+        if name == "mul" and scalar_in(right) is None:
             left, right = right, left
-        if (factor := _scalar(right)) is None or (terms := self.match(left)) is None:
+        if (factor := scalar_in(right)) is None or (terms := self.match(left)) is None:
             return None
         factor = factor.reshape(()).astype(self.dtype)
-        return [(ids, v * factor if name == "mul" else v / factor) for ids, v in terms]
-
-    def _inlined(self, equation: Any, output: int) -> Terms:
-        """Traces a call's body again in the open, where its equations can be seen."""
-        body = equation.params["jaxpr"]
-        # Until JAX merged the two classes, a jit's body was closed and a checkpoint's was not.
-        if not _may_be_rows(body if isinstance(body, core.Jaxpr) else body.jaxpr, output):
-            return None
-        body = body if isinstance(body, core.ClosedJaxpr) else core.ClosedJaxpr(body, [])
-        return self.match(core.jaxpr_as_fun(body)(*equation.in_tracers)[output])
-
-
-def _may_be_rows(jaxpr: Any, output: int) -> bool:
-    """A quick look, so that a large body isn't traced again for each of its dense gradients."""
-    for equation in reversed(jaxpr.eqns):
-        if any(variable is jaxpr.outvars[output] for variable in equation.outvars):
-            return equation.primitive.name not in ("dot_general", "transpose", "reduce_sum")
-    return True
-
-
-def _equation(value: Any) -> Any:
-    equation = getattr(value, "parent", None) if isinstance(value, jax.core.Tracer) else None
-    return None if equation is None or equation.effects else equation
+        return [
+            with_values(t, t.values * factor if name == "mul" else t.values / factor) for t in terms
+        ]
 
 
 def _sum(first: Terms, second: Callable[[], Terms]) -> Terms:
     return None if first is None or (rest := second()) is None else first + rest
-
-
-def _is_zero(value: Any) -> bool:
-    if isinstance(literal := getattr(value, "val", None), core.Literal):
-        return not np.any(literal.val)
-    equation = _equation(value)
-    is_copy = equation and equation.primitive.name in ("broadcast_in_dim", "convert_element_type")
-    return bool(is_copy) and _is_zero(equation.in_tracers[0])
-
-
-def _scalar(value: Any) -> Any:
-    """The one number that fills `value`, if it is known to be so filled."""
-    if value.size == 1:
-        return value
-    equation = _equation(value)
-    name = equation.primitive.name if equation else None
-    if name not in ("broadcast_in_dim", "convert_element_type"):
-        return None
-    number = _scalar(equation.in_tracers[0])
-    return None if number is None else number.astype(value.dtype)

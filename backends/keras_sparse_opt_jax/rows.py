@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from keras_sparse_opt.core.gradients import Rows
+from keras_sparse_opt.core.pooled import unpooled
 from keras_sparse_opt.core.tensors import Variable, as_column
 from keras_sparse_opt.runtime.row_access import RowAccess, is_inside
 from keras_sparse_opt_jax import ordering
@@ -13,7 +14,7 @@ from keras_sparse_opt_jax import ordering
 
 class JaxRows(RowAccess):
     def merge(self, rows: Rows, size: int) -> Rows:
-        ids, values = jnp.where(is_inside(rows.ids, size), rows.ids, size), rows.values
+        ids, values = jnp.where(is_inside(rows.ids, size), rows.ids, size), unpooled(rows).values
         if len(ids) < 2:
             # XLA turns a lone id into slices, and then copies the table to keep their order.
             ids = jnp.pad(ids, (0, 2 - len(ids)), constant_values=size)

@@ -71,22 +71,33 @@ class JaxSteps(Steps):
     def can_look_up(self, ids: Tensor, in_step: bool) -> bool:
         return in_step or (not is_traced(ids) and super().can_look_up(ids, in_step))
 
+    def looking_up(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.named_scope(_LOOK_UP)
+
+    def note_look_up(self, table: Variable) -> None:
+        """Leaves dead code, which shows `_strays` whose table was looked up."""
+        if values := current_step.get().values:
+            with jax.named_scope(_SAME):
+                jax.lax.eq(table.value, keras.StatelessScope(values).get_current_value(table))
+
+    def scope_of_step(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        values = current_step.get().values
+        return functools.partial(keras.StatelessScope, values) if values else contextlib.nullcontext
+
     def look_up(
         self, table: Variable, ids: Tensor, caught_up: Callable[[Tensor, Tensor], Tensor] | None
     ) -> Tensor:
-        if not (values := current_step.get().values):
+        if not current_step.get().values:
             return super().look_up(table, ids, caught_up)
-        scope = keras.StatelessScope(values)
-        with jax.named_scope(_SAME):  # dead code, which shows `_strays` whose table was looked up
-            jax.lax.eq(table.value, scope.get_current_value(table))
 
         def in_scope(ids: Tensor, rows: Tensor) -> Tensor:
             assert caught_up
-            with scope:
+            with self.scope_of_step()():
                 is_inside = (ids >= -table.shape[0]) & (ids < table.shape[0])
                 return jnp.where(as_column(is_inside, rows.ndim), caught_up(ids, rows), jnp.nan)
 
-        with jax.named_scope(_LOOK_UP):
+        with self.looking_up():
+            self.note_look_up(table)
             return super().look_up(table, ids, caught_up and in_scope)
 
     def with_values(self, rows: Tensor, values: Tensor) -> Tensor:

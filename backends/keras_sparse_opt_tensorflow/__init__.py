@@ -1,6 +1,7 @@
 """keras_sparse_opt on TensorFlow."""
 
 from keras_sparse_opt.runtime.backend import Backend
+from keras_sparse_opt_tensorflow.bags import TensorFlowBags
 from keras_sparse_opt_tensorflow.bridge import TensorFlowCpuEngine
 from keras_sparse_opt_tensorflow.capture import TensorFlowCapture
 from keras_sparse_opt_tensorflow.control import TensorFlowControl
@@ -16,4 +17,4 @@ def create() -> Backend:
     rows = TensorFlowRows(TensorFlowStorage())
     engines = [TensorFlowCpuEngine(), TensorFlowEngine(rows)]
     parts = TensorFlowCapture(), rows, TensorFlowControl(), TensorFlowReplicas(rows)
-    return Backend(*parts, engines, TensorFlowGuard(), TensorFlowSteps())
+    return Backend(*parts, engines, TensorFlowGuard(), TensorFlowSteps(), TensorFlowBags(rows))

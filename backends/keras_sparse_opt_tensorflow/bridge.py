@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.tensors import Variable
-from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine
+from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine, Result
 from keras_sparse_opt.runtime.engine import Update
 from keras_sparse_opt_tensorflow.internals import is_in_xla, is_saving
 from keras_sparse_opt_tensorflow.storage import device_type, is_mirrored, stop_copying, tf_variable
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 _UNDER_XLA = Cause("XLA can't call the CPU kernel")
 _SAVING = Cause("a SavedModel can't hold a call to the CPU kernel")
+_OWN_OP = Cause("TensorFlow pools as fast by itself, in a graph that can be saved")
+_STATELESS = Cause("a stateless call has no variable to lend")
 _DISTRIBUTED = Cause("the CPU kernel doesn't run under `tf.distribute`")
 
 
@@ -31,6 +33,10 @@ class TensorFlowCpuEngine(CpuEngine):
             return _SAVING
         if tf.distribute.has_strategy() or any(map(is_mirrored, update.variables)):
             return _DISTRIBUTED
+        if update.formula.task == "sum" and not update.formula.coasting:
+            return _OWN_OP
+        if not isinstance(tf_variable(update.variables[0]), tf.Variable):
+            return _STATELESS
         is_on_cpu = all(device_type(variable) == "CPU" for variable in update.variables)
         return None if is_on_cpu else NOT_ON_CPU
 
@@ -54,20 +60,24 @@ class TensorFlowCpuEngine(CpuEngine):
             for variable in operands.variables:
                 stop_copying(variable)
 
-    def read(self, launch: "Launch", operands: "Operands") -> tf.Tensor:
-        ids, stored = operands.inputs
-        (size, *row), dtype = operands.variables[0].shape, stored.dtype
+    def fill(self, launch: "Launch", operands: "Operands", result: Result) -> tf.Tensor:
+        size, dtype = operands.variables[0].shape[0], tf.as_dtype(result.dtype)
+        is_look_up = result.stored is not None
 
-        def run(tables: list[np.ndarray], ids: list[np.ndarray], *others: Any) -> np.ndarray:
+        def run(tables: list[np.ndarray], inputs: list[np.ndarray], *others: Any) -> np.ndarray:
+            ids, shape = inputs[0], inputs[-1]
             # The plain look-up would raise, but the graph drops it as unused.
-            if (outside := ids[0][(ids[0] < -size) | (ids[0] >= size)]).size:
+            if is_look_up and (outside := ids[(ids < -size) | (ids >= size)]).size:
                 raise ValueError(f"Expected ids in [0, {size}). Received: {outside[0]}")
-            rows = np.empty((len(ids[0]), *row), dtype.as_numpy_dtype)
-            launch.on_arrays(tables, [ids[0], rows], *others)
-            return rows
+            new = np.empty(shape, dtype.as_numpy_dtype)
+            launch.on_arrays(tables, [*inputs[:-1], new], *others)
+            return new
 
-        rows = _on_memory(run, list(map(_read, operands.variables)), [ids], operands, dtype)
-        return tf.ensure_shape(rows, stored.shape)
+        inputs = [*operands.inputs, tf.stack(result.shape)]
+        new = _on_memory(run, list(map(_read, operands.variables)), inputs, operands, dtype)
+        return tf.ensure_shape(
+            new, [each if isinstance(each, int) else None for each in result.shape]
+        )
 
 
 def _on_memory(

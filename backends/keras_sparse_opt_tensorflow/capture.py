@@ -6,9 +6,10 @@ import tensorflow as tf
 
 from keras_sparse_opt.core import causes
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
-from keras_sparse_opt.core.tensors import Variable, is_large
+from keras_sparse_opt.core.tensors import Variable, compute_dtype, is_large
 from keras_sparse_opt.runtime.interface import Capture, Findings
 from keras_sparse_opt_tensorflow import ordering
+from keras_sparse_opt_tensorflow.broadcasts import pooled_rows
 from keras_sparse_opt_tensorflow.internals import is_in_xla
 
 
@@ -26,7 +27,12 @@ class TensorFlowCapture(Capture):
         op = values.op if tf.is_symbolic_tensor(values) else None
         was_cast = op is not None and op.type == "Cast" and "gradient_tape/" in op.name
         cause = causes.CAST if was_cast and not is_in_xla() else None
-        return Rows(*ordering.after_lookups(ids, values, variable), cause=cause)
+        may_be_pooled = is_on and op is not None and len(variable.shape) == 2
+        rows = pooled_rows(ids, values, compute_dtype(variable)) if may_be_pooled else None
+        if rows is None:
+            rows = Rows(ids, values, cause=cause)
+        rows.ids, rows.values = ordering.after_lookups(rows.ids, rows.values, variable)
+        return rows
 
 
 def _has_a_sparse_product(gradient: Any) -> bool:

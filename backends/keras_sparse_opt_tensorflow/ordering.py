@@ -14,7 +14,7 @@ from keras_sparse_opt_tensorflow.storage import tf_variable
 
 _FORMS = ("ReadVariableOp", "Identity", "Cast", "StopGradient")
 _GATHERS = ("GatherV2", "GatherNd", "ResourceGather")
-_LOOKUPS = (*_GATHERS, "PyFunc", "PartitionedCall", "StatefulPartitionedCall")
+_LOOKUPS = (*_GATHERS, "PyFunc", "IdentityN", "PartitionedCall", "StatefulPartitionedCall")
 
 
 def after_lookups(
@@ -35,6 +35,7 @@ def after_lookups(
     caught_up = [
         op.outputs[0] for each in rows for op in each.consumers() if op.type == "IdentityN"
     ]
+    caught_up += [op.outputs[0] for op in lookups if op.type == "IdentityN"]  # a bag's sums
     if is_in_xla():
         return ids, after(values, rows + caught_up)
     # The graph's optimiser has been seen to drop the control edge from a gather of that state to

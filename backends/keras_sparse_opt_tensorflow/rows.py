@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from keras_sparse_opt.core.gradients import Rows
+from keras_sparse_opt.core.gradients import Pooling, Rows
+from keras_sparse_opt.core.pooled import bags_of
 from keras_sparse_opt.core.tensors import Variable
 from keras_sparse_opt.runtime.row_access import RowAccess, is_inside
 from keras_sparse_opt_tensorflow import ordering
@@ -25,8 +26,24 @@ class TensorFlowRows(RowAccess):
             places = tf.gather(
                 tf.where(inside, tf.cumsum(tf.cast(inside, tf.int32)) - 1, -1), places
             )
-        sums = tf.math.unsorted_segment_sum(rows.values, places, tf.size(ids))
-        return Rows(ids, sums, distinct=True, inside=True)
+        return Rows(ids, self.sum_rows(rows, places, tf.size(ids)), distinct=True, inside=True)
+
+    def pool(self, matrix: tf.Tensor, ids: tf.Tensor, pooling: Pooling, dtype: str) -> tf.Tensor:
+        """XLA lacks the two fused ops, and on a GPU the second sums in no fixed order."""
+        if is_in_xla() or matrix.dtype != dtype or tf.config.get_visible_devices("GPU"):
+            return super().pool(matrix, ids, pooling, dtype)
+        size = tf.shape(matrix, ids.dtype)[0]
+        kept = tf.where(is_inside(ids, size))[:, 0]
+        bags, ids = tf.gather(bags_of(ids, pooling), kept), tf.gather(ids, kept)
+        if pooling.bags is None and pooling.weights is None:
+            sums = tf.sparse.segment_sum(matrix, ids, bags, num_segments=pooling.size)
+        else:
+            weights = pooling.weights
+            weights = tf.ones_like(ids, dtype) if weights is None else tf.gather(weights, kept)
+            places = tf.stack([tf.cast(bags, tf.int64), tf.cast(ids, tf.int64)], axis=1)
+            shape = tf.stack([tf.cast(each, tf.int64) for each in (pooling.size, size)])
+            sums = tf.sparse.sparse_dense_matmul(tf.SparseTensor(places, weights, shape), matrix)
+        return tf.ensure_shape(sums, [tf.get_static_value(pooling.size), matrix.shape[1]])
 
     def sum_into(self, values: tf.Tensor, ids: tf.Tensor, size: int) -> tf.Tensor:
         return tf.math.unsorted_segment_sum(values, tf.where(ids < size, ids, -1), size)

@@ -1,6 +1,7 @@
 """keras_sparse_opt on torch."""
 
 from keras_sparse_opt.runtime.backend import Backend
+from keras_sparse_opt_torch.bags import TorchBags
 from keras_sparse_opt_torch.capture import TorchCapture
 from keras_sparse_opt_torch.control import TorchControl
 from keras_sparse_opt_torch.engines import TorchCpuEngine, TorchEngine
@@ -14,5 +15,5 @@ from keras_sparse_opt_torch.storage import TorchStorage
 def create() -> Backend:
     rows = TorchRows(TorchStorage())
     engines = [TorchCpuEngine(), TorchEngine(rows)]
-    control, replicas = TorchControl(), TorchReplicas(rows)
-    return Backend(TorchCapture(), rows, control, replicas, engines, TorchGuard(), TorchSteps())
+    parts = TorchCapture(), rows, TorchControl(), TorchReplicas(rows)
+    return Backend(*parts, engines, TorchGuard(), TorchSteps(), TorchBags(rows))

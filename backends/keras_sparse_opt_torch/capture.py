@@ -10,7 +10,7 @@ from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.runtime.interface import Capture, Findings
-from keras_sparse_opt_torch import hooks, replicas
+from keras_sparse_opt_torch import deferred, hooks, replicas
 from keras_sparse_opt_torch.storage import read
 
 
@@ -38,6 +38,8 @@ class TorchCapture(Capture):
             return Dense(gradient)
         unwatched = causes.NOT_BUILT if findings.too_early else causes.NO_SCALE_LOSS
         cause = findings.causes.pop(id(read(variable)), unwatched)
+        if rows := deferred.rows_of(gradient, variable.shape):
+            return rows
         if gradient.layout == torch.strided:
             return Dense(gradient, cause=cause)
         if gradient.is_sparse and gradient.sparse_dim() == 1 and gradient.shape == variable.shape:

@@ -7,7 +7,7 @@ import torch
 
 from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.causes import Cause
-from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine
+from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine, Result
 from keras_sparse_opt.runtime.engine import Engine, Update
 from keras_sparse_opt.runtime.tensor_engines import NativeEngine
 from keras_sparse_opt_torch import grouping
@@ -40,7 +40,8 @@ class TorchCpuEngine(_InPlace, CpuEngine):
 
     def out_of_reach(self, update: Update) -> Cause | None:
         tensors = [read(variable) for variable in update.variables]
-        if not all(map(is_on_host, (*tensors, update.gradient.values))):
+        given = update.gradient.values
+        if not all(map(is_on_host, tensors)) or not (given is None or is_on_host(given)):
             return NOT_ON_CPU
         return None if all(tensor.is_contiguous() for tensor in tensors) else _STRIDED
 
@@ -54,10 +55,14 @@ class TorchCpuEngine(_InPlace, CpuEngine):
         # Autograd must see the write, to refuse a stale graph that saved these tensors.
         torch.autograd.graph.increment_version(tensors)
 
-    def read(self, launch: "Launch", operands: "Operands") -> torch.Tensor:
-        ids, rows = (tensor.contiguous() for tensor in operands.inputs)
-        _launch(launch, list(map(read, operands.variables)), [ids.cpu(), rows], operands)
-        return rows
+    def fill(self, launch: "Launch", operands: "Operands", result: Result) -> torch.Tensor:
+        if result.stored is None:
+            new = torch.empty(result.shape, dtype=getattr(torch, result.dtype), device="cpu")
+        else:
+            new = result.stored.contiguous()
+        inputs = [tensor.cpu().contiguous() for tensor in operands.inputs]
+        _launch(launch, list(map(read, operands.variables)), [*inputs, new], operands)
+        return new
 
 
 def _launch(

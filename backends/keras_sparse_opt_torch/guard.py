@@ -20,6 +20,7 @@ _CALLBACK = "_keras_sparse_opt_callback"
 _HARMLESS = frozenset(
     """
     grad _grad grad_fn backward requires_grad requires_grad_ is_leaf register_hook _backward_hooks
+    register_post_accumulate_grad_hook
     _post_accumulate_grad_hooks shape size dim ndim numel nelement __len__ __hash__ dtype device
     layout is_cpu is_cuda is_meta is_sparse is_floating_point is_complex element_size new_empty
     """.split()  # noqa: SIM905

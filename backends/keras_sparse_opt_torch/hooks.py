@@ -1,10 +1,8 @@
 """Turns the dense backward pass of a look-up into a sparse COO gradient.
 
-An identity node on the loss runs first in the backward pass, and arms two kinds of hook for that
-pass alone. A pre-hook on each look-up takes its rows and returns `None`, which skips the dense
-backward. A hook on the table adds the rows to the empty sparse gradient that the identity node
-gave it. The rows thus arrive through autograd, so `.grad`, `autograd.grad` and accumulation over
-several passes all see them.
+An identity node on the loss runs first in the backward pass. It gives each table an empty sparse
+gradient, and arms a `Diversion` that adds the rows to it. The rows thus arrive through autograd, so
+`.grad`, `autograd.grad` and accumulation over several passes all see them.
 
 A hook of the user's would see the gradient without its rows, so a table that has one stays dense.
 
@@ -12,7 +10,6 @@ Private API: the names of autograd nodes, their `_saved_*` attributes, the dicts
 the id of the running backward pass. Whatever is missing or unknown leaves the gradient dense.
 """
 
-import functools
 import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -23,6 +20,8 @@ from keras_sparse_opt.core import causes
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.tensors import is_large
 from keras_sparse_opt.runtime.interface import Findings
+from keras_sparse_opt_torch import bags, diversion
+from keras_sparse_opt_torch.diversion import Diversion, Lookup
 
 COMPILED = Cause(
     "its look-up is inside `torch.compile`",
@@ -36,16 +35,9 @@ HOOKED = Cause(
     "large",
 )
 
-_pass_id: Any = getattr(torch._C, "_current_graph_task_id", None)
 _engine: Any = getattr(torch.autograd.Variable, "_execution_engine", None)
 _PACKAGE = __name__.partition(".")[0]
 _MOSTLY_ZEROS = 0.01  # Keras gives torch a sparse input as a dense tensor
-
-
-class _Lookup(NamedTuple):
-    node: Any
-    ids: torch.Tensor
-    padding: int | None = None  # an id that gets no gradient
 
 
 def watch(
@@ -55,9 +47,10 @@ def watch(
     by_id, found = {id(parameter): parameter for parameter in parameters}, findings.causes
     found.update(dict.fromkeys(by_id, causes.USED_WHOLE))
     tables = []
-    for key, readers in _readers(loss.grad_fn, by_id).items():
-        lookups = [lookup for node in readers if (lookup := _as_lookup(node))]
-        if len(lookups) == len(readers) and _pass_id and _engine:
+    readers_by_id, means = _readers(loss.grad_fn, by_id)
+    for key, readers in readers_by_id.items():
+        lookups = [lookup for node in readers if (lookup := _as_lookup(node, means.get(node)))]
+        if len(lookups) == len(readers) and diversion.pass_id and _engine:
             tables.append(_Table(by_id[key], lookups))
             found[key] = None
         elif any(node.name().startswith("CompiledFunction") for node in readers):
@@ -81,12 +74,16 @@ def works() -> bool:
         return torch.autograd.grad(watch(loss, [table], Findings()), [table])[0].is_sparse
 
 
-def _readers(root: Any, wanted: dict[int, torch.Tensor]) -> dict[int, list[Any]]:
-    """For each wanted parameter in the graph, the nodes that read it."""
+def _readers(
+    root: Any, wanted: dict[int, torch.Tensor]
+) -> tuple[dict[int, list[Any]], dict[Any, Any]]:
+    """For each wanted parameter, the nodes that read it. For each node, any mean of its result."""
     readers: dict[int, list[Any]] = {}
-    seen, stack = {root}, [root]
+    means, seen, stack = {}, {root}, [root]
     while stack:
         node = stack.pop()
+        if type(node).__name__ == "MeanBackward1":
+            means[node.next_functions[0][0]] = node
         for child, _ in node.next_functions:
             if child is None:
                 continue
@@ -96,23 +93,26 @@ def _readers(root: Any, wanted: dict[int, torch.Tensor]) -> dict[int, list[Any]]
             elif child not in seen:
                 seen.add(child)
                 stack.append(child)
-    return readers
+    return readers, means
 
 
-def _as_lookup(node: Any) -> _Lookup | None:
+def _as_lookup(node: Any, mean: Any) -> Lookup | None:
+    if bags.is_pooling(node):
+        return Lookup(node)
     try:
         name = node.name()
         if name == "EmbeddingBackward0":
             if not (node._saved_scale_grad_by_freq or node._saved_sparse):
                 padding = node._saved_padding_idx  # -1, for none, may come back unsigned
-                return _Lookup(node, node._saved_indices, padding if 0 <= padding < 2**63 else None)
+                padding = padding if 0 <= padding < 2**63 else None
+                return Lookup(node, node._saved_indices, padding, mean)
         elif name == "IndexSelectBackward0" and node._saved_dim == 0:
             if node._saved_self_sym_sizes:
-                return _Lookup(node, node._saved_index)
+                return Lookup(node, node._saved_index)
         elif name == "IndexBackward0":  # table[ids]
             ids, *others = node._saved_indices
             if not others and ids is not None and ids.dtype in (torch.int32, torch.int64):
-                return _Lookup(node, torch.where(ids < 0, ids + node._saved_self_sym_sizes[0], ids))
+                return Lookup(node, torch.where(ids < 0, ids + node._saved_self_sym_sizes[0], ids))
     except AttributeError:
         pass
     return None
@@ -127,13 +127,9 @@ def _multiplies_a_sparse_input(node: Any) -> bool:
     return not is_dense or bool(given.count_nonzero() < _MOSTLY_ZEROS * given.numel())
 
 
-def _sparse(like: torch.Tensor, ids: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    return torch.sparse_coo_tensor(ids[None], values, like.shape, check_invariants=False)
-
-
 class _Table(NamedTuple):
     parameter: torch.Tensor
-    lookups: list[_Lookup]
+    lookups: list[Lookup]
 
     def hindrance(self) -> Cause | None:
         """Why its rows can't be diverted after all, now that the backward pass has begun."""
@@ -151,56 +147,6 @@ class _Table(NamedTuple):
 
 def _no_change(*gradients: Any) -> None:
     pass
-
-
-class _Diversion:
-    """One table's rows in one backward pass. Dynamo would otherwise try to compile the hooks."""
-
-    def __init__(self, table: _Table, handles: list[Any]) -> None:
-        self.parameter, self.pass_id = table.parameter, _pass_id()
-        self.ids: list[torch.Tensor] = []
-        self.values: list[torch.Tensor] = []
-        for node, ids, padding in table.lookups:
-            handles.append(node.register_prehook(functools.partial(self.take, ids, padding)))
-        handles.append(self.parameter.register_hook(self.deliver))
-
-    def no_rows(self) -> torch.Tensor:
-        table = self.parameter
-        ids = torch.empty(0, dtype=torch.int64, device=table.device)
-        return _sparse(table, ids, table.new_empty((0, *table.shape[1:])))
-
-    @torch.compiler.disable
-    def take(
-        self, ids: torch.Tensor, padding: int | None, gradients: tuple[torch.Tensor | None]
-    ) -> tuple[None] | None:
-        (gradient,) = gradients
-        if _pass_id() != self.pass_id or gradient is None or gradient.layout != torch.strided:
-            return None
-        # Copies, as the caller may refill its ids, and other tables may get this same gradient.
-        layout = {"copy": True, "memory_format": torch.contiguous_format}
-        ids = ids.to(self.parameter.device, torch.int64, **layout)
-        if padding is None:
-            gradient = gradient.to(**layout)
-        else:  # with a gradient of zero, the padding row would still take a step
-            ids, gradient = ids[is_real := ids != padding], gradient[is_real]
-        self.ids.append(ids.view(-1))
-        self.values.append(gradient.reshape(ids.numel(), *self.parameter.shape[1:]))
-        return (None,)
-
-    @torch.compiler.disable
-    def deliver(self, gradient: torch.Tensor) -> torch.Tensor | None:
-        if _pass_id() != self.pass_id or not self.ids:
-            return None
-        is_rows = gradient.is_sparse and gradient.sparse_dim() == 1
-        if is_rows and gradient._nnz():  # joined, as adding would sum 16-bit repeats in 16 bits
-            self.ids.append(gradient._indices()[0])
-            self.values.append(gradient._values())
-        rows = _sparse(self.parameter, _joined(self.ids), _joined(self.values))
-        return rows if is_rows else gradient + rows
-
-
-def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
 
 def _remove(handles: list[Any]) -> None:
@@ -227,5 +173,7 @@ class _Arm(torch.autograd.Function):
         empties = []
         for table in ctx.tables:
             cause = ctx.found[id(table.parameter)] = table.hindrance()
-            empties.append(None if cause else _Diversion(table, handles).no_rows())
+            empties.append(
+                None if cause else Diversion(table.parameter, table.lookups, handles).no_rows()
+            )
         return gradient, None, None, *empties

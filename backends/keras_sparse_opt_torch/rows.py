@@ -1,9 +1,11 @@
 """Rows on any torch device: in place, with static shapes, and without waiting for the device."""
 
 import torch
+from torch.nn import functional
 
-from keras_sparse_opt.core.gradients import Rows
-from keras_sparse_opt.core.tensors import Variable, as_column
+from keras_sparse_opt.core.gradients import Pooling, Rows
+from keras_sparse_opt.core.pooled import bags_of
+from keras_sparse_opt.core.tensors import Variable, as_column, dtype_of
 from keras_sparse_opt.runtime.row_access import RowAccess, is_inside, redirect_outside_ids
 from keras_sparse_opt_torch.storage import is_on_host, read, writable
 
@@ -19,17 +21,37 @@ class TorchRows(RowAccess):
         segments = torch.empty_like(order).index_copy_(0, order, torch.cumsum(first, 0) - 1)
         if rows.inside and is_on_host(ids):
             distinct = ordered[first]
-            sums = _sum_into(rows.values, segments, len(distinct))
+            sums = self._sums(rows, segments, len(distinct))
             return Rows(distinct, sums, distinct=True, inside=True)
         # The number of distinct ids would have to come from the device, so pad to its bound.
         count = min(len(ids), size + 1)
         distinct = ids.new_full((count,), size).index_copy_(0, segments, ids)
-        sums = _sum_into(rows.values, segments, count)
+        sums = self._sums(rows, segments, count)
         sums.masked_fill_(as_column(distinct == size, sums.ndim), 0)
         return Rows(distinct, sums, distinct=True)
 
     def sum_into(self, values: torch.Tensor, ids: torch.Tensor, size: int) -> torch.Tensor:
         return _sum_into(values, torch.where(is_inside(ids, size), ids, size), size + 1)[:size]
+
+    def _sums(self, rows: Rows, places: torch.Tensor, size: int) -> torch.Tensor:
+        if rows.pooling:
+            return self.sum_rows(rows, places, size)
+        return _sum_into(rows.values, places, size)
+
+    def pool(
+        self, matrix: torch.Tensor, ids: torch.Tensor, pooling: Pooling, dtype: str
+    ) -> torch.Tensor:
+        if dtype_of(matrix) != dtype:  # `embedding_bag` would round the sums to 16 bits
+            return super().pool(matrix, ids, pooling, dtype)
+        # It wants each bag's ids together. Those outside go to one more bag, which is cut off.
+        inside = is_inside(ids, len(matrix))
+        bags, order = torch.where(inside, bags_of(ids, pooling), pooling.size).sort(stable=True)
+        starts = torch.searchsorted(bags, torch.arange(pooling.size + 1, device=bags.device))
+        ids = torch.where(inside, ids, 0).long()[order]
+        weights = None if pooling.weights is None else pooling.weights[order]
+        return functional.embedding_bag(
+            ids, matrix, starts, mode="sum", per_sample_weights=weights
+        )[:-1]
 
     def gather(self, variable: Variable, rows: Rows) -> torch.Tensor:
         ids = rows.ids if rows.inside else rows.ids.clamp(0, variable.shape[0] - 1)

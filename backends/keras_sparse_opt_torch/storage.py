@@ -28,6 +28,11 @@ def is_on_host(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and type(tensor) in (torch.Tensor, torch.nn.Parameter)
 
 
+def is_recorded() -> bool:
+    """Whether torch is recording the ops, for a program that will run without us."""
+    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+
+
 class TorchStorage(Storage):
     read = staticmethod(read)
 

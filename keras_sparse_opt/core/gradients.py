@@ -1,7 +1,7 @@
 """The forms that a gradient takes on its way through an optimizer."""
 
 import dataclasses
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.tensors import Tensor
@@ -29,6 +29,20 @@ class RowGradient(NamedTuple):
     values: Tensor
 
 
+class Pooling(NamedTuple):
+    """How a vector of ids is shared out among bags.
+
+    Attributes:
+        size: The number of bags.
+        bags: Each id's bag, as an int32 below `size`. If `None`, the bags are runs of one length.
+        weights: Each id's factor, if it has one.
+    """
+
+    size: Tensor
+    bags: Tensor | None = None
+    weights: Tensor | None = None
+
+
 @dataclasses.dataclass(slots=True)
 class Rows:
     """A row gradient whose shapes have been checked.
@@ -37,6 +51,8 @@ class Rows:
         distinct: No row is named twice, and the values at ids outside the table are zero.
         inside: Every id is known to be in the table.
         cause: What passes over the whole table although the gradient doesn't, if anything.
+        pooling: If given, `values` has a row for each bag and not for each id. An id's gradient is
+            its bag's row, times its weight.
     """
 
     ids: Tensor
@@ -44,6 +60,7 @@ class Rows:
     distinct: bool = False
     inside: bool = False
     cause: Cause | None = None
+    pooling: Pooling | None = None
 
 
 @dataclasses.dataclass(slots=True)
@@ -65,7 +82,8 @@ class Dense:
 
 
 Gradient: TypeAlias = Rows | Dense
+Form = TypeVar("Form", bound=Gradient)
 
 
-def with_values(gradient: Gradient, values: Tensor) -> Gradient:
+def with_values(gradient: Form, values: Tensor) -> Form:
     return gradient if values is gradient.values else dataclasses.replace(gradient, values=values)

@@ -138,11 +138,8 @@ def overwrite(optimizer: Optimizer, grads: Sequence[Any], variables: Sequence[An
     optimizer._overwrite_variables_directly_with_gradients(grads, variables)
 
 
-def clips(optimizer: Optimizer) -> bool:
-    is_overridden = type(optimizer)._clip_gradients is not Optimizer._clip_gradients
-    return is_overridden or any(
-        (optimizer.clipnorm, optimizer.global_clipnorm, optimizer.clipvalue)
-    )
+def clips_in_its_own_way(optimizer: Optimizer) -> bool:
+    return type(optimizer)._clip_gradients is not Optimizer._clip_gradients
 
 
 def clipped(optimizer: Optimizer, gradients: list[Any]) -> list[Any]:
@@ -155,22 +152,27 @@ stateless_scope = _scopes.get_stateless_scope  # the innermost one, or `None`
 
 
 @contextlib.contextmanager
-def _outside(name: str) -> Iterator[None]:
-    scope = global_state.get_global_attribute(name)
-    global_state.set_global_attribute(name, None)
+def _with_scope(name: str, scope: Any) -> Iterator[None]:
+    outer = global_state.get_global_attribute(name)
+    global_state.set_global_attribute(name, scope)
     try:
         yield
     finally:
-        global_state.set_global_attribute(name, scope)
+        global_state.set_global_attribute(name, outer)
+
+
+def back_in(scope: Any) -> contextlib.AbstractContextManager[None]:
+    """Returns to what `stateless_scope` gave earlier."""
+    return _with_scope("stateless_scope", scope)
 
 
 def outside_stateless_scope() -> contextlib.AbstractContextManager[None]:
-    return _outside("stateless_scope")
+    return back_in(None)
 
 
 def no_autocast() -> contextlib.AbstractContextManager[None]:
     """In this scope a variable's value is the stored one, even inside a mixed-precision layer."""
-    return _outside("autocast_scope")
+    return _with_scope("autocast_scope", None)
 
 
 def stored_value(variable: keras.Variable) -> Any:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numba
 from llvmlite import binding, ir
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from keras_sparse_opt.cpu import skeleton
@@ -17,10 +16,10 @@ _SIGNATURE = numba.void(numba.int64, numba.int64, numba.int64)
 
 
 @functools.cache  # unbounded, since compiled programs hold on to the function's address
-def row_step(program: Program, dtypes: tuple[str, ...]) -> Any:
+def row_step(program: Program, dtypes: tuple[str, ...], result: str | None = None) -> Any:
     """Returns a `numba.cfunc` of (the task's address, the row, the summed gradient's address).
 
-    A look-up has no gradient, and writes its row to that address.
+    A program that only reads has no gradient, and writes its row to that address, as `result`.
     """
     if "float16" in dtypes and not _converts_float16():
         raise NotImplementedError("this processor has no float16 conversion")
@@ -28,7 +27,7 @@ def row_step(program: Program, dtypes: tuple[str, ...]) -> Any:
     @intrinsic
     def body(typing: Any, task_address: Any, row: Any, gradient: Any) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
-            _RowStep(builder, program, dtypes, *args).emit()
+            _RowStep(builder, program, dtypes, *args).emit(result)
             return context.get_dummy_value()
 
         return _SIGNATURE, generate
@@ -68,7 +67,7 @@ class _RowStep:
     def field(self, column: int) -> Value:
         return self.builder.load(self.builder.gep(self.task, [INT64(column)]))
 
-    def emit(self) -> None:
+    def emit(self, result: str | None) -> None:
         program = self.program
         for index, node in enumerate(program.nodes):
             if node.uniform:
@@ -80,7 +79,7 @@ class _RowStep:
             values = [self.value(program.arrays[i].node, column, count, known) for i in chosen]
             for i, value in zip(chosen, values, strict=True):
                 address = self.addresses[i] if program.in_place else self.gradient
-                self.lanes.store(value, address, column, self.dtypes[i], count)
+                self.lanes.store(value, address, column, result or self.dtypes[i], count)
 
         skeleton.along_row(self.builder, self.width, functools.partial(store, False))
         store(True, INT64(0), 0)
@@ -125,10 +124,7 @@ class _RowStep:
 
     def mean(self, index: int) -> Value:
         builder, lanes, real = self.builder, self.lanes, TYPES[self.program.dtype]
-        totals = {
-            count: cgutils.alloca_once_value(builder, lanes.spread(real(0), count))
-            for count in (skeleton.LANES, 1)
-        }
+        totals = skeleton.lane_totals(builder, real)
 
         def add(column: Value, count: int) -> None:
             term = self.value(index, column, count, dict(self.uniform))
@@ -136,11 +132,4 @@ class _RowStep:
             builder.store(total, totals[count])
 
         skeleton.along_row(self.builder, self.width, add)
-        terms = [
-            builder.extract_element(builder.load(total), INT32(lane))
-            for count, total in totals.items()
-            for lane in range(count)
-        ]
-        while len(terms) > 1:  # in pairs, to keep the chain of additions short
-            terms = [*terms[2:], builder.fadd(*terms[:2])]
-        return builder.fdiv(terms[0], lanes.convert(self.width, real))
+        return builder.fdiv(skeleton.summed(builder, totals), lanes.convert(self.width, real))

@@ -6,8 +6,11 @@ import itertools
 import math
 import weakref
 from collections.abc import MutableMapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from keras import ops
+
+from keras_sparse_opt.core import pooled
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, dtype_of, size_of
@@ -25,6 +28,14 @@ _EMPTY = Cause("the variable is empty")
 
 # Weak, since a rule may refer to its optimizer, and so to the tables.
 _row_steps: MutableMapping[Formula, dict[tuple[str, ...], Any]] = weakref.WeakKeyDictionary()
+
+
+class Result(NamedTuple):
+    """What a call that reads gives. A look-up's `stored` rows are like it, and may be reused."""
+
+    shape: tuple[Tensor, ...]
+    dtype: str
+    stored: Tensor | None = None
 
 
 class CpuEngine(Engine):
@@ -48,8 +59,8 @@ class CpuEngine(Engine):
         """Calls `launch` on the operands' memory."""
 
     @abc.abstractmethod
-    def read(self, launch: "Launch", operands: "Operands") -> Tensor:
-        """The same for one look-up, whose values the kernel replaces. Returns the new ones."""
+    def fill(self, launch: "Launch", operands: "Operands", result: Result) -> Tensor:
+        """The same for a call that writes no variable, but a new tensor."""
 
     def prepare(self, updates: Sequence[Update], forced: str) -> list[Job | Cause]:
         sizes = [size_of(update.variables[0]) for update in updates]
@@ -61,7 +72,8 @@ class CpuEngine(Engine):
         ]
         # One call serves all tables, so small ones ride along with a large one.
         largest = max(itertools.compress(sizes, wanted), default=0)
-        is_worthwhile = forced == self.path or largest >= self.smallest_table
+        is_worthwhile = largest >= self.smallest_table and not all(map(_is_a_small_read, updates))
+        is_worthwhile |= forced == self.path
 
         def answer(update: Update) -> Job | Cause:
             return (self.out_of_reach(update) or job_for(update)) if is_worthwhile else _TOO_SMALL
@@ -73,14 +85,36 @@ class CpuEngine(Engine):
 
         self.call(*plan(jobs))
 
-    def look_up(self, job: Job) -> Tensor:
+    def read(self, job: Job) -> Tensor:
         from keras_sparse_opt.cpu.launch import plan
 
-        return self.read(*plan([job]))
+        return self.fill(*plan([job]), _result_of(job.update))
+
+
+def _is_a_small_read(update: Update) -> bool:
+    """Of rows that need no catching up, so that the framework's own ops are quicker."""
+    rows = update.gradient
+    if not (update.formula.reads and isinstance(rows, Rows)) or update.formula.coasting:
+        return False
+    count, width = rows.ids.shape[0], update.variables[0].shape[1]
+    if not isinstance(count, int):  # TensorFlow may not know it yet
+        return False
+    is_plain = rows.pooling and rows.pooling.bags is None and rows.pooling.size == count
+    return bool(is_plain) or count * width <= pooled.SMALL_BATCH
+
+
+def _result_of(update: Update) -> Result:
+    formula, table, rows = update.formula, update.variables[0], update.gradient
+    assert isinstance(rows, Rows)
+    count = ops.shape(rows.ids)[0]
+    if rows.pooling is None:
+        return Result((count, *table.shape[1:]), dtype_of(table), rows.values)
+    is_sum = formula.task == "sum"
+    return Result((rows.pooling.size, *table.shape[1:]) if is_sum else (count,), formula.dtype)
 
 
 def job_for(update: Update) -> Job | Cause:
-    """The job holds the compiled function that steps one row."""
+    """The job holds the compiled function that steps or reads one row."""
     if size_of(update.variables[0]) == 0:
         return _EMPTY
     known = _row_steps.setdefault(update.formula, {})
@@ -95,7 +129,10 @@ def _compiled(formula: Formula, dtypes: tuple[str, ...]) -> Any:
     except (ImportError, OSError) as error:
         return Cause(f"numba can't be imported ({error})")
     try:
-        return emit.row_step(trace(formula), dtypes)
+        if formula.task == "square" or (formula.reads and dtypes == (formula.dtype,)):
+            return None  # the skeleton needs no help
+        result = formula.dtype if formula.task in ("sum", "dot") else None
+        return emit.row_step(trace(formula), dtypes, result)
     except Exception as error:  # a user's rule may raise anything on symbols
         first_line = str(error).strip().partition("\n")[0][:200]
         return Cause(f"numba can't compile the rule ({type(error).__name__}: {first_line})")

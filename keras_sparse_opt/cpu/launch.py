@@ -1,5 +1,6 @@
 """One call of the kernel: planned where the step is traced, and run where its memory is known."""
 
+import ctypes
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
@@ -17,9 +18,20 @@ from keras_sparse_opt.runtime.engine import Job
 # The address and the bytes of contiguous memory, which the caller keeps alive during the call.
 Memory: TypeAlias = tuple[int, int]
 
+_NO_MEMORY = (0, 0)
+_MODES = {
+    "look_up": skeleton.LOOKS_UP,
+    "sum": skeleton.SUMS,
+    "dot": skeleton.DOTS,
+    "square": skeleton.SQUARES,
+}
+
 
 class Operands(NamedTuple):
-    """The variables to write in place, the ids and values of each update, and what they share."""
+    """The variables, the inputs of each update, and what they share.
+
+    An update's inputs are its ids, and then whichever of its bags, weights and values it has.
+    """
 
     variables: list[Variable]
     inputs: list[Tensor]
@@ -40,12 +52,16 @@ class _Part(NamedTuple):
     row_bytes: tuple[int, ...]
     first_scalar: int
     history: int | None  # its place in `Operands.histories`
-    looks_up: bool
+    mode: int
+    inputs: tuple[str, ...]
+    is_pooled: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
     """The part of a call that is fixed. It holds no tensor, so a compiled program may keep it.
+
+    If the call reads, the memory for its result comes after its inputs.
 
     Attributes:
         constants: The scalars of all formulas, one formula after another.
@@ -70,12 +86,12 @@ class Launch:
         values = np.array(constants, "float64")
         scalars_address = values.ctypes.data
         columns = skeleton.FIRST_ARRAY + 2 * max(len(part.row_bytes) for part in self.parts)
-        arrays = iter(variables)
-        tasks = []
-        for part, ids, gradient in zip(self.parts, inputs[::2], inputs[1::2], strict=True):
+        arrays, given, tasks = iter(variables), iter(inputs), []
+        for part in self.parts:
             own = [next(arrays) for _ in part.row_bytes]
+            named = {name: next(given) for name in part.inputs}
             history = 0 if part.history is None else histories[part.history][0]
-            task = _task(part, own, ids, gradient, scalars_address + 8 * part.first_scalar, history)
+            task = _task(part, own, named, scalars_address + 8 * part.first_scalar, history)
             tasks.append(task + [0] * (columns - len(task)))
         pages.enlarge(variables)
         threads.run(tasks, [part.distinct for part in self.parts], team)
@@ -96,11 +112,20 @@ class Launch:
 
 
 def _task(
-    part: _Part, arrays: list[Memory], ids: Memory, values: Memory, scalars: int, history: int
+    part: _Part, arrays: list[Memory], inputs: dict[str, Memory], scalars: int, history: int
 ) -> list[int]:
-    count = ids[1] // part.id_bytes
-    expected = [count * part.width * part.value_bytes, *(part.rows * n for n in part.row_bytes)]
-    received = [values[1], *(size for _, size in arrays)]
+    ids, values = inputs["ids"], inputs["values"]
+    count, stride = ids[1] // part.id_bytes, part.width * part.value_bytes
+    expected = [count * stride, *(part.rows * n for n in part.row_bytes)]
+    received, bag_count = [values[1], *(size for _, size in arrays)], count
+    bags = weights = numbers = _NO_MEMORY
+    if part.is_pooled:
+        bags, weights, numbers = (inputs.get(n, _NO_MEMORY) for n in ("bags", "weights", "numbers"))
+        bag_count = values[1] // stride
+        expected[0] = bag_count * stride
+        _check_pooling(count, bag_count, part.value_bytes, inputs)
+        if "numbers" in inputs:
+            ctypes.memset(numbers[0], 0, numbers[1])
     if received != expected or count >= 2**31:
         raise ValueError(
             f"For {count} indices, the gradient's values, the variable and its state must have "
@@ -108,10 +133,26 @@ def _task(
         )
     row = [part.step, scalars, part.salt, part.rows, part.width]
     row += [ids[0], part.id_bytes, values[0], part.value_bytes, count, 0, 1]
-    row += [history, part.looks_up, len(arrays)]
+    row += [history, part.mode, bag_count, bags[0], weights[0], numbers[0], len(arrays)]
     for array, row_bytes in zip(arrays, part.row_bytes, strict=True):
         row += [array[0], row_bytes]
     return row
+
+
+def _check_pooling(count: int, bag_count: int, item: int, inputs: dict[str, Memory]) -> None:
+    """The kernel trusts each id to have a weight, and a bag that exists."""
+    sizes = {"bags": 4 * count, "weights": item * count, "numbers": item * count}
+    fits = all(inputs[name][1] == size for name, size in sizes.items() if name in inputs)
+    if fits and count and "bags" in inputs:
+        bags = np.ctypeslib.as_array((ctypes.c_uint32 * count).from_address(inputs["bags"][0]))
+        fits = bags.max() < bag_count
+    elif fits and count:
+        fits = bag_count > 0 and count % bag_count == 0
+    if not fits:
+        raise ValueError(
+            f"Expected a weight and one of the {bag_count} bags for each of {count} ids. Received: "
+            "weights or bags that don't match them. Give ids and weights the same structure."
+        )
 
 
 def plan(jobs: Sequence[Job]) -> tuple[Launch, Operands]:
@@ -119,13 +160,13 @@ def plan(jobs: Sequence[Job]) -> tuple[Launch, Operands]:
     offsets: dict[tuple[int, tuple[str, ...]], int] = {}
     histories: dict[int, int] = {}
     for job in jobs:
-        update, step = job.update, job.compiled.address
+        update, step = job.update, job.compiled.address if job.compiled else 0
         formula, gradient = update.formula, update.gradient
-        rows, *rest = update.variables[0].shape
+        rows, *row_shape = update.variables[0].shape
         if isinstance(gradient, Rows):
-            ids, distinct = gradient.ids, gradient.distinct
+            ids, distinct, pooling = gradient.ids, gradient.distinct, gradient.pooling
         else:
-            ids, distinct = ops.arange(rows, dtype="int32"), True
+            ids, distinct, pooling = ops.arange(rows, dtype="int32"), True, None
             if gradient.mask is not None:
                 ids = ops.where(gradient.mask, ids, -1)
 
@@ -140,7 +181,7 @@ def plan(jobs: Sequence[Job]) -> tuple[Launch, Operands]:
                     value = math.nan
                 launch.constants.append(value)
 
-        width = math.prod(rest)
+        width = math.prod(row_shape)
         row_bytes = tuple(
             ITEM_BYTES[dtype_of(variable)] * (1 if array.per_row else width)
             for variable, array in zip(update.variables, formula.arrays, strict=True)
@@ -148,15 +189,22 @@ def plan(jobs: Sequence[Job]) -> tuple[Launch, Operands]:
         if update.history is not None and id(update.history) not in histories:
             histories[id(update.history)] = len(histories)
             operands.histories.append(update.history)
-        looks_up = formula.task == "look_up"
-        kind = dtype_of(update.variables[0]) if looks_up else formula.dtype
-        value_bytes = ITEM_BYTES[kind] if looks_up or formula.task == "step" else 0
+        mode = _MODES.get(formula.task, skeleton.WRITES)
+        kind = dtype_of(update.variables[0]) if mode == skeleton.LOOKS_UP else formula.dtype
+        value_bytes = ITEM_BYTES[kind] if formula.reads or formula.task == "step" else 0
+
+        inputs = {"ids": ids}
+        if pooling:
+            optional = {"bags": pooling.bags, "weights": pooling.weights}
+            inputs.update({name: each for name, each in optional.items() if each is not None})
+        if mode not in (skeleton.LOOKS_UP, skeleton.SUMS):
+            inputs["values"] = gradient.values
+        result = ["numbers" if "values" in inputs else "values"] * formula.reads
         # A look-up writes no row of the table, so repeats may go to any thread.
-        sizes = (rows, width, ITEM_BYTES[dtype_of(ids)], distinct or looks_up, row_bytes)
-        history = histories.get(id(update.history))
-        launch.parts.append(
-            _Part(step, value_bytes, update.salt, *sizes, offsets[key], history, looks_up)
-        )
+        distinct = (distinct and not pooling) or mode == skeleton.LOOKS_UP
+        sizes = (rows, width, ITEM_BYTES[dtype_of(ids)], distinct, row_bytes)
+        rest = (histories.get(id(update.history)), mode, (*inputs, *result), pooling is not None)
+        launch.parts.append(_Part(step, value_bytes, update.salt, *sizes, offsets[key], *rest))
         operands.variables.extend(update.variables)
-        operands.inputs.extend([ids, gradient.values])
+        operands.inputs.extend(inputs.values())
     return launch, operands

@@ -98,7 +98,7 @@ class Program(NamedTuple):
         nodes: Each is needed, and none comes twice.
         arrays: The weight, then its state. All are read before any is written.
         dtype: That of the gradient and of the arithmetic on weights.
-        in_place: If false the program is a look-up. `arrays` then has the weight alone, whose new
+        in_place: If false the program only reads. `arrays` then has the weight alone, whose new
             value goes to the caller, and a `LOAD` may name state that isn't listed.
     """
 

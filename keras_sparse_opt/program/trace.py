@@ -120,4 +120,4 @@ def trace(formula: Formula) -> Program:
         {name: scalar(index, name) for index, name in enumerate(formula.scalar_names)},
     )
     operands = [_operand(result) for result in results]
-    return builder.program(operands, loads[: len(results)], formula.task != "look_up")
+    return builder.program(operands, loads[: len(results)], not formula.reads)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from keras import ops
 
@@ -18,7 +18,14 @@ COUNTERS = LAST_STEP, LAST_CHARGED = "last_step", "last_charged"
 # Two scalars are int32: the optimizer's step, and the history's time once this formula has run.
 COUNT, NOW = "count", "history: now"
 L2 = "table: l2"  # a scalar that each table has for itself
+LIMIT = "gradient: limit"
 FROZEN = 2**31 - 1  # the stamp of a row that misses no step, as it takes none
+
+# What a formula is for. Those of the second line write no variable, and give a tensor instead.
+Task: TypeAlias = Literal[
+    "step", "catch_up", "advance",
+    "look_up", "sum", "dot", "square",
+]  # fmt: skip
 
 
 class Array(NamedTuple):
@@ -52,10 +59,11 @@ class Formula:
         rounding: The 16-bit dtype to round to stochastically, if any.
         coasting: Idle rows change too. A *stamp* holds the history's time when each row was last
             written, and the formula first makes up for the steps since.
-        task: With `coasting`, "catch_up" takes no step after that. Nor does "look_up", which gives
-            the weight alone, and is not written back. "advance" steps the history, and no table.
+        task: With `coasting`, "catch_up" takes no step after that, and "advance" steps the history
+            and no table. One that `reads` gives the weight alone, for `Engine.read` to use.
         charges: The gradient gains an L2 penalty for the steps since a second counter's.
         freezes: With `coasting`, some stamps are `FROZEN`. No step is ever asked of those rows.
+        clips: Each element of the gradient is clipped to a limit.
     """
 
     rule: Rule
@@ -66,9 +74,14 @@ class Formula:
     catches_up: bool = False
     rounding: str | None = None
     coasting: Coasting | None = None
-    task: Literal["step", "catch_up", "look_up", "advance"] = "step"
+    task: Task = "step"
     charges: bool = False
     freezes: bool = False
+    clips: bool = False
+
+    @property
+    def reads(self) -> bool:
+        return self.task not in ("step", "catch_up", "advance")
 
     @property
     def counters(self) -> list[str]:
@@ -94,7 +107,7 @@ class Formula:
         """The scalars that `evaluate` reads."""
         names = [COUNT] if self.rounding else []
         if self.task == "step":
-            names += self.rule.inputs
+            names += [*self.rule.inputs, *[LIMIT] * self.clips]
             if self.decays:
                 names += ["learning_rate", "weight_decay"]
             if self.catches_up:
@@ -103,7 +116,7 @@ class Formula:
                 names += [COUNT, L2, *inertia_names(self.rule)]
             if self.coasting and self.coasting.averages:
                 names.append(AVERAGE_MOMENTUM)
-        if self.coasting and self.task != "look_up":
+        if self.coasting and not self.reads:
             names += [NOW, *(self.coasting.scalar_names if self.task == "advance" else ())]
         return tuple(name for name in dict.fromkeys(names) if name not in dict(self.flags))
 
@@ -111,9 +124,20 @@ class Formula:
     def uncharged(self) -> "Formula":
         return dataclasses.replace(self, charges=False)
 
+    @functools.cached_property
+    def clipping(self) -> "Formula":
+        return dataclasses.replace(self, clips=True)
+
     @property
     def is_plain(self) -> bool:
-        return not any((self.decays, self.catches_up, self.charges, self.rounding, self.coasting))
+        options = self.decays, self.catches_up, self.charges, self.clips
+        return not any((*options, self.rounding, self.coasting))
+
+
+@functools.cache
+def as_stored(dtype: str, task: Task) -> Formula:
+    """The formula that reads a table whose rows are up to date."""
+    return Formula(Rule(lambda weight, gradient: weight), dtype, task=task)
 
 
 class Context(NamedTuple):
@@ -167,7 +191,7 @@ def evaluate(
             None if new is None else ops.where(ops.equal(stamp, FROZEN), before, new)
             for before, new in zip([*stored, stored[0]], [weight, *state, average], strict=True)
         )
-    if formula.task == "look_up":
+    if formula.reads:
         return [weight]
 
     # Unless a counter's write depends on its read, XLA copies the counters to keep the two apart.
@@ -199,6 +223,8 @@ def _step(
         result = context.bind(rule.update)(*values, gradient, **inputs)
         return as_values(result, len(state), "update")
 
+    if formula.clips:
+        gradient = ops.clip(gradient, -scalars[LIMIT], scalars[LIMIT])
     if formula.catches_up:
         missed = scalars[COUNT] - 1 - counters[LAST_STEP]
         state = [

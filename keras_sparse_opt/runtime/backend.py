@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import keras
 
+from keras_sparse_opt.runtime.bags import Bags
 from keras_sparse_opt.runtime.engine import Engine
 from keras_sparse_opt.runtime.guard import Guard
 from keras_sparse_opt.runtime.interface import Capture, Control, Replicas, Storage
@@ -31,8 +32,9 @@ class Backend:
         engines: Sequence[Engine],
         guard: Guard,
         steps: Steps,
+        bags: Bags,
     ) -> None:
-        self.guard, self.steps = guard, steps
+        self.guard, self.steps, self.bags = guard, steps, bags
         self.capture, self.control, self.replicas = capture, control, replicas
         self.rows, self.storage = rows, rows.storage
         self._portable = PortableEngine(RowAccess(self.storage))
@@ -49,4 +51,5 @@ def current() -> Backend:
     name = f"keras_sparse_opt_{keras.backend.backend()}"
     if importlib.util.find_spec(name):
         return importlib.import_module(name).create()
-    return Backend(Capture(), RowAccess(Storage()), Control(), Replicas(), [], Guard(), Steps())
+    rows = RowAccess(Storage())
+    return Backend(Capture(), rows, Control(), Replicas(), [], Guard(), Steps(), Bags(rows))

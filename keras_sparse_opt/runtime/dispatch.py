@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Rows
-from keras_sparse_opt.core.tensors import SMALL_TABLE, Tensor, size_of
+from keras_sparse_opt.core.tensors import SMALL_TABLE, Tensor, Variable, compute_dtype, size_of
+from keras_sparse_opt.rules.formula import Task, as_stored
 from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt.runtime.engine import Engine, Job, Update
 
@@ -52,10 +53,16 @@ def run(backend: Backend, updates: Sequence[Update], forced: str) -> list[Path]:
     return [paths[index] for index in range(len(updates))]
 
 
-def look_up(backend: Backend, update: Update, forced: str) -> Tensor:
-    """The rows of an update whose task is "look_up"."""
+def read(backend: Backend, update: Update, forced: str) -> Tensor:
+    """`Engine.read`, on the first engine that takes the update."""
     answers = ((each, each.prepare([update], forced)[0]) for each in _engines(backend, forced))
-    return next(engine.look_up(job) for engine, job in answers if isinstance(job, Job))
+    return next(engine.read(job) for engine, job in answers if isinstance(job, Job))
+
+
+def read_stored(backend: Backend, table: Variable, forced: str, task: Task, rows: Rows) -> Tensor:
+    """The same for a table whose rows are up to date."""
+    formula = as_stored(compute_dtype(table), task)
+    return read(backend, Update(formula, [table], rows, {}, table=True), forced)
 
 
 def _engines(backend: Backend, forced: str) -> list[Engine]:

@@ -17,8 +17,8 @@ class Update:
 
     Attributes:
         variables: One for each of the formula's `arrays`: the weight, then its state.
-        gradient: To catch up or to advance, it names the rows and has no values. To
-            look up, the ids may be negative, and the values are the rows as they are stored.
+        gradient: To catch up, advance or sum, it names the rows and has no values. To look up,
+            the ids may be negative, and the values are the rows as they are stored.
         salt: Sets this variable's rounding noise apart from the others'.
         table: The variable is a table.
         history: For a formula that is `coasting`, its entries. No update may write to it.
@@ -66,8 +66,17 @@ class Engine(abc.ABC):
         """Runs one or more of the jobs that it prepared."""
 
     @abc.abstractmethod
-    def look_up(self, job: Job) -> Tensor:
-        """The rows of a job whose task is "look_up". It may overwrite and return those it got."""
+    def read(self, job: Job) -> Tensor:
+        """The result of a job whose formula `reads`. By its task, that is:
+
+        - "look_up": a row for each id. It may overwrite and return those that it got.
+        - "sum": for each bag, the weighted sum of its rows.
+        - "dot": for each id, the dot product of its row and its bag's gradient.
+        - "square": a vector whose sum is the squared norm of the gradient, with repeats summed.
+
+        The last three take pooled rows, leave out ids outside the table, and give the formula's
+        dtype.
+        """
 
     def copy_cause(self, update: Update) -> Cause | None:
         """Why the whole table is copied when this engine writes some of its rows, if it is."""

@@ -40,7 +40,11 @@ def take_in(
     if isinstance(taken, Dense):
         _check_shape(values, tuple(variable.shape), variable, "The gradient")
         return with_values(taken, values)
-    rows = _checked_rows(backend, taken, values, variable)
+    # Only a capture makes pooled rows. Their ids outside the table are padding.
+    is_pooled = taken.pooling is not None
+    rows = (
+        with_values(taken, values) if is_pooled else _checked_rows(backend, taken, values, variable)
+    )
     if forced == "dense" and not isinstance(gradient, RowGradient):
         return Dense(backend.rows.densify(rows, variable), cause=causes.TURNED_OFF)
     return rows

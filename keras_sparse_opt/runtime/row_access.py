@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from keras import ops
 
-from keras_sparse_opt.core.gradients import Rows
-from keras_sparse_opt.core.tensors import Tensor, Variable, as_column
+from keras_sparse_opt.core import pooled
+from keras_sparse_opt.core.gradients import Pooling, Rows
+from keras_sparse_opt.core.tensors import Tensor, Variable, as_column, dtype_of
 from keras_sparse_opt.runtime.interface import Storage
 
 
@@ -17,6 +18,7 @@ class RowAccess:
 
     def merge(self, rows: Rows, size: int) -> Rows:
         """Sums repeated ids, and pads the result with the id `size`."""
+        rows = pooled.unpooled(rows)
         if rows.ids.shape[0] == 0:
             return Rows(rows.ids, rows.values, distinct=True, inside=True)
         count = ops.shape(rows.ids)[0]
@@ -38,6 +40,24 @@ class RowAccess:
         values = ops.where(as_column(inside, len(values.shape)), values, ops.zeros_like(values))
         return ops.scatter(ops.where(inside, ids, 0)[:, None], values, (size, *values.shape[1:]))
 
+    def pool(self, matrix: Tensor, ids: Tensor, pooling: Pooling, dtype: str) -> Tensor:
+        """For each bag, the weighted sum of the matrix's rows at its ids."""
+        size = ops.shape(matrix)[0]
+        rows = ops.cast(ops.take(matrix, ops.clip(ids, 0, size - 1), axis=0), dtype)
+        rows = rows if pooling.weights is None else rows * pooling.weights[:, None]
+        bags = ops.where(is_inside(ids, size), pooled.bags_of(ids, pooling), -1)
+        return self.sum_into(rows, bags, pooling.size)
+
+    def sum_rows(self, rows: Rows, places: Tensor, size: int) -> Tensor:
+        """`sum_into` for the gradient of each id, pooled or not."""
+        if (pooling := rows.pooling) is None:
+            return self.sum_into(rows.values, places, size)
+        # This is pooling the other way round: each place sums up some of the bags' gradients.
+        inside = is_inside(places, size)
+        bags = ops.where(inside, pooled.bags_of(rows.ids, pooling), -1)
+        by_place = Pooling(size, ops.cast(ops.where(inside, places, 0), "int32"), pooling.weights)
+        return self.pool(rows.values, bags, by_place, dtype_of(rows.values))
+
     def gather(self, variable: Variable, rows: Rows) -> Tensor:
         """The rows at the ids. What it gives for an id outside the table is arbitrary."""
         ids = ops.clip(rows.ids, 0, variable.shape[0] - 1)
@@ -54,7 +74,7 @@ class RowAccess:
         return value
 
     def densify(self, rows: Rows, variable: Variable) -> Tensor:
-        return self.sum_into(rows.values, rows.ids, variable.shape[0])
+        return self.sum_rows(rows, rows.ids, variable.shape[0])
 
     def named(self, rows: Rows, variable: Variable) -> Tensor:
         """For each of the variable's rows, whether it is among the ids."""

@@ -100,6 +100,17 @@ class Steps:
         """Whether a look-up may catch up its own rows. If not, it reads the table as others do."""
         return keras_internals.stateless_scope() is None
 
+    def looking_up(self) -> contextlib.AbstractContextManager[Any]:
+        """The scope of a look-up that catches up, within that of `ours`."""
+        return contextlib.nullcontext()
+
+    def note_look_up(self, table: Variable) -> None:
+        """Comes before such a look-up."""
+
+    def scope_of_step(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        """Gives scopes in which the variables have the values that the running step began with."""
+        return contextlib.nullcontext
+
     def look_up(
         self, table: Variable, ids: Tensor, caught_up: Callable[[Tensor, Tensor], Tensor] | None
     ) -> Tensor:

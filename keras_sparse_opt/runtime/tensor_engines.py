@@ -26,8 +26,8 @@ class NativeEngine(Engine):
     def run(self, jobs: Sequence[Job], forced: str) -> None:
         self.step_all([self._summed(job.update, forced) for job in jobs])
 
-    def look_up(self, job: Job) -> Tensor:
-        return tensor_step.look_up(self.rows, job.update)
+    def read(self, job: Job) -> Tensor:
+        return tensor_step.read(self.rows, job.update)
 
     def step_all(self, updates: Sequence[Update]) -> None:
         """Their repeats have been summed. A framework overrides this with what it does better."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from keras import ops
 
+from keras_sparse_opt.core import pooled
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, as_column, dtype_of, path_of
 from keras_sparse_opt.rules.formula import Context, evaluate
@@ -31,10 +32,31 @@ def step(access: RowAccess, update: Update) -> None:
         storage.write(variable, after)
 
 
-def look_up(access: RowAccess, update: Update) -> Tensor:
-    """The stored rows, caught up. What the framework gave for an id outside the table stays."""
-    assert isinstance(update.gradient, Rows)
-    (table, *state), ids, stored = update.variables, update.gradient.ids, update.gradient.values
+def read(access: RowAccess, update: Update) -> Tensor:
+    """`Engine.read`."""
+    formula, table, rows = update.formula, update.variables[0], update.gradient
+    assert isinstance(rows, Rows)
+    if formula.task == "look_up":
+        return _caught_up(access, update, rows.ids, rows.values)
+    if formula.task == "square":
+        return ops.sum(ops.square(access.merge(rows, table.shape[0]).values), axis=1)
+    assert rows.pooling
+    if formula.task == "sum" and not formula.coasting:
+        return access.pool(access.storage.read(table), rows.ids, rows.pooling, formula.dtype)
+    ids = ops.clip(rows.ids, 0, table.shape[0] - 1)
+    found = ops.take(access.storage.read(table), ids, axis=0)
+    found = _caught_up(access, update, ids, found) if formula.coasting else found
+    inside, found = is_inside(rows.ids, table.shape[0]), ops.cast(found, formula.dtype)
+    if formula.task == "sum":
+        places = ops.where(inside, pooled.positions(ids), -1)
+        return access.pool(found, places, rows.pooling, formula.dtype)
+    gradients = pooled.expanded(rows.ids, rows.values, rows.pooling._replace(weights=None))
+    return ops.where(inside, ops.sum(found * gradients, axis=1), 0.0)
+
+
+def _caught_up(access: RowAccess, update: Update, ids: Tensor, stored: Tensor) -> Tensor:
+    """What the framework gave for an id outside the table stays."""
+    table, *state = update.variables
     rows = Rows(ops.where(ids < 0, ids + table.shape[0], ids), stored)
     old = [stored, *(access.gather(variable, rows) for variable in state)]
     (new,) = new_values(update, old, None, rows.ids)

@@ -62,7 +62,7 @@ class Frozen:
         if isinstance(gradient, Rows):  # every engine drops an id outside the table
             ids = gradient.ids
             ids = ids + ops.cast(self.holds(ids), dtype_of(ids)) * (self.size - ids)
-            return Rows(ids, gradient.values, cause=gradient.cause)
+            return Rows(ids, gradient.values, cause=gradient.cause, pooling=gradient.pooling)
         others = ~self.mask()
         values = ops.where(as_column(others, len(gradient.values.shape)), gradient.values, 0.0)
         mask = others if gradient.mask is None else gradient.mask & others

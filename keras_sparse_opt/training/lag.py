@@ -18,7 +18,7 @@ from keras import ops
 from keras_sparse_opt.core import keras_internals, precision, settings
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
-from keras_sparse_opt.rules.formula import COUNT, NOW, Formula
+from keras_sparse_opt.rules.formula import COUNT, NOW, Formula, Task
 from keras_sparse_opt.runtime import dispatch
 from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt.runtime.engine import Update
@@ -32,16 +32,14 @@ _unguarded = contextvars.ContextVar[frozenset["Lag"]]("unguarded", default=froze
 class Formulas(NamedTuple):
     step: Formula
     catch_up: Formula
-    look_up: Formula
+    readers: Mapping[Task, Formula]
 
     @classmethod
     def of(cls, plain: Formula, history: History) -> "Formulas":
         step = dataclasses.replace(plain, coasting=history.coasting)
-        return cls(
-            step,
-            dataclasses.replace(step, task="catch_up"),
-            dataclasses.replace(step, task="look_up"),
-        )
+        tasks: list[Task] = ["look_up", "sum", "dot"]
+        readers = {task: dataclasses.replace(step, task=task) for task in tasks}
+        return cls(step, dataclasses.replace(step, task="catch_up"), readers)
 
 
 @dataclasses.dataclass(eq=False)
@@ -98,15 +96,37 @@ class Lag:
 
     def look_up(self, ids: Tensor) -> Tensor:
         steps, coasting = self.backend.steps, self.history.coasting
-        if not (self.may_lag and steps.can_look_up(ids, self.is_in_step)):
+        if not self.serves(ids):
             return ops.take(self.table, ids, axis=0)
 
         def caught_up(ids: Tensor, rows: Tensor) -> Tensor:
-            update = self._update(self.formulas.look_up, Rows(ids, rows))
-            return dispatch.look_up(self.backend, update, settings.forced_path())
+            return self._read("look_up", Rows(ids, rows))
 
         with unguarded(self.backend, [self]), precision.keeping_float64([self.table]):
             return steps.look_up(self.table, ids, caught_up if coasting.moves else None)
+
+    def serves(self, ids: Tensor) -> bool:
+        """Whether a look-up of these ids gets rows that are caught up, and spares the others."""
+        return self.may_lag and self.backend.steps.can_look_up(ids, self.is_in_step)
+
+    def pool(self, rows: Rows) -> Tensor:
+        """`Bags.pool`, for ids that it `serves`."""
+        backend, steps = self.backend, self.backend.steps
+        scope = steps.scope_of_step()
+
+        def read(task: Task, rows: Rows) -> Tensor:  # the backward pass calls it too
+            with unguarded(backend, [self]), steps.looking_up(), scope():
+                return self._read(task, rows)
+
+        with unguarded(backend, [self]), steps.looking_up():
+            steps.note_look_up(self.table)
+            return backend.bags.pool(self.table, rows, read, is_stored=False)
+
+    def _read(self, task: Task, rows: Rows) -> Tensor:
+        forced = settings.forced_path()
+        if not self.history.coasting.moves:
+            return dispatch.read_stored(self.backend, self.table, forced, task, rows)
+        return dispatch.read(self.backend, self._update(self.formulas.readers[task], rows), forced)
 
     def before_access(self) -> None:
         if not self.may_lag or self in _unguarded.get():

@@ -9,6 +9,7 @@ from keras import ops
 
 from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.tensors import Tensor, Variable
+from keras_sparse_opt.training.clipping import Clip, clip_of
 
 
 class Options(NamedTuple):
@@ -19,14 +20,13 @@ class Options(NamedTuple):
         calls: The variable that counts the calls to `apply`.
         variables: All of the optimizer's variables.
         argument: Takes a name and a default, and gives the optimizer's attribute of that name.
-        clip: Clips a list of gradients, as the optimizer's arguments say.
     """
 
     forced: str
     calls: Variable
     variables: list[Variable]
     argument: Callable[[str, Any], Any]
-    clip: Callable[[list[Tensor]], list[Tensor]] | None
+    clip: Clip | None
     loss_scale: Tensor | None
     accumulation_steps: int | None
     ema_momentum: Tensor | None
@@ -40,13 +40,12 @@ class Options(NamedTuple):
 
 
 def options_of(optimizer: keras.optimizers.Optimizer, forced: str = "auto") -> Options:
-    clips = keras_internals.clips(optimizer)
     return Options(
         forced,
         keras_internals.step_variable(optimizer),
         keras_internals.own_variables(optimizer),
         functools.partial(getattr, optimizer),
-        functools.partial(keras_internals.clipped, optimizer) if clips else None,
+        clip_of(optimizer),
         optimizer.loss_scale_factor,
         optimizer.gradient_accumulation_steps or None,
         optimizer.ema_momentum if optimizer.use_ema else None,

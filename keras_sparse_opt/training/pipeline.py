@@ -8,7 +8,7 @@ from keras_sparse_opt.core.gradients import Dense, Gradient, Rows, with_values
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
 from keras_sparse_opt.rules.coasting import AVERAGE_MOMENTUM
 from keras_sparse_opt.rules.declaration import Rule
-from keras_sparse_opt.rules.formula import L2, NOW, Formula
+from keras_sparse_opt.rules.formula import L2, LIMIT, NOW, Formula
 from keras_sparse_opt.runtime import dispatch
 from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt.runtime.engine import Update
@@ -96,10 +96,14 @@ class Pipeline:
         scalars = self._scalars(options, plans)
         histories = dict.fromkeys(plan.lag.history for plan in plans if plan.lag and plan.coasts)
         moments = {history: self._moment(options, history, scalars) for history in histories}
-        clipped = self._clipped(options, {i: self._unfrozen(i, g) for i, g in gradients.items()})
+        clipped = [self._unfrozen(index, gradient) for index, gradient in gradients.items()]
+        if options.clip and plans:
+            variables = [plan.variable for plan in plans]
+            clipped = options.clip.of(self.backend, options.forced, variables, clipped)
         stepped, updates, afterwards = [], [], []
         for plan, gradient in zip(plans, clipped, strict=True):
             penalty = {L2: plan.l2} if plan.formula.charges else None
+            limit = options.clip.limit_for(gradient) if options.clip else None
             if plan.lag and plan.coasts:
                 moment = moments[plan.lag.history]
                 own = moment.after | penalty if penalty else moment.after
@@ -111,6 +115,10 @@ class Pipeline:
                 first, *others = _updates(plan, gradient, own | penalty if penalty else own)
                 updates.append(first)
                 afterwards += others
+            if limit:
+                update = updates[-1]
+                update.formula = update.formula.clipping
+                update.scalars = {**update.scalars, LIMIT: limit}
             stepped.append(gradient)
         paths = dispatch.run(self.backend, updates, options.forced)
         if afterwards:
@@ -163,20 +171,6 @@ class Pipeline:
     def _unfrozen(self, index: int, gradient: Gradient) -> Gradient:
         frozen = self.plans[index].frozen
         return frozen.left_out_of(gradient) if frozen else gradient
-
-    def _clipped(self, options: Options, gradients: dict[int, Gradient]) -> list[Gradient]:
-        if not gradients or options.clip is None:
-            return list(gradients.values())
-        # Summed rows hold all that is not zero in the dense gradient, so Keras's clipping is right.
-        access = self.backend.rows_on(options.forced)
-        summed = [
-            g
-            if isinstance(g, Dense) or g.distinct
-            else access.merge(g, self.plans[i].variable.shape[0])
-            for i, g in gradients.items()
-        ]
-        clipped = options.clip([gradient.values for gradient in summed])
-        return [with_values(g, values) for g, values in zip(summed, clipped, strict=True)]
 
 
 def _on_all_rows(access: RowAccess, plan: Plan, rows: Rows) -> Dense:

@@ -87,8 +87,8 @@ def test_each_layout_of_a_sparse_product(layout):
     @jax.jit
     def both(kernel, x):
         gradient = jax.grad(lambda kernel: jax.numpy.sin(x @ kernel).sum())(kernel)
-        ((ids, rows),) = patterns.find_rows(gradient, "float32")
-        return gradient, jax.ops.segment_sum(rows, ids, 4, mode="drop")
+        (rows,) = patterns.find_rows(gradient, "float32")
+        return gradient, jax.ops.segment_sum(rows.values, rows.ids, 4, mode="drop")
 
     np.testing.assert_allclose(*both(RANDOM.normal(size=(4, 2)).astype("float32"), x), atol=1e-6)
 

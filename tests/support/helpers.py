@@ -1,5 +1,6 @@
 """Ways to take steps on any backend."""
 
+import contextlib
 import gc
 import os
 import subprocess
@@ -68,6 +69,16 @@ def compiled(function, variables, xla=False):
     return run
 
 
+def quick_compiler(is_used=True):
+    """A scope in which `torch.compile` traces as usual, but makes no machine code."""
+    if BACKEND != "torch" or not is_used:
+        return contextlib.nullcontext()
+    import torch
+
+    torch.compiler.reset()
+    return torch.compiler.set_stance(force_backend="aot_eager")
+
+
 def stepper(optimizer, variables, xla=False):
     """A compiled `optimizer.apply(gradients)`."""
     if not optimizer.built:
@@ -87,6 +98,10 @@ def stepper(optimizer, variables, xla=False):
 
 def lines(optimizer):
     return optimizer.summary(print_fn=lambda text: None)
+
+
+def line_of_table(model):
+    return next(line for line in lines(model.optimizer) if line.name.endswith("embeddings"))
 
 
 def snapshot(*variables):
@@ -124,17 +139,18 @@ class Probe:
         return array(self.optimizer.state_of(self.table)[name]).ravel()
 
 
-def bag_model(size=20, width=4, seed=0, **layer):
+def bag_model(size=20, width=4, seed=0, pooled=False, **layer):
     """The benchmark's model in small."""
 
     def initializer(offset):
         return keras.initializers.RandomUniform(-1, 1, seed + offset)
 
+    kind = kso.layers.EmbeddingBag if pooled else keras.layers.Embedding
     return keras.Sequential(
         [
             keras.Input((3,), dtype="int32"),
-            keras.layers.Embedding(size, width, initializer(1), name="items", **layer),
-            keras.layers.GlobalAveragePooling1D(),
+            kind(size, width, embeddings_initializer=initializer(1), name="items", **layer),
+            *([] if pooled else [keras.layers.GlobalAveragePooling1D()]),
             keras.layers.Dense(1, kernel_initializer=initializer(2), name="head"),
         ],
         name="bags",

@@ -16,8 +16,9 @@ import numpy as np
 import keras_sparse_opt as kso
 from catalog import multi
 from helpers import array, assert_close, bag_data, bag_model, fit
+from keras_sparse_opt.core import pooled
 
-SIZE, BATCH = 20, 8
+SIZE, BATCH, SMALL_BATCH = 20, 8, pooled.SMALL_BATCH
 X, Y = bag_data(6 * BATCH, SIZE)
 HALVES = (slice(0, 3 * BATCH), slice(3 * BATCH, None))
 
@@ -31,6 +32,7 @@ SCENARIOS = {
         ),
         {},
     ),
+    "bags": lambda: (kso.Adam(0.1, epsilon=1e-3, lazy=False, clipnorm=0.1), {"pooled": True}),
     "row-wise, clipped": lambda: (
         kso.RowwiseAdam(0.1, global_clipnorm=0.1, weight_decay=0.1, frozen_rows=range(2)),
         {"embeddings_constraint": keras.constraints.MaxNorm(1.0, axis=1)},
@@ -45,6 +47,7 @@ SCENARIOS = {
     ),
     "dense gradient": lambda: (kso.KerasMomentum(0.1), {"embeddings_regularizer": "l2"}),
 }
+ATTACHED = ("attached", "bags")
 
 
 def compiled_model(name, size=SIZE):
@@ -65,7 +68,8 @@ def resumed(name, path):
 
 
 def prepared(name, model):
-    if name == "attached":
+    pooled.SMALL_BATCH = 0 if name == "bags" else SMALL_BATCH
+    if name in ATTACHED:
         kso.attach(model)
     return model
 
@@ -114,7 +118,7 @@ BY_HAND = {
 
 def expected_update(name):
     """What `summary()` says of the table. The scenario with counters also has `use_ema`."""
-    return "rows" if name in ("attached", "row-wise, clipped", "wrapped") else "dense"
+    return "rows" if name in (*ATTACHED, "row-wise, clipped", "wrapped") else "dense"
 
 
 def run_setup(train):

@@ -1,6 +1,5 @@
 """For each row of docs/costs.md, the page, `summary()` and the measured allocations agree."""
 
-import contextlib
 import importlib
 
 import keras
@@ -10,7 +9,17 @@ from keras import constraints, layers, ops
 
 import keras_sparse_opt as kso
 from catalog import multi
-from helpers import BACKEND, ROOT, assert_same_weights, bag_data, bag_model, densely, fit, lines
+from helpers import (
+    BACKEND,
+    ROOT,
+    assert_same_weights,
+    bag_data,
+    bag_model,
+    densely,
+    fit,
+    lines,
+    quick_compiler,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::keras_sparse_opt.DenseGradientWarning")
 
@@ -129,6 +138,10 @@ def tied():
 
 CASES = {
     "`Embedding` or `keras.ops.take`, lazy": [bags],
+    "[`EmbeddingBag`](bags.md), lazy or attached": [
+        lambda: bags(pooled=True, dtype="mixed_bfloat16"),
+        lambda: attached(bags(kso.Adam(lazy=False), pooled=True)),
+    ],
     "`lazy=False`, [where idle weights stay still](semantics.md#idle-rows)": [
         lambda: bags(kso.RMSprop(lazy=False))
     ],
@@ -194,17 +207,8 @@ def first_line(optimizer):
     return lines(optimizer)[0]
 
 
-def quick_compiler(model):
-    if BACKEND != "torch" or not model.jit_compile:
-        return contextlib.nullcontext()
-    import torch
-
-    torch.compiler.reset()
-    return torch.compiler.set_stance(force_backend="aot_eager")
-
-
 def assert_costs(model, expected):
-    with quick_compiler(model):
+    with quick_compiler(model.jit_compile):
         for _ in range(2):
             model.train_on_batch(X, Y)
         line = first_line(model.optimizer)

@@ -32,7 +32,7 @@ def compiled_step(model, x, y):
     return step.lower(state, (x, y)).compile()
 
 
-def makes_a_table(model, x, y):
+def makes_a_table(model, x, y, size=None):
     if model.run_eagerly:  # there is no program to read, so see if the table has moved
         before = model.weights[0].value
         address = before.unsafe_buffer_pointer()
@@ -41,4 +41,4 @@ def makes_a_table(model, x, y):
     text = compiled_step(model, x, y).as_text()
     # As on the other backends, two steps count. The loop is accumulation's updating step.
     skip_loops = (model.optimizer.gradient_accumulation_steps or 0) > 2
-    return bool(hlo.large_results(text, model.weights[0].shape[0], skip_loops))
+    return bool(hlo.large_results(text, size or model.weights[0].shape[0], skip_loops))

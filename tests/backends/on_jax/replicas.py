@@ -66,7 +66,7 @@ def check_program(name):
 def train(setup, rank, ports, folder):
     use(setup)
     results = {}
-    for name in list(scenarios.SCENARIOS)[: {"two processes": 2, "columns": 3}.get(setup)]:
+    for name in list(scenarios.SCENARIOS)[: {"two processes": 3, "columns": 4}.get(setup)]:
         model = scenarios.compiled_model(name)
         for half in HALVES:
             shares = zip(own_share(X[half], rank), own_share(Y[half], rank), strict=True)

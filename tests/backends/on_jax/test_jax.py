@@ -11,6 +11,7 @@ import pytest
 import hlo
 import keras_sparse_opt as kso
 from helpers import assert_close, assert_same_weights, bag_data, bag_model, fit, lines, table
+from keras_sparse_opt.core import pooled
 from keras_sparse_opt_jax import patterns
 from on_jax.allocations import train_state
 
@@ -87,8 +88,10 @@ def captured(gradients, shape):
             terms = patterns.find_rows(gradient, "float32")
             matched.append(terms is not None)
             dense = gradient if terms is None else jnp.zeros(shape)
-            for ids, values in terms or ():
-                dense = dense.at[ids].add(values, mode="drop", wrap_negative_indices=False)
+            for rows in map(pooled.unpooled, terms or ()):
+                dense = dense.at[rows.ids].add(
+                    rows.values, mode="drop", wrap_negative_indices=False
+                )
             pairs.append((dense, gradient))
         return pairs
 

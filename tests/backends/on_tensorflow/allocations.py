@@ -3,8 +3,8 @@ import tensorflow as tf
 import hlo
 
 
-def makes_a_table(model, x, y):
-    size, data = model.weights[0].shape[0], (tf.constant(x), tf.constant(y))
+def makes_a_table(model, x, y, size=None):
+    size, data = size or model.weights[0].shape[0], (tf.constant(x), tf.constant(y))
     model._symbolic_build(data_batch=data)
     step = tf.function(model.train_step, jit_compile=model.jit_compile, autograph=False)
     if model.run_eagerly:

@@ -94,13 +94,13 @@ def train(setup, rank, ports, folder):
     for name in scenarios.SCENARIOS:
         model = scenarios.compiled_model(name)
         for half in HALVES:
-            scenarios.prepared(name, model) if name == "attached" else prepare(model)
+            prepare(scenarios.prepared(name, model))
             fit_share(model, X[half], Y[half], rank)
             if half is HALVES[0]:
                 scenarios.at_halfway(model)
                 model.save(folder / f"{rank}.keras")
                 model = scenarios.resumed(name, folder / f"{rank}.keras")
-        exchanges = setup == "exchange" or name == "attached"
+        exchanges = setup == "exchange" or name in scenarios.ATTACHED
         expected = scenarios.expected_update(name) if exchanges else "dense"
         assert lines(model.optimizer)[0].update == expected
         results[name] = arrays(model)

@@ -22,7 +22,7 @@ from helpers import (
     lines,
     table,
 )
-from keras_sparse_opt_torch import hooks
+from keras_sparse_opt_torch import diversion
 
 IDS = torch.tensor([[1, 3], [3, 0]])
 
@@ -208,15 +208,15 @@ def test_any_use_of_autograd_gives_the_same_step(run, watched):
 
 
 def test_without_the_private_api_the_gradient_is_dense(watched, monkeypatch):
-    monkeypatch.setattr(hooks, "_pass_id", None)
+    monkeypatch.setattr(diversion, "pass_id", None)
     parameter, optimizer = watched
     optimizer.scale_loss(lookup(parameter)).backward()
     assert_close(parameter.grad, true_gradient(lookup, parameter))
 
 
-@pytest.mark.parametrize("part", ["_pass_id", "_NO_PADDING"])
+@pytest.mark.parametrize("part", ["diversion.pass_id", "hooks._engine"])
 def test_a_changed_private_api_is_named(part, monkeypatch):
-    monkeypatch.setattr(hooks, part, ())
+    monkeypatch.setattr(f"keras_sparse_opt_torch.{part}", None)
     model = bag_model(50_000)
     model.compile(kso.Adagrad(), "mse")
     with pytest.warns(kso.DenseGradientWarning, match="private API") as caught:

@@ -1,0 +1,65 @@
+"""Pooled look-ups on JAX."""
+
+import contextlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+from jax.experimental import sparse
+
+from keras_sparse_opt.core import pooled
+from keras_sparse_opt.core.gradients import Pooling, Rows
+from keras_sparse_opt.core.tensors import Tensor, Variable
+from keras_sparse_opt.rules.formula import Task
+from keras_sparse_opt.runtime.bags import Bags, Entries, Reader
+from keras_sparse_opt_jax.broadcasts import keras_sparse_opt_spread
+
+
+class JaxBags(Bags):
+    def entries(self, tensor: Tensor) -> Entries | None:
+        if not isinstance(tensor, sparse.JAXSparse):
+            return None
+        matrix = tensor.to_bcoo() if isinstance(tensor, sparse.BCSR) else tensor
+        matrix = matrix.update_layout(n_batch=0, n_dense=0)
+        is_real = jnp.all(matrix.indices < jnp.array(matrix.shape), axis=1)
+        bags = jnp.where(is_real, matrix.indices[:, 0], 0).astype("int32") % matrix.shape[0]
+        return Entries(matrix.data, bags, matrix.shape[0], matrix.indices, is_real)
+
+    def pool(self, table: Variable, rows: Rows, read: Reader, is_stored: bool) -> Tensor:
+        """The table's gradient is the usual `scatter-add`, which XLA drops if we capture it."""
+        assert rows.pooling
+        size = rows.pooling.size
+
+        # The backward pass may run in another trace, so it gets all its arrays as arguments.
+        def result(task: Task, values: Any, matrix: Any, weights: Any, ids: Any, bags: Any) -> Any:
+            scope = keras.StatelessScope([(table, matrix)]) if is_stored else None
+            with scope or contextlib.nullcontext():
+                return read(task, Rows(ids, values, pooling=Pooling(size, bags, weights)))
+
+        @jax.custom_vjp
+        def with_gradients(sums: Any, *operands: Any) -> Any:
+            return sums
+
+        def forward(*arguments: Any) -> Any:
+            weights = arguments[2]
+            sums, *operands = jax.custom_derivatives.custom_vjp_primal_tree_values(arguments)
+            is_wanted = weights is not None and weights.perturbed
+            return with_gradients(sums, *operands), (operands, () if is_wanted else None)
+
+        def backward(saved: Any, gradient: Any) -> Any:
+            (matrix, weights, ids, bags), weights_want = saved
+            if isinstance(gradient, jax.custom_derivatives.SymbolicZero):
+                return (None,) * 5
+            terms = keras_sparse_opt_spread(gradient, pooled.bags_of(ids, Pooling(size, bags)))
+            terms = terms if weights is None else terms * weights[:, None]
+            zeros = jnp.zeros(matrix.shape, terms.dtype).at[ids]
+            dense = zeros.add(terms, mode="drop", wrap_negative_indices=False).astype(matrix.dtype)
+            dots = (
+                None if weights_want is None else result("dot", gradient, matrix, None, ids, bags)
+            )
+            return None, dense, dots, None, None
+
+        with_gradients.defvjp(forward, backward, symbolic_zeros=True)
+        operands = table.value, rows.pooling.weights, rows.ids, rows.pooling.bags
+        return with_gradients(result("sum", None, *jax.lax.stop_gradient(operands)), *operands)

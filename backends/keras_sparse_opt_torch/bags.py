@@ -1,0 +1,106 @@
+"""Pooled look-ups on torch."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from keras_sparse_opt.core import keras_internals, precision
+from keras_sparse_opt.core.gradients import Rows
+from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype
+from keras_sparse_opt.runtime.bags import Bags, Entries, Reader
+from keras_sparse_opt.runtime.row_access import RowAccess
+from keras_sparse_opt_torch.storage import is_recorded, read
+
+_FLOATS = (torch.float32, torch.float64)
+
+
+class TorchBags(Bags):
+    def entries(self, tensor: Tensor) -> Entries | None:
+        if tensor.layout == torch.jagged:
+            tensor = tensor.contiguous()
+            values, lengths = tensor.values(), tensor.offsets().diff()
+            bags = torch.repeat_interleave(lengths, output_size=len(values)).int()
+            return Entries(values, bags, len(lengths), bags)
+        if tensor.layout == torch.strided:
+            return None
+        matrix = tensor.to_sparse_coo().coalesce()
+        return Entries(matrix.values(), matrix.indices()[0].int(), len(matrix), matrix.indices())
+
+    def flat(self, tensor: Tensor) -> Tensor:
+        return tensor.reshape(-1)
+
+    def known(self, tensor: Tensor) -> np.ndarray | None:
+        return None if is_recorded() else super().known(tensor)
+
+    def pool(self, table: Variable, rows: Rows, read_rows: Reader, is_stored: bool) -> Tensor:
+        assert rows.pooling
+        matrix, (size, bags, weights) = read(table), rows.pooling
+        if is_recorded():
+            return RowAccess(self.rows.storage).pool(
+                matrix, rows.ids, rows.pooling, compute_dtype(table)
+            )
+        is_padded = is_stored and rows.inside and bags is None and matrix.dtype in _FLOATS
+        if is_padded and weights is None and size == len(rows.ids):
+            return functional.embedding(rows.ids, matrix)
+        parts = _Parts(self.rows, table, rows, read_rows, is_stored, is_padded)
+        return _Pool.apply(matrix, weights, parts)
+
+
+@dataclasses.dataclass(slots=True)
+class _Parts:
+    access: RowAccess
+    table: Variable
+    rows: Rows
+    read: Reader
+    is_stored: bool
+    is_padded: bool  # and fit for torch's own op
+
+
+class _Pool(torch.autograd.Function):
+    """The table's gradient is dense, unless `take` gets it first."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: torch.Tensor, weights: torch.Tensor | None, parts: _Parts) -> Any:
+        ids, pooling = parts.rows.ids, parts.rows.pooling
+        ctx.parts, ctx.scope, ctx.is_taken = parts, keras_internals.stateless_scope(), False
+        # So that autograd sees a change to any of them. Catching up is none.
+        is_read_again = parts.is_stored and ctx.needs_input_grad[1]
+        ctx.save_for_backward(ids, weights, matrix if is_read_again else None)
+        if not (parts.is_padded and pooling and len(ids)):
+            return parts.read("sum", parts.rows)
+        starts = torch.arange(0, len(ids), len(ids) // pooling.size, dtype=ids.dtype)
+        return torch.embedding_bag(matrix.detach(), ids, starts, False, 0, False, weights)[0]
+
+    @staticmethod
+    @torch.compiler.disable
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        parts, dense, dots = ctx.parts, None, None
+        is_taken, ctx.is_taken = ctx.is_taken, False
+        rows = _rows(ctx, gradient)
+        with keras_internals.back_in(ctx.scope), precision.keeping_float64([parts.table]):
+            if ctx.needs_input_grad[0] and not is_taken:
+                dense = parts.access.densify(rows, parts.table)
+            if ctx.needs_input_grad[1]:
+                dots = parts.read("dot", rows)
+        return dense, dots, None
+
+
+def _rows(node: Any, gradient: torch.Tensor) -> Rows:
+    ids, weights, _ = node.saved_tensors
+    rows = node.parts.rows
+    pooling = rows.pooling._replace(weights=None if weights is None else weights.detach())
+    return Rows(ids, gradient, inside=rows.inside, pooling=pooling)
+
+
+def is_pooling(node: Any) -> bool:
+    return isinstance(getattr(node, "parts", None), _Parts)
+
+
+def take(node: Any, gradient: torch.Tensor) -> Rows:
+    """The table's gradient in this backward pass, which the node then leaves out."""
+    node.is_taken = True
+    return _rows(node, gradient)

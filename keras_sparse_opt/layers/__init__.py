@@ -1,0 +1,5 @@
+"""Keras layers."""
+
+from keras_sparse_opt.layers.embedding_bag import EmbeddingBag
+
+__all__ = ["EmbeddingBag"]

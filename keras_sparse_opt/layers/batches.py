@@ -1,0 +1,94 @@
+"""Turns a batch of bags, padded, ragged or sparse, into one vector of ids, and weighs each bag."""
+
+import math
+from typing import Any
+
+from keras import ops
+
+from keras_sparse_opt.core import pooled
+from keras_sparse_opt.core.gradients import Pooling, Rows
+from keras_sparse_opt.core.tensors import Tensor, dtype_of
+from keras_sparse_opt.runtime.bags import Bags
+from keras_sparse_opt.runtime.row_access import RowAccess
+
+
+def check_shapes(ids: Any, weights: Any) -> None:
+    """For symbolic tensors too."""
+    shape = tuple(ids.shape)
+    if len(shape) < 2:
+        raise ValueError(
+            f"Expected ids of shape (batch, ..., bag). Received: shape {shape}. For bags of one "
+            "id, add an axis with `ids[:, None]`."
+        )
+    if weights is None:
+        return
+    sizes = zip(shape, own := tuple(weights.shape), strict=False)
+    if len(own) != len(shape) or any(type(a) is type(b) is int and a != b for a, b in sizes):
+        raise ValueError(
+            f"Expected one weight for each id, in shape {shape}. Received: shape {own}. Reshape or "
+            "broadcast the weights."
+        )
+
+
+def flattened(
+    backend: Bags, ids: Tensor, weights: Tensor | None, dtype: str
+) -> tuple[Rows, tuple[Tensor, ...] | None]:
+    """The pooled ids. Also the shape that the bags are laid out in, unless that is a vector."""
+    entries, shape = backend.entries(ids), None
+    own = None if weights is None else backend.entries(weights)
+    if weights is not None and (own is None) != (entries is None):
+        raise ValueError(
+            "Expected ids and weights of one kind: both padded, both ragged or both sparse. "
+            f"Received: {type(ids).__name__} and {type(weights).__name__}. Convert the weights."
+        )
+    check_shapes(ids, weights)
+    if entries is None:
+        *leading, _ = whole = ops.shape(ids)
+        # A graph may learn only now that the shapes differ.
+        weights = None if weights is None else ops.broadcast_to(weights, whole)
+        pooling, shape = Pooling(math.prod(leading)), tuple(leading) if leading[1:] else None
+    else:
+        _check_rank(ids)
+        ids, pooling = entries.values, Pooling(entries.size, entries.bags)
+        weights = None if own is None else backend.if_aligned(own, entries)
+    ids = backend.flat(ids if dtype_of(ids) in ("int32", "int64") else ops.cast(ids, "int32"))
+    if entries and entries.is_real is not None:
+        ids = ops.where(entries.is_real, ids, -1)
+    if weights is not None:
+        pooling = pooling._replace(weights=backend.flat(ops.cast(weights, dtype)))
+    return Rows(ids, None, pooling=pooling), shape
+
+
+def _check_rank(ids: Tensor) -> None:
+    if len(ids.shape) != 2:
+        raise ValueError(
+            f"Expected ragged or sparse ids of shape (batch, bag). Received: shape {ids.shape}. "
+            "Merge the outer axes, or pad the ids."
+        )
+
+
+def without_padding(backend: Bags, rows: Rows, first: int, size: int) -> Rows:
+    """Each id outside `[first, size)` becomes -1."""
+    ids, known = rows.ids, backend.known(rows.ids)
+    if known is not None and known.min(initial=first) >= first and known.max(initial=0) < size:
+        return Rows(ids, None, inside=True, pooling=rows.pooling)
+    return Rows(ops.where((ids >= first) & (ids < size), ids, -1), None, pooling=rows.pooling)
+
+
+def divided(access: RowAccess, sums: Tensor, rows: Rows, by_root: bool) -> Tensor:
+    """Each bag's sum over that of its weights, or over the root of that of their squares."""
+    assert rows.pooling
+    (size, bags, weights), count = rows.pooling, ops.shape(rows.ids)[0]
+    if rows.inside and bags is None and weights is None:
+        length = int(count) // max(int(size), 1)
+        return sums / (math.sqrt(length) if by_root else length) if length > 1 else sums
+    is_real = rows.ids >= 0
+    terms = ops.cast(is_real, dtype_of(sums)) if weights is None else ops.where(is_real, weights, 0)
+    terms = terms * terms if by_root and weights is not None else terms
+    if bags is None:
+        totals = ops.sum(ops.reshape(terms, (size, pooled.length_of(rows.ids, size))), axis=1)
+    else:
+        totals = access.sum_into(terms, bags, size)
+    is_empty = ops.equal(totals, 0)
+    totals = ops.where(is_empty, 1, totals)  # before the division, or its gradient would be NaN
+    return sums * ops.where(is_empty, 0, ops.rsqrt(totals) if by_root else 1 / totals)[:, None]

@@ -1,0 +1,106 @@
+"""A look-up that pools its rows."""
+
+import functools
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_sparse_opt.core import keras_internals, precision, settings
+from keras_sparse_opt.core.gradients import Rows
+from keras_sparse_opt.core.tensors import Tensor, compute_dtype
+from keras_sparse_opt.layers import batches
+from keras_sparse_opt.runtime import backend, dispatch
+from keras_sparse_opt.training.lag import lag_of
+
+_COMBINERS = ("sum", "mean", "sqrtn")
+
+
+@keras.saving.register_keras_serializable("keras_sparse_opt")
+class EmbeddingBag(keras.layers.Embedding):
+    """Looks up bags of ids, and gives one vector for each bag.
+
+    It does the work of `Embedding` and a pooling layer, but never builds their tensor of shape
+    `(batch, bag, output_dim)`. An id outside `[0, input_dim)` is left out, so -1 can pad a bag. A
+    bag that has no ids, or whose divisor is zero, gives zeros.
+
+    Args:
+        input_dim: The number of rows.
+        output_dim: The width of a row.
+        combiner: What the weighted sum of a bag's rows is divided by. "sum": nothing. "mean": the
+            sum of the weights. "sqrtn": the root of the sum of their squares.
+        mask_zero: Id 0 is left out too.
+        **kwargs: `Embedding`'s other arguments.
+
+    Call arguments:
+        ids: Integers of shape `(batch, ..., bag)`, or a ragged or sparse matrix of them.
+        weights: One number for each id, in a tensor of the same kind. By default, 1.
+
+    Example:
+
+    >>> table = keras.ops.array([[1.0], [2.0], [6.0]])
+    >>> layer = kso.layers.EmbeddingBag(3, 1, "mean", weights=table)
+    >>> bags = keras.ops.array([[1, 2], [0, -1], [-1, -1]])
+    >>> print(keras.ops.convert_to_numpy(layer(bags)).ravel())
+    [4. 1. 0.]
+    """
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        combiner: str = "mean",
+        mask_zero: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if combiner not in _COMBINERS:
+            raise ValueError(
+                f"`combiner` must be one of {_COMBINERS}. Received: combiner={combiner!r}"
+            )
+        super().__init__(input_dim, output_dim, mask_zero=mask_zero, **kwargs)
+        if self.quantization_mode or kwargs.get("quantization_config"):
+            self.quantize()
+        self.combiner, self.supports_masking = combiner, False
+
+    def call(self, ids: Tensor, weights: Tensor | None = None) -> Tensor:
+        return backend.current().control.uncompiled(self._pooled, ids, weights)
+
+    def _pooled(self, ids: Tensor, weights: Tensor | None) -> Tensor:
+        own, table = backend.current(), keras_internals.table_of(self)
+        with keras_internals.no_autocast(), precision.keeping_float64([table]):
+            rows, shape = batches.flattened(own.bags, ids, weights, compute_dtype(table))
+            rows = batches.without_padding(own.bags, rows, int(self.mask_zero), self.input_dim)
+            sums = self._sums(own, rows)
+            if self.combiner != "sum":
+                sums = batches.divided(own.rows, sums, rows, self.combiner == "sqrtn")
+            sums = sums if shape is None else ops.reshape(sums, (*shape, self.output_dim))
+            return own.storage.tensor(sums, self.compute_dtype)
+
+    def _sums(self, own: backend.Backend, rows: Rows) -> Tensor:
+        table = keras_internals.table_of(self)
+        if self.lora_enabled:
+            assert rows.pooling
+            return own.rows.pool(self.embeddings, rows.ids, rows.pooling, compute_dtype(table))
+        if (lag := lag_of(table)) and lag.serves(rows.ids):
+            return lag.pool(rows)
+        read = functools.partial(dispatch.read_stored, own, table, settings.forced_path())
+        return own.bags.pool(table, rows, read, is_stored=True)
+
+    def compute_mask(self, inputs: Tensor, mask: Any = None) -> None:
+        return None
+
+    def compute_output_shape(self, input_shape: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (*input_shape[:-1], self.output_dim)
+
+    def compute_output_spec(self, ids: Any, weights: Any = None) -> keras.KerasTensor:
+        batches.check_shapes(ids, weights)
+        return keras.KerasTensor(self.compute_output_shape(ids.shape), self.compute_dtype)
+
+    def quantize(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(
+            f"Expected a float table in `EmbeddingBag` '{self.name}'. Received: a request to "
+            "quantize it. Use a 16-bit dtype, or load its weights into an `Embedding`."
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "combiner": self.combiner}
