@@ -29,13 +29,15 @@ class JaxBags(Bags):
     def pool(self, table: Variable, rows: Rows, read: Reader, is_stored: bool) -> Tensor:
         """The table's gradient is the usual `scatter-add`, which XLA drops if we capture it."""
         assert rows.pooling
-        size = rows.pooling.size
+        size, _, _, is_single = rows.pooling
 
         # The backward pass may run in another trace, so it gets all its arrays as arguments.
         def result(task: Task, values: Any, matrix: Any, weights: Any, ids: Any, bags: Any) -> Any:
             scope = keras.StatelessScope([(table, matrix)]) if is_stored else None
             with scope or contextlib.nullcontext():
-                return read(task, Rows(ids, values, pooling=Pooling(size, bags, weights)))
+                return read(
+                    task, Rows(ids, values, pooling=Pooling(size, bags, weights, is_single))
+                )
 
         @jax.custom_vjp
         def with_gradients(sums: Any, *operands: Any) -> Any:
@@ -51,7 +53,8 @@ class JaxBags(Bags):
             (matrix, weights, ids, bags), weights_want = saved
             if isinstance(gradient, jax.custom_derivatives.SymbolicZero):
                 return (None,) * 5
-            terms = keras_sparse_opt_spread(gradient, pooled.bags_of(ids, Pooling(size, bags)))
+            own = pooled.bags_of(ids, Pooling(size, bags))
+            terms = gradient if is_single else keras_sparse_opt_spread(gradient, own)
             terms = terms if weights is None else terms * weights[:, None]
             zeros = jnp.zeros(matrix.shape, terms.dtype).at[ids]
             dense = zeros.add(terms, mode="drop", wrap_negative_indices=False).astype(matrix.dtype)

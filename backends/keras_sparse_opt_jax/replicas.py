@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from keras_sparse_opt.core.gradients import Gradient, Pooling, Rows
+from keras_sparse_opt.core.gradients import Gradient, Rows
 from keras_sparse_opt.core.tensors import Variable
 from keras_sparse_opt.runtime.interface import Replicas
 from keras_sparse_opt_jax.storage import is_traced, mesh_of
@@ -28,5 +28,8 @@ def _replicated(gradient: Gradient | None, variable: Variable) -> Gradient | Non
     everywhere = NamedSharding(mesh, PartitionSpec())
     ids, values = jax.lax.with_sharding_constraint((gradient.ids, gradient.values), everywhere)
     if pooling := gradient.pooling:
-        pooling = Pooling(pooling.size, *jax.lax.with_sharding_constraint(pooling[1:], everywhere))
+        bags, weights = jax.lax.with_sharding_constraint(
+            (pooling.bags, pooling.weights), everywhere
+        )
+        pooling = pooling._replace(bags=bags, weights=weights)
     return dataclasses.replace(gradient, ids=ids, values=values, pooling=pooling)

@@ -11,7 +11,7 @@ from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.tensors import Variable
 from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine, Result
 from keras_sparse_opt.runtime.engine import Update
-from keras_sparse_opt_tensorflow.internals import is_in_xla, is_saving
+from keras_sparse_opt_tensorflow.internals import is_in_xla, is_saving, is_under_a_tape
 from keras_sparse_opt_tensorflow.storage import device_type, is_mirrored, stop_copying, tf_variable
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _UNDER_XLA = Cause("XLA can't call the CPU kernel")
 _SAVING = Cause("a SavedModel can't hold a call to the CPU kernel")
-_OWN_OP = Cause("TensorFlow pools as fast by itself, in a graph that can be saved")
+_INFERENCE = Cause("a graph that takes no gradient may be one that Keras is exporting")
 _STATELESS = Cause("a stateless call has no variable to lend")
 _DISTRIBUTED = Cause("the CPU kernel doesn't run under `tf.distribute`")
 
@@ -33,8 +33,8 @@ class TensorFlowCpuEngine(CpuEngine):
             return _SAVING
         if tf.distribute.has_strategy() or any(map(is_mirrored, update.variables)):
             return _DISTRIBUTED
-        if update.formula.task == "sum" and not update.formula.coasting:
-            return _OWN_OP
+        if update.formula.task == "sum" and not (update.formula.coasting or is_under_a_tape()):
+            return _INFERENCE
         if not isinstance(tf_variable(update.variables[0]), tf.Variable):
             return _STATELESS
         is_on_cpu = all(device_type(variable) == "CPU" for variable in update.variables)

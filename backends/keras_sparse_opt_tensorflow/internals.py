@@ -26,6 +26,14 @@ def is_saving() -> bool:
     return in_save_context()
 
 
+def is_under_a_tape() -> bool:
+    try:
+        from tensorflow.python.eager.record import could_possibly_record
+    except ImportError:
+        return False
+    return could_possibly_record()
+
+
 @functools.cache
 def has_kernel(op: str, device_type: str, dtype: tf.DType) -> bool:
     try:

@@ -30,7 +30,8 @@ class TensorFlowRows(RowAccess):
 
     def pool(self, matrix: tf.Tensor, ids: tf.Tensor, pooling: Pooling, dtype: str) -> tf.Tensor:
         """XLA lacks the two fused ops, and on a GPU the second sums in no fixed order."""
-        if is_in_xla() or matrix.dtype != dtype or tf.config.get_visible_devices("GPU"):
+        is_plain = pooling.is_single or matrix.dtype != dtype
+        if is_plain or is_in_xla() or tf.config.get_visible_devices("GPU"):
             return super().pool(matrix, ids, pooling, dtype)
         size = tf.shape(matrix, ids.dtype)[0]
         kept = tf.where(is_inside(ids, size))[:, 0]

@@ -37,13 +37,13 @@ class TorchBags(Bags):
 
     def pool(self, table: Variable, rows: Rows, read_rows: Reader, is_stored: bool) -> Tensor:
         assert rows.pooling
-        matrix, (size, bags, weights) = read(table), rows.pooling
+        matrix, (_, bags, weights, is_single) = read(table), rows.pooling
         if is_recorded():
             return RowAccess(self.rows.storage).pool(
                 matrix, rows.ids, rows.pooling, compute_dtype(table)
             )
         is_padded = is_stored and rows.inside and bags is None and matrix.dtype in _FLOATS
-        if is_padded and weights is None and size == len(rows.ids):
+        if is_padded and is_single and weights is None:
             return functional.embedding(rows.ids, matrix)
         parts = _Parts(self.rows, table, rows, read_rows, is_stored, is_padded)
         return _Pool.apply(matrix, weights, parts)

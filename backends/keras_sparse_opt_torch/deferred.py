@@ -29,9 +29,11 @@ def sparse(like: torch.Tensor, ids: torch.Tensor, values: torch.Tensor) -> torch
 
 
 def filled(like: torch.Tensor, rows: Rows) -> torch.Tensor:
+    if rows.pooling is None:
+        return sparse(like, rows.ids, rows.values)
     with keras_internals.x64():
         ids, values = rows.ids.long(), pooled.unpooled(rows).values.to(like.dtype)
-    if rows.pooling and not rows.inside:
+    if not rows.inside:
         ids, values = ids[is_real := is_inside(ids, like.shape[0])], values[is_real]
     return sparse(like, ids, values)
 

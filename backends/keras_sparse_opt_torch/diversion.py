@@ -67,9 +67,10 @@ class Diversion:
         if ids is None:
             rows = bags.take(node, _copy(gradient))
             assert rows.pooling
-            size, *others = rows.pooling
-            rows.ids = _copy(rows.ids)
-            rows.pooling = Pooling(size, *(None if t is None else _copy(t) for t in others))
+            rows.ids, weights = _copy(rows.ids), rows.pooling.weights
+            rows.pooling = rows.pooling._replace(
+                weights=None if weights is None else _copy(weights)
+            )
             self.parts.append(rows)
             return None
         ids, row = _copy(ids, self.parameter.device, torch.int64), self.parameter.shape[1:]

@@ -41,7 +41,7 @@ class TorchRows(RowAccess):
     def pool(
         self, matrix: torch.Tensor, ids: torch.Tensor, pooling: Pooling, dtype: str
     ) -> torch.Tensor:
-        if dtype_of(matrix) != dtype:  # `embedding_bag` would round the sums to 16 bits
+        if pooling.is_single or dtype_of(matrix) != dtype:  # its sums would be rounded to 16 bits
             return super().pool(matrix, ids, pooling, dtype)
         # It wants each bag's ids together. Those outside go to one more bag, which is cut off.
         inside = is_inside(ids, len(matrix))

@@ -36,11 +36,13 @@ class Pooling(NamedTuple):
         size: The number of bags.
         bags: Each id's bag, as an int32 below `size`. If `None`, the bags are runs of one length.
         weights: Each id's factor, if it has one.
+        is_single: The runs are known to have one id each, so there is nothing to sum.
     """
 
     size: Tensor
     bags: Tensor | None = None
     weights: Tensor | None = None
+    is_single: bool = False
 
 
 @dataclasses.dataclass(slots=True)

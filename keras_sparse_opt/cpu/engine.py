@@ -97,10 +97,8 @@ def _is_a_small_read(update: Update) -> bool:
     if not (update.formula.reads and isinstance(rows, Rows)) or update.formula.coasting:
         return False
     count, width = rows.ids.shape[0], update.variables[0].shape[1]
-    if not isinstance(count, int):  # TensorFlow may not know it yet
-        return False
-    is_plain = rows.pooling and rows.pooling.bags is None and rows.pooling.size == count
-    return bool(is_plain) or count * width <= pooled.SMALL_BATCH
+    is_few = isinstance(count, int) and count * width <= pooled.SMALL_BATCH
+    return is_few or bool(rows.pooling and rows.pooling.is_single)
 
 
 def _result_of(update: Update) -> Result:

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 _HUGE = 2**21
-_SMALLEST = 2**24
+_SMALLEST = 2**22
 _MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
 
 

@@ -45,7 +45,9 @@ FIRST_ARRAY = 19  # from here on, each array's address and the bytes in one of i
 WRITES, SQUARES, LOOKS_UP, SUMS, DOTS = range(5)
 
 LANES = 8
-_AHEAD = 8  # rows between a prefetch and its use
+_BLOCKS = (64, 16, 4, 1)  # the columns that are summed at once
+_DIGIT = 12  # the most bits that one pass of the sort takes
+_AHEAD = 16  # rows between a prefetch and its use
 _LINE = 64
 _MOST_PREFETCHED = 512  # bytes of a row; the processor's own prefetcher follows longer ones
 _GOLDEN = -0x61C8864680B583EB  # 2**64 / the golden ratio, as an int64
@@ -55,15 +57,22 @@ _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
 def scratch_bytes(count: int, width: int) -> int:
     """The working memory that a thread needs for a task of `count` ids."""
-    return (16 * width + 56 * (count + 2 * _AHEAD)) // _LINE * _LINE + 2 * _LINE
+    return (16 * width + (4 << _DIGIT) + 36 * (count + 3 * _AHEAD)) // _LINE * _LINE + 2 * _LINE
 
 
-def along_row(builder: ir.IRBuilder, width: Any, body: Callable[[Any, int], None]) -> None:
-    """Emits `body(column, lanes)` for whole vectors, then for the columns left over."""
-    whole = builder.and_(width, _INT64(-LANES))
-    for start, stop, lanes in ((_INT64(0), whole, LANES), (whole, width, 1)):
+def along_row(
+    builder: ir.IRBuilder,
+    width: Any,
+    body: Callable[[Any, int], None],
+    sizes: tuple[int, ...] = (LANES, 1),
+) -> None:
+    """Emits `body(column, lanes)` for whole vectors of each size, on the columns left over."""
+    start = _INT64(0)
+    for lanes in sizes:
+        stop = builder.and_(width, _INT64(-lanes))
         with cgutils.for_range_slice(builder, start, stop, _INT64(lanes)) as (column, _):
             body(column, lanes)
+        start = stop
 
 
 def lane_totals(builder: ir.IRBuilder, kind: Any) -> dict[int, Any]:
@@ -106,29 +115,71 @@ def _lanes_at(builder: ir.IRBuilder, row: Any, kind: Any, column: Any, lanes: in
     return builder.bitcast(start, ir.VectorType(kind, lanes).as_pointer())
 
 
+def _emit_prefetch(builder: ir.IRBuilder, address: Any) -> None:
+    pointer = ir.IntType(8).as_pointer()
+    kind = ir.FunctionType(ir.VoidType(), [pointer, _INT32, _INT32, _INT32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, pointer), *map(_INT32, (0, 3, 1))])
+
+
 @intrinsic
-def _add(
-    typing: Any, target: Any, first: Any, second: Any, factor: Any, width: Any, item_bytes: Any
+def _sum_rows(
+    typing: Any,
+    target: Any,
+    first: Any,
+    matrix: Any,
+    indices: Any,
+    weights: Any,
+    count: Any,
+    width: Any,
+    item_bytes: Any,
 ) -> Any:
-    """Rows: target = first + second * factor. As a Python loop it would double the compile time."""
+    """Stores at `target` the row `first`, plus `count` rows of a matrix, each times its weight.
+
+    All but the last three are addresses. `weights` may be 0, and `indices` are int32, with `_AHEAD`
+    more to prefetch. A block of columns stays in registers while it is summed.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        *rows, factor, width, item_bytes = args
-
-        def add(kind: Any, column: Any, lanes: int) -> None:
-            out, *terms = (_lanes_at(builder, row, kind, column, lanes) for row in rows)
-            first, second = (builder.load(term, align=1) for term in terms)
-            number, factors = builder.fptrunc(factor, kind), first.type(ir.Undefined)
-            for lane in range(lanes):
-                factors = builder.insert_element(factors, number, _INT32(lane))
-            builder.store(builder.fadd(first, builder.fmul(second, factors)), out, align=1)
-
-        _for_each_float(
-            builder, item_bytes, lambda k: along_row(builder, width, functools.partial(add, k))
+        target, first, matrix, indices, weights, count, width, item_bytes = args
+        stride, indices = (
+            builder.mul(width, item_bytes),
+            builder.inttoptr(indices, _INT32.as_pointer()),
         )
+        is_weighted = builder.icmp_signed("!=", weights, _INT64(0))
+
+        def row_at(place: Any) -> Any:
+            index = builder.sext(builder.load(builder.gep(indices, [place])), _INT64)
+            return builder.add(matrix, builder.mul(index, stride))
+
+        def add_block(kind: Any, factors: Any, column: Any, lanes: int) -> None:
+            def load(row: Any) -> Any:
+                return builder.load(_lanes_at(builder, row, kind, column, lanes), align=1)
+
+            total, offset = (
+                cgutils.alloca_once_value(builder, load(first)),
+                builder.mul(column, item_bytes),
+            )
+            with cgutils.for_range(builder, count) as loop:
+                later = builder.add(row_at(builder.add(loop.index, _INT64(_AHEAD))), offset)
+                for line in range(0, lanes * context.get_abi_sizeof(kind), _LINE):
+                    _emit_prefetch(builder, builder.add(later, _INT64(line)))
+                place = builder.select(is_weighted, loop.index, _INT64(0))
+                weight = builder.load(_lanes_at(builder, factors, kind, place, 1), align=1)
+                weight = builder.shuffle_vector(weight, weight, ir.VectorType(_INT32, lanes)(None))
+                term = builder.fmul(load(row_at(loop.index)), weight)
+                builder.store(builder.fadd(builder.load(total), term), total)
+            builder.store(builder.load(total), _lanes_at(builder, target, kind, column, lanes), 1)
+
+        def add(kind: Any) -> None:
+            one = builder.ptrtoint(cgutils.alloca_once_value(builder, kind(1)), _INT64)
+            block = functools.partial(add_block, kind, builder.select(is_weighted, weights, one))
+            along_row(builder, width, block, _BLOCKS if kind == ir.FloatType() else _BLOCKS[-2:])
+
+        _for_each_float(builder, item_bytes, add)
         return context.get_dummy_value()
 
-    return numba.void(*[numba.int64] * 3, numba.float64, *[numba.int64] * 2), generate
+    return numba.void(*[numba.int64] * 8), generate
 
 
 @intrinsic
@@ -157,10 +208,7 @@ def _dot(typing: Any, target: Any, first: Any, second: Any, width: Any, item_byt
 @intrinsic
 def _prefetch(typing: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = ir.IntType(8).as_pointer()
-        kind = ir.FunctionType(ir.VoidType(), [pointer, _INT32, _INT32, _INT32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(args[0], pointer), *map(_INT32, (0, 3, 1))])
+        _emit_prefetch(builder, args[0])
         return context.get_dummy_value()
 
     return numba.void(numba.int64), generate
@@ -189,8 +237,8 @@ _inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapp
 
 
 @_inner
-def _select(task: Any, rows: Any, positions: Any) -> int:
-    """Lists the task's share of the ids that are in the table. Returns their number."""
+def _select(task: Any, keys: Any) -> int:
+    """Lists the task's share of the ids in the table, each above its position. Returns how many."""
     narrow, wide = _pointer(task[IDS], np.int32), _pointer(task[IDS], np.int64)
     is_wide, size, part, parts = task[ID_BYTES] == 8, task[ROWS], task[PART], task[PARTS]
     taken = 0
@@ -198,45 +246,37 @@ def _select(task: Any, rows: Any, positions: Any) -> int:
         row = wide[position] if is_wide else narrow[position]
         # Sixteen neighbours share an owner, so that threads seldom write to one cache line.
         owner = ((((row >> 4) * _GOLDEN >> 40) & 0xFFFFFF) * parts) >> 24
-        rows[taken] = row
-        positions[taken] = position
+        keys[taken] = row << 32 | position
         taken += (owner == part) & (row >= 0) & (row < size)
     return taken
 
 
 @_inner
-def _group(taken: int, rows: Any, positions: Any, ends: Any, order: Any, spare: int) -> int:
-    """Packs the distinct rows into `rows`, and their positions, row by row, into `order`.
+def _sorted(keys: Any, spare: Any, count: int, size: int, starts: Any) -> Any:
+    """A radix sort by row, which keeps repeats in order. Returns whichever array holds the result.
 
-    `ends[i]` becomes the end of row i's run in `order`. Returns the number of distinct rows.
+    Unlike a hash table it has no branch to mispredict, and it puts the rows in memory's order.
     """
-    groups, slots = _pointer(spare, np.int32), _pointer(spare + 4 * taken, np.int32)
-    bits = 4
-    while (1 << bits) < 4 * taken:
+    bits, most = 1, _DIGIT if count >> _DIGIT else 9
+    while size - 1 >> bits:
         bits += 1
-    mask = (1 << bits) - 1
-    for slot in range(mask + 1):
-        slots[slot] = -1
-    distinct = 0
-    for i in range(taken):
-        row = rows[i]
-        slot = (row * _GOLDEN >> (64 - bits)) & mask
-        while slots[slot] >= 0 and rows[slots[slot]] != row:
-            slot = (slot + 1) & mask
-        if slots[slot] < 0:
-            slots[slot] = distinct
-            rows[distinct] = row
-            ends[distinct] = 0
-            distinct += 1
-        groups[i] = slots[slot]
-        ends[groups[i]] += 1
-    start = 0
-    for i in range(distinct):
-        start, ends[i] = start + ends[i], start
-    for i in range(taken):
-        order[ends[groups[i]]] = positions[i]
-        ends[groups[i]] += 1
-    return distinct
+    passes = -(-bits // most)
+    digit = -(-bits // passes)
+    mask = (1 << digit) - 1
+    for shift in range(32, 32 + bits, digit):
+        for value in range(mask + 1):
+            starts[value] = 0
+        for i in range(count):
+            starts[keys[i] >> shift & mask] += 1
+        start = 0
+        for value in range(mask + 1):
+            start, starts[value] = start + starts[value], start
+        for i in range(count):
+            key = keys[i]
+            place = starts[key >> shift & mask]
+            spare[place], starts[key >> shift & mask] = key, place + 1
+        keys, spare = spare, keys
+    return keys
 
 
 @_inner
@@ -270,19 +310,34 @@ def _look_up(address: int, rows: Any) -> None:
 
 
 @_inner
-def _bag_of(task: Any, position: int, run: int) -> int:
+def _note_bags(task: Any, keys: Any, count: int, bags: Any, weights: int) -> int:
+    """Lists the bag and the weight of each key. Returns the weights' address, or 0 for none."""
+    given, share = _pointer(task[BAGS], np.int32), task[BAG_COUNT] / task[COUNT]
     if task[BAGS]:
-        return _pointer(task[BAGS], np.int32)[position]
-    return position if run == 1 else int(np.uint32(position) // np.uint32(run))
+        for i in range(count):
+            bags[i] = given[np.int32(keys[i])]
+    else:  # a division, but faster
+        for i in range(count):
+            bags[i] = np.int32((np.int32(keys[i]) + 0.5) * share)
+    if not task[WEIGHTS]:
+        return 0
+    source, target = _pointer(task[WEIGHTS], np.int32), _pointer(weights, np.int32)
+    words = task[VALUE_BYTES] // 4
+    for word in range(words):
+        for i in range(count):
+            target[i * words + word] = source[np.int32(keys[i]) * words + word]
+    return weights
 
 
 @_inner
-def _weight_of(task: Any, position: int) -> float:
-    if not task[WEIGHTS]:
-        return 1.0
-    if task[VALUE_BYTES] == 4:
-        return _pointer(task[WEIGHTS], np.float32)[position]
-    return _pointer(task[WEIGHTS], np.float64)[position]
+def _note_runs(values: Any, count: int, ends: Any, is_singly: bool) -> int:
+    """Lists where each run of equal values ends, or each single value. Returns their number."""
+    runs = 0
+    for i in range(1, count):
+        ends[runs] = i
+        runs += is_singly | (values[i] != values[i - 1])
+    ends[runs] = count
+    return runs + (count > 0)
 
 
 @_inner
@@ -293,68 +348,77 @@ def _clear(address: int, length: int) -> None:
 
 
 @_inner
-def _pool(address: int, spare: int, rows: Any, positions: Any, bags: Any) -> None:
-    """SUMS or DOTS, for the task's share of the bags."""
-    task = _pointer(address, np.int64)
+def _select_bags(task: Any, keys: Any) -> int:
+    """As `_select`, for a share of the bags. It clears their sums."""
     narrow, wide = _pointer(task[IDS], np.int32), _pointer(task[IDS], np.int64)
-    width, item, size, count = task[WIDTH], task[VALUE_BYTES], task[ROWS], task[BAG_COUNT]
+    bags, is_listed, is_wide = _pointer(task[BAGS], np.int32), task[BAGS] != 0, task[ID_BYTES] == 8
+    size, count, stride = task[ROWS], task[BAG_COUNT], task[WIDTH] * task[VALUE_BYTES]
     low, high = count * task[PART] // task[PARTS], count * (task[PART] + 1) // task[PARTS]
-    run, stride, is_wide, taken = task[COUNT] // count, width * item, task[ID_BYTES] == 8, 0
-    start, stop = (0, task[COUNT]) if task[BAGS] else (low * run, high * run)
-    for position in range(start, stop):
-        row, bag = wide[position] if is_wide else narrow[position], _bag_of(task, position, run)
-        rows[taken], positions[taken], bags[taken] = row, position, bag
-        taken += (row >= 0) & (row < size) & (bag >= low) & (bag < high)
-    for i in range(_AHEAD):
-        rows[taken + i] = 0
-
     if task[MODE] == SUMS:
         _clear(task[VALUES] + low * stride, (high - low) * stride)
-    for i in range(taken):
-        _prefetch_arrays(task, rows[i + _AHEAD])
-        row, own = task[FIRST_ARRAY] + rows[i] * stride, task[VALUES] + bags[i] * stride
-        if task[STEP]:
-            _call(task[STEP], address, rows[i], spare)
-            row = spare
-        if task[MODE] == SUMS:
-            _add(own, own, row, _weight_of(task, positions[i]), width, item)
-        else:
-            _dot(task[NUMBERS] + positions[i] * item, own, row, width, item)
+    run, taken = task[COUNT] // count, 0
+    for position in range(0 if is_listed else low * run, task[COUNT] if is_listed else high * run):
+        row, bag = (
+            wide[position] if is_wide else narrow[position],
+            bags[position] if is_listed else low,
+        )
+        keys[taken] = row << 32 | position
+        taken += (row >= 0) & (row < size) & (bag >= low) & (bag < high)
+    return taken
 
 
 @_inner
-def _by_row(address: int, total: int, base: int, room: int) -> None:
-    """WRITES or SQUARES, which take the summed gradient of each of the task's rows."""
+def _run(address: int, spare: int) -> None:
+    """Runs a task that is no look-up. Its working memory begins with a spare row and a zero one."""
     task = _pointer(address, np.int64)
-    rows, positions = _pointer(base, np.int64), _pointer(base + 8 * room, np.int32)
-    ends, order = _pointer(base + 12 * room, np.int32), _pointer(base + 16 * room, np.int32)
-    taken = _select(task, rows, positions)
-    distinct = _group(taken, rows, positions, ends, order, base + 20 * room)
-    run, bags = task[COUNT] // task[BAG_COUNT], positions
-    for j in range(taken):
-        bags[j] = _bag_of(task, order[j], run)
-    for i in range(_AHEAD):  # so that looking ahead needs no test
-        rows[distinct + i] = bags[taken + i] = 0
+    width, item, values, mode = task[WIDTH], task[VALUE_BYTES], task[VALUES], task[MODE]
+    stride, zeros, starts = width * item, spare + 8 * width, spare + 16 * width + 4 * _AHEAD + 8
+    _clear(zeros, starts - zeros)
+    room, base = task[COUNT] + 2 * _AHEAD, starts + (4 << _DIGIT)
+    keys, other = _pointer(base, np.int64), _pointer(base + 8 * room, np.int64)
+    rows_at, bags_at = base + 24 * room, base + 28 * room
+    rows, bags = _pointer(rows_at, np.int32), _pointer(bags_at, np.int32)
+    ends = _pointer(base + 32 * room, np.int32)
 
-    width, item, values = task[WIDTH], task[VALUE_BYTES], task[VALUES]
-    stride, zeros, start, writes = width * item, total + 8 * width, 0, task[MODE] == WRITES
-    _clear(zeros, stride)
-    for i in range(distinct):
-        if writes:
-            _prefetch_arrays(task, rows[i + _AHEAD])
-        gradient = zeros
-        for j in range(start, ends[i]):
-            _prefetch_row(values + bags[j + _AHEAD] * stride, stride)
-            if j == start and not task[WEIGHTS]:
-                gradient = values + bags[j] * stride
-            else:
-                term = values + bags[j] * stride
-                _add(total, gradient, term, _weight_of(task, order[j]), width, item)
-                gradient = total
-        if writes:
-            _call(task[STEP], address, rows[i], gradient)
+    # List the ids in runs: of one bag to pool, and of one row to sum its gradient.
+    is_by_bag = mode >= SUMS
+    if is_by_bag:
+        taken = _select_bags(task, keys)
+    else:
+        taken = _select(task, keys)
+        keys = _sorted(keys, other, taken, task[ROWS], _pointer(starts, np.int32))
+    weights = _note_bags(task, keys, taken, bags, base + 16 * room)
+    for i in range(taken):
+        rows[i] = keys[i] >> 32
+    is_singly = is_by_bag and (mode == DOTS or task[STEP] != 0)
+    runs = _note_runs(bags if is_by_bag else rows, taken, ends, is_singly)
+    for i in range(_AHEAD):  # so that looking ahead needs no test
+        rows[taken + i] = bags[taken + i] = 0
+        ends[runs + i] = taken
+
+    start = 0
+    for i in range(runs):
+        if is_singly or mode == WRITES:
+            _prefetch_arrays(task, rows[ends[i + _AHEAD - 1]])
+        count, own = ends[i] - start, values + bags[start] * stride
+        if is_by_bag:
+            target, first, matrix, indices = own, own, task[FIRST_ARRAY], rows_at + 4 * start
+            row, sums = matrix + rows[start] * stride, mode == SUMS
+            if task[STEP]:  # the row that it gives is then a matrix of its own
+                _call(task[STEP], address, rows[start], spare)
+                row, matrix, indices = spare, spare, zeros
         else:
-            _dot(task[NUMBERS] + order[start] * item, gradient, gradient, width, item)
+            target, first, matrix, indices = spare, zeros, values, bags_at + 4 * start
+            sums = stride > 0 and (weights != 0 or count > 1)  # catching up has no gradient
+            row = own = spare if sums else own
+            _prefetch_row(values + bags[start + _AHEAD] * stride, stride)
+        if sums:
+            factors = weights + start * item * (weights != 0)
+            _sum_rows(target, first, matrix, indices, factors, count, width, item)
+        if mode == WRITES:
+            _call(task[STEP], address, rows[start], own)
+        elif mode != SUMS:
+            _dot(task[NUMBERS] + np.int32(keys[start]) * item, own, row, width, item)
         start = ends[i]
 
 
@@ -367,18 +431,10 @@ def _work(call_address: Any) -> None:
         if index >= call[TASK_COUNT]:
             return
         address = call[TASKS] + index * call[TASK_BYTES]
-        task = _pointer(address, np.int64)
-        room, base = task[COUNT] + 2 * _AHEAD, spare + 16 * task[WIDTH]  # after two spare rows
-        if task[MODE] == LOOKS_UP:
-            _look_up(address, _pointer(base, np.int64))
-        elif task[MODE] in (SUMS, DOTS):
-            positions, bags = (
-                _pointer(base + 8 * room, np.int32),
-                _pointer(base + 12 * room, np.int32),
-            )
-            _pool(address, spare, _pointer(base, np.int64), positions, bags)
+        if _pointer(address, np.int64)[MODE] == LOOKS_UP:
+            _look_up(address, _pointer(spare, np.int64))
         else:
-            _by_row(address, spare, base, room)
+            _run(address, spare)
 
 
 _compile = functools.partial(numba.cfunc, numba.void(numba.int64), error_model="numpy")

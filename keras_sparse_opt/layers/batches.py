@@ -46,7 +46,8 @@ def flattened(
         *leading, _ = whole = ops.shape(ids)
         # A graph may learn only now that the shapes differ.
         weights = None if weights is None else ops.broadcast_to(weights, whole)
-        pooling, shape = Pooling(math.prod(leading)), tuple(leading) if leading[1:] else None
+        pooling = Pooling(math.prod(leading), is_single=ids.shape[-1] == 1)
+        shape = tuple(leading) if leading[1:] else None
     else:
         _check_rank(ids)
         ids, pooling = entries.values, Pooling(entries.size, entries.bags)
@@ -67,18 +68,25 @@ def _check_rank(ids: Tensor) -> None:
         )
 
 
-def without_padding(backend: Bags, rows: Rows, first: int, size: int) -> Rows:
-    """Each id outside `[first, size)` becomes -1."""
+def without_padding(backend: Bags, rows: Rows, masks_zero: bool, size: int) -> Rows:
+    """Each id that is to be left out becomes -1."""
     ids, known = rows.ids, backend.known(rows.ids)
-    if known is not None and known.min(initial=first) >= first and known.max(initial=0) < size:
+    # Read as unsigned, a negative id is huge.
+    if (
+        known is not None
+        and known.view(f"u{known.itemsize}").max(initial=0) < size
+        and (not masks_zero or known.all())
+    ):
         return Rows(ids, None, inside=True, pooling=rows.pooling)
-    return Rows(ops.where((ids >= first) & (ids < size), ids, -1), None, pooling=rows.pooling)
+    return Rows(
+        ops.where((ids >= int(masks_zero)) & (ids < size), ids, -1), None, pooling=rows.pooling
+    )
 
 
 def divided(access: RowAccess, sums: Tensor, rows: Rows, by_root: bool) -> Tensor:
     """Each bag's sum over that of its weights, or over the root of that of their squares."""
     assert rows.pooling
-    (size, bags, weights), count = rows.pooling, ops.shape(rows.ids)[0]
+    (size, bags, weights, _), count = rows.pooling, ops.shape(rows.ids)[0]
     if rows.inside and bags is None and weights is None:
         length = int(count) // max(int(size), 1)
         return sums / (math.sqrt(length) if by_root else length) if length > 1 else sums

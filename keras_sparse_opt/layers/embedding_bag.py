@@ -69,7 +69,7 @@ class EmbeddingBag(keras.layers.Embedding):
         own, table = backend.current(), keras_internals.table_of(self)
         with keras_internals.no_autocast(), precision.keeping_float64([table]):
             rows, shape = batches.flattened(own.bags, ids, weights, compute_dtype(table))
-            rows = batches.without_padding(own.bags, rows, int(self.mask_zero), self.input_dim)
+            rows = batches.without_padding(own.bags, rows, self.mask_zero, self.input_dim)
             sums = self._sums(own, rows)
             if self.combiner != "sum":
                 sums = batches.divided(own.rows, sums, rows, self.combiner == "sqrtn")

@@ -45,6 +45,8 @@ class RowAccess:
         size = ops.shape(matrix)[0]
         rows = ops.cast(ops.take(matrix, ops.clip(ids, 0, size - 1), axis=0), dtype)
         rows = rows if pooling.weights is None else rows * pooling.weights[:, None]
+        if pooling.is_single:
+            return ops.where(is_inside(ids, size)[:, None], rows, 0.0)
         bags = ops.where(is_inside(ids, size), pooled.bags_of(ids, pooling), -1)
         return self.sum_into(rows, bags, pooling.size)
 
