@@ -6,16 +6,17 @@ VENV := .venv$(STACK:%=-%)
 BIN := $(VENV)/bin
 READY := $(VENV)/ready
 BACKENDS := jax $(if $(filter newest,$(STACK)),,tensorflow torch)
+MARKS := not heavy
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 # The tests that lean hardest on a framework's version.
 TELLING := tests/backends/on_$$KERAS_BACKEND tests/runtime tests/test_released.py \
 	$(patsubst %,tests/training/test_%.py,costs options saving loading) \
-	tests/rules/test_rounding.py tests/optimizers/test_arguments.py \
-	-k "not (fbgemm or union or equals_stock or every_number or torch_compile or saved_model)"
+	tests/rules/test_rounding.py tests/optimizers/test_arguments.py tests/layers/test_pooled_steps.py \
+	-k "not (fbgemm or union or equals_stock or equals_the_stock or every_number or saved_model)"
 
 .PHONY: test $(BACKENDS:%=test-%) lint demo bench gpu notebooks check-notebooks check-install \
-	check-stacks check-stack
+	check-heavy check-stacks check-stack
 
 # One backend a process, all at once. All run even if one fails.
 test: $(READY)
@@ -23,7 +24,8 @@ test: $(READY)
 		$(BACKENDS:%=test-%)
 
 $(BACKENDS:%=test-%): test-%: $(READY)
-	export KERAS_BACKEND=$*; OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q $(if $(STACK),$(TELLING))
+	export KERAS_BACKEND=$*; OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -m "$(MARKS)" \
+		$(if $(STACK),$(TELLING))
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -49,6 +51,9 @@ check-notebooks: $(READY)
 
 check-install: $(READY)
 	$(BIN)/python tests/installs.py
+
+check-heavy:
+	$(MAKE) test MARKS=heavy
 
 check-stacks:
 	$(MAKE) check-stack STACK=oldest

@@ -3,6 +3,7 @@
 `python -m benchmarks headline update` runs some of them.
 """
 
+import functools
 import importlib.metadata
 import os
 import platform
@@ -16,6 +17,7 @@ import psutil
 from llvmlite import binding
 from matplotlib.figure import Figure
 
+from benchmarks.ids import SHAPES, Shape
 from benchmarks.publish import PAGE, ROOT, publish, table
 from benchmarks.timing import HEAP_KEPT, measure
 
@@ -189,6 +191,56 @@ def quality() -> str:
     return table(["Table", "Held-out RMSE"], [[k, f"{v:.4f}"] for k, v in results.items()])
 
 
+@functools.cache
+def _whole_steps() -> dict[tuple[Shape, str], Results]:
+    return {
+        (shape, name): measure(backend, "pooling", "whole_steps", index, **HEAP_KEPT)
+        for index, shape in enumerate(SHAPES)
+        for backend, name in BACKENDS.items()
+    }
+
+
+def steps() -> str:
+    """Every time of `_whole_steps`."""
+    columns = {
+        "ours row-wise": "Ours, row-wise",
+        "fbgemm row-wise": "FBGEMM, row-wise",
+        "ours": "Ours, Adagrad",
+        "fbgemm": "FBGEMM, Adagrad",
+        "torch": "`torch.optim`",
+        "stock layers": "Stock layers, row-wise",
+        "empty": "Empty Keras step",
+    }
+    rows = [
+        [str(shape), name, *(f"{times[key]:.1f}" for key in columns)]
+        for (shape, name), times in _whole_steps().items()
+    ]
+    return table(["ms a step", "Backend", *columns.values()], rows)
+
+
+def fbgemm() -> str:
+    def cell(r: Results) -> str:
+        ours, theirs = r["ours row-wise"], r["fbgemm row-wise"]
+        return f"{ours:.1f} ({r['empty']:.1f}) / {theirs:.1f} ms; {r['fbgemm'] / r['ours']:.1f}x"
+
+    rows = [
+        [str(shape), *(cell(_whole_steps()[shape, name]) for name in BACKENDS.values())]
+        for shape in SHAPES
+    ]
+    return table(["Tables x rows x width, batch x bag", *BACKENDS.values()], rows)
+
+
+def growth() -> str:
+    labels = {
+        "bags": "The first shape, `RowwiseAdagrad`",
+        "narrow": "The reference workload at width 32",
+        "small pages": "The same, without huge pages",
+    }
+    rows = {label: ratio(f"{name} 10M", f"{name} 1M") for name, label in labels.items()}
+    results = [measure(backend, "pooling", "sizes") for backend in BACKENDS]
+    return by_backend("10M rows / 1M rows", results, rows)
+
+
 def penalty() -> str:
     rows = []
     for batch in (128, 4096):
@@ -225,7 +277,7 @@ def replicas() -> str:
 
 SECTIONS: dict[str, Callable[[], str]] = {
     **{f.__name__: f for f in (machine, headline, sizes, small, frozen, update, tuning, quality)},
-    **{f.__name__: f for f in (attached, penalty, wide)},
+    **{f.__name__: f for f in (attached, steps, fbgemm, growth, penalty, wide)},
     "rules": lambda: ratios("rules", "Step / `kso.Adagrad`'s"),
     "options": lambda: ratios("options", "Step / a plain one, 2M rows"),
     "replicas": replicas,

@@ -1,8 +1,10 @@
 """Whole steps of pooled look-ups: our `fit`, beside plain torch loops in the same process."""
 
+import gc
 import warnings
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import keras
 import torch
@@ -10,7 +12,8 @@ import torch
 import keras_sparse_opt as kso
 from benchmarks.ids import SHAPES, Shape
 from benchmarks.timing import Runner, race, repeating, serve
-from benchmarks.workloads import pooled
+from benchmarks.workloads import bags, pooled
+from keras_sparse_opt.cpu import pages
 
 
 def _loop(shape: Shape, look_up: Callable[[Any], Any], tables: list[Any], arrange: Any) -> Runner:
@@ -32,21 +35,21 @@ def _fbgemm(rule: str, shape: Shape) -> Runner:
     from fbgemm_gpu.split_embedding_configs import EmbOptimType
 
     table = (shape.rows, shape.width, training.EmbeddingLocation.HOST, training.ComputeDevice.CPU)
-    bags = training.SplitTableBatchedEmbeddingBagsCodegen(
+    tables = training.SplitTableBatchedEmbeddingBagsCodegen(
         [table] * shape.tables, optimizer=EmbOptimType[rule], learning_rate=0.001
     )
     offsets = torch.arange(shape.tables * shape.batch + 1) * shape.bag
-    return _loop(shape, lambda ids: bags(ids, offsets), [], torch.flatten)
+    return _loop(shape, lambda ids: tables(ids, offsets), [], torch.flatten)
 
 
 def _torch_optim(shape: Shape) -> Runner:
     sizes = shape.rows, shape.width
-    bags = [torch.nn.EmbeddingBag(*sizes, mode="sum", sparse=True) for _ in range(shape.tables)]
+    layers = [torch.nn.EmbeddingBag(*sizes, mode="sum", sparse=True) for _ in range(shape.tables)]
 
     def look_up(ids: Any) -> torch.Tensor:
-        return torch.cat([bag(own) for bag, own in zip(bags, ids, strict=True)], dim=1)
+        return torch.cat([bag(own) for bag, own in zip(layers, ids, strict=True)], dim=1)
 
-    return _loop(shape, look_up, [bag.weight for bag in bags], torch.unbind)
+    return _loop(shape, look_up, [bag.weight for bag in layers], torch.unbind)
 
 
 def whole_steps(index: int) -> dict[str, float]:
@@ -61,16 +64,21 @@ def whole_steps(index: int) -> dict[str, float]:
         "stock layers": pooled(kso.RowwiseAdagrad(), shape, "stock"),
         "empty": pooled(keras.optimizers.SGD(), shape, "none"),
     }
-    return race(runners, rounds=6, seconds=0.25)
+    return race(runners, rounds=8, seconds=0.2)
 
 
 def sizes() -> dict[str, float]:
-    """The first shape, at two widths and with ten times the rows."""
+    """Ten times the rows: of the first shape, and of the reference workload at width 32."""
+    small_pages = mock.patch.object(pages, "enlarge", lambda arrays: None)
+    makers: dict[str, Callable[[int], Runner]] = {
+        "small pages": lambda rows: small_pages(bags(kso.Adagrad(), rows, 32).__call__),
+        "narrow": lambda rows: bags(kso.Adagrad(), rows, 32),
+        "bags": lambda rows: pooled(kso.RowwiseAdagrad(), SHAPES[0]._replace(rows=rows)),
+    }
     results = {}
-    for width in (32, 64):
-        shapes = {rows: SHAPES[0]._replace(rows=rows, width=width) for rows in (10**6, 10**7)}
-        runners = {f"{rows} {width}": pooled(kso.RowwiseAdagrad(), s) for rows, s in shapes.items()}
-        results.update(race(runners, rounds=6, seconds=0.25))
+    for name, make in makers.items():
+        results.update(race({f"{name} {n}M": make(n * 10**6) for n in (1, 10)}, 6, 0.25))
+        gc.collect()
     return results
 
 

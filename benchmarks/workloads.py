@@ -46,14 +46,18 @@ class Fit:
         return list(np.diff(ticks))
 
 
-def bag_model(rows: int, **layer: Any) -> keras.Model:
-    stack = [layers.Embedding(rows, 64, **layer), layers.GlobalAveragePooling1D(), layers.Dense(1)]
+def bag_model(rows: int, width: int = 64, **layer: Any) -> keras.Model:
+    stack = [
+        layers.Embedding(rows, width, **layer),
+        layers.GlobalAveragePooling1D(),
+        layers.Dense(1),
+    ]
     return keras.Sequential([keras.Input((8,), dtype="int32"), *stack])
 
 
-def bags(optimizer: Any, rows: int = 1_000_000, **layer: Any) -> Fit:
+def bags(optimizer: Any, rows: int = 1_000_000, width: int = 64, **layer: Any) -> Fit:
     """The reference workload: 1,024 bags of 8 uniform ids, width 64, a mean and `Dense(1)`."""
-    model = bag_model(rows, **layer)
+    model = bag_model(rows, width, **layer)
     return Fit(model, optimizer, 1024, lambda n: draw_ids(rows, (n, 8)))
 
 

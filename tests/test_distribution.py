@@ -37,6 +37,7 @@ def expected():
 
 
 @pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.heavy
 def test_equals_one_device(setup, expected, tmp_path):
     script, ports = (
         ROOT / "tests" / "backends" / f"on_{BACKEND}" / "replicas.py",

@@ -63,9 +63,9 @@ class JaxCpuEngine(CpuEngine):
             return NOT_ON_CPU
         if mesh_of(update.variables[0]) is not None:
             return _ON_A_MESH
-        if update.formula.reads and _is_exporting():
-            return _EXPORTING
-        return None if is_traced(update.variables[0].value) else _EAGER_WRITE
+        if not is_traced(update.variables[0].value):
+            return _EAGER_WRITE
+        return _EXPORTING if update.formula.reads and _is_exporting() else None
 
     def copy_cause(self, update: Update) -> Cause | None:
         scatters = update.variables[0].constraint is not None

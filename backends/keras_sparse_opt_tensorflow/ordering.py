@@ -35,7 +35,8 @@ def after_lookups(
     caught_up = [
         op.outputs[0] for each in rows for op in each.consumers() if op.type == "IdentityN"
     ]
-    caught_up += [op.outputs[0] for op in lookups if op.type == "IdentityN"]  # a bag's sums
+    sums = [op.outputs[0] for op in lookups if op.type == "IdentityN"]  # an `EmbeddingBag`'s
+    caught_up += [each for each in sums if each.dtype.is_floating]
     if is_in_xla():
         return ids, after(values, rows + caught_up)
     # The graph's optimiser has been seen to drop the control edge from a gather of that state to

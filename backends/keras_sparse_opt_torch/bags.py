@@ -71,13 +71,18 @@ class _Pool(torch.autograd.Function):
         ctx.save_for_backward(ids, weights, matrix if is_read_again else None)
         if not (parts.is_padded and pooling and len(ids)):
             return parts.read("sum", parts.rows)
-        starts = torch.arange(0, len(ids), len(ids) // pooling.size, dtype=ids.dtype)
+        length = len(ids) // pooling.size
+        starts = torch.arange(0, len(ids), length, dtype=ids.dtype, device=ids.device)
         return torch.embedding_bag(matrix.detach(), ids, starts, False, 0, False, weights)[0]
 
     @staticmethod
     @torch.compiler.disable
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise NotImplementedError(
+                "Expected a plain backward pass through `EmbeddingBag`. Received: "
+                "create_graph=True. For higher derivatives, use `Embedding` and a sum."
+            )
         parts, dense, dots = ctx.parts, None, None
         is_taken, ctx.is_taken = ctx.is_taken, False
         rows = _rows(ctx, gradient)

@@ -31,7 +31,7 @@ USED_WHOLE = Cause(
 )
 SPARSE_INPUT = Cause(
     "its product with a sparse input gives a dense gradient here",
-    "Give the ids to an `Embedding` and sum its rows. On TensorFlow and JAX, a 2-D sparse input "
+    "Give the ids to a `kso.layers.EmbeddingBag`. On TensorFlow and JAX, a 2-D sparse input "
     "straight into `Dense` stays on rows too, on JAX if the step is compiled",
     "large",
 )

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from keras import ops
 
-from keras_sparse_opt.core import pooled
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, dtype_of, size_of
@@ -42,7 +41,7 @@ class CpuEngine(Engine):
     """Runs all the updates that it takes in one call.
 
     Attributes:
-        smallest_table: The elements from which a table repays the cost of the call.
+        smallest_table: The elements from which a table, or a pooled batch, repays the cost of the call.
         smallest_matrix: The same for a matrix with a dense gradient.
     """
 
@@ -71,9 +70,8 @@ class CpuEngine(Engine):
             for update, size in zip(updates, sizes, strict=True)
         ]
         # One call serves all tables, so small ones ride along with a large one.
-        largest = max(itertools.compress(sizes, wanted), default=0)
-        is_worthwhile = largest >= self.smallest_table and not all(map(_is_a_small_read, updates))
-        is_worthwhile |= forced == self.path
+        largest = max(map(_extent, itertools.compress(updates, wanted)), default=0)
+        is_worthwhile = forced == self.path or largest >= self.smallest_table
 
         def answer(update: Update) -> Job | Cause:
             return (self.out_of_reach(update) or job_for(update)) if is_worthwhile else _TOO_SMALL
@@ -91,14 +89,15 @@ class CpuEngine(Engine):
         return self.fill(*plan([job]), _result_of(job.update))
 
 
-def _is_a_small_read(update: Update) -> bool:
-    """Of rows that need no catching up, so that the framework's own ops are quicker."""
-    rows = update.gradient
-    if not (update.formula.reads and isinstance(rows, Rows)) or update.formula.coasting:
-        return False
-    count, width = rows.ids.shape[0], update.variables[0].shape[1]
-    is_few = isinstance(count, int) and count * width <= pooled.SMALL_BATCH
-    return is_few or bool(rows.pooling and rows.pooling.is_single)
+def _extent(update: Update) -> int:
+    """The elements that a call is weighed against: the table's, or a row's for each pooled id."""
+    table, rows, formula = update.variables[0], update.gradient, update.formula
+    if not (isinstance(rows, Rows) and rows.pooling):
+        return size_of(table)
+    count = 0 if rows.pooling.is_single else rows.ids.shape[0]
+    expanded = (count if isinstance(count, int) else table.shape[0]) * table.shape[1]
+    # Merely to read a few rows as they are stored, the framework's own ops are quicker.
+    return expanded if formula.reads and not formula.coasting else max(expanded, size_of(table))
 
 
 def _result_of(update: Update) -> Result:

@@ -9,7 +9,7 @@ from keras_sparse_opt.core import pooled
 from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.core.tensors import Tensor, dtype_of
 from keras_sparse_opt.runtime.bags import Bags
-from keras_sparse_opt.runtime.row_access import RowAccess
+from keras_sparse_opt.runtime.row_access import RowAccess, is_inside
 
 
 def check_shapes(ids: Any, weights: Any) -> None:
@@ -68,29 +68,24 @@ def _check_rank(ids: Tensor) -> None:
         )
 
 
-def without_padding(backend: Bags, rows: Rows, masks_zero: bool, size: int) -> Rows:
-    """Each id that is to be left out becomes -1."""
+def masked(backend: Bags, rows: Rows, masks_zero: bool, size: int) -> Rows:
+    """Every reader leaves out an id outside the table, so a masked id becomes one of those."""
     ids, known = rows.ids, backend.known(rows.ids)
+    if masks_zero and (known is None or not known.all()):
+        return Rows(ops.where((ids > 0) & (ids < size), ids, -1), None, pooling=rows.pooling)
     # Read as unsigned, a negative id is huge.
-    if (
-        known is not None
-        and known.view(f"u{known.itemsize}").max(initial=0) < size
-        and (not masks_zero or known.all())
-    ):
-        return Rows(ids, None, inside=True, pooling=rows.pooling)
-    return Rows(
-        ops.where((ids >= int(masks_zero)) & (ids < size), ids, -1), None, pooling=rows.pooling
-    )
+    inside = known is not None and known.view(f"u{known.itemsize}").max(initial=0) < size
+    return Rows(ids, None, inside=bool(inside), pooling=rows.pooling)
 
 
-def divided(access: RowAccess, sums: Tensor, rows: Rows, by_root: bool) -> Tensor:
+def divided(access: RowAccess, sums: Tensor, rows: Rows, table_size: int, by_root: bool) -> Tensor:
     """Each bag's sum over that of its weights, or over the root of that of their squares."""
     assert rows.pooling
     (size, bags, weights, _), count = rows.pooling, ops.shape(rows.ids)[0]
     if rows.inside and bags is None and weights is None:
         length = int(count) // max(int(size), 1)
         return sums / (math.sqrt(length) if by_root else length) if length > 1 else sums
-    is_real = rows.ids >= 0
+    is_real = is_inside(rows.ids, table_size)
     terms = ops.cast(is_real, dtype_of(sums)) if weights is None else ops.where(is_real, weights, 0)
     terms = terms * terms if by_root and weights is not None else terms
     if bags is None:

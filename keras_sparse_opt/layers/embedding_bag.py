@@ -69,10 +69,12 @@ class EmbeddingBag(keras.layers.Embedding):
         own, table = backend.current(), keras_internals.table_of(self)
         with keras_internals.no_autocast(), precision.keeping_float64([table]):
             rows, shape = batches.flattened(own.bags, ids, weights, compute_dtype(table))
-            rows = batches.without_padding(own.bags, rows, self.mask_zero, self.input_dim)
+            rows = batches.masked(own.bags, rows, self.mask_zero, self.input_dim)
             sums = self._sums(own, rows)
             if self.combiner != "sum":
-                sums = batches.divided(own.rows, sums, rows, self.combiner == "sqrtn")
+                sums = batches.divided(
+                    own.rows, sums, rows, self.input_dim, self.combiner == "sqrtn"
+                )
             sums = sums if shape is None else ops.reshape(sums, (*shape, self.output_dim))
             return own.storage.tensor(sums, self.compute_dtype)
 

@@ -11,10 +11,10 @@ import pytest
 import keras_sparse_opt as kso
 from catalog import ASKED_FOR, make
 from helpers import array, assert_close, finish, lines, start_python, stepper, table
-from keras_sparse_opt.core.gradients import Rows
+from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.cpu import launch, pages, skeleton, threads
 from keras_sparse_opt.cpu.engine import job_for
-from keras_sparse_opt.rules.formula import Formula
+from keras_sparse_opt.rules.formula import Formula, as_stored
 from keras_sparse_opt.runtime.engine import Update
 from oracle import Oracle
 
@@ -111,6 +111,7 @@ def test_threads_work_in_a_forked_child():
 
 
 @pytest.mark.only("torch")
+@pytest.mark.heavy
 def test_without_numba_the_native_path_runs():
     script = """if True:
         import sys
@@ -126,6 +127,7 @@ def test_without_numba_the_native_path_runs():
 
 
 @pytest.mark.only("torch")
+@pytest.mark.heavy
 def test_a_damaged_cache_is_replaced(tmp_path):
     def hits():  # the module stands alone, which spares each process the import of Keras
         script = "import skeleton; print(skeleton.work.cache_hits)"
@@ -141,3 +143,37 @@ def test_a_damaged_cache_is_replaced(tmp_path):
     assert hits() == 0
     cut("nbi", 0)
     assert [hits(), hits(), hits()] == [0, 0, 1]
+
+
+@pytest.mark.parametrize(("size", "width"), [(3, 85), (5000, 20), (2**17, 1)])
+def test_pooling_on_several_threads_equals_float64(size, width, monkeypatch):
+    """The sizes take one pass of the sort and two. Most ids are one hot row, and some are bad."""
+    monkeypatch.setattr("keras_sparse_opt.cpu.threads._ELEMENTS_PER_THREAD", 1)
+    random, count = np.random.default_rng(0), 20_000
+    ids = np.where(random.random(count) < 0.6, 1, random.integers(-1, size + 1, count))
+    bags, weights = random.integers(50, size=count, dtype="int32"), random.random(count, "float32")
+    matrix, values = (random.random((n, width), "float32") - 0.5 for n in (size, 50))
+    variable, is_real = table(matrix), (ids >= 0) & (ids < size)
+
+    def run(formula, *others):
+        rows = Rows(ids, values, pooling=Pooling(50, bags, weights))
+        update = Update(formula, [variable], rows, {"learning_rate": 1.0})
+        launch.plan([job_for(update)])[0].on_arrays([matrix], [ids, bags, weights, *others], [])
+        return others[-1]
+
+    def result(task, shape, *given):
+        return run(as_stored("float32", task), *given, np.full(shape, np.nan, "float32"))
+
+    found = np.where(is_real[:, None], matrix[ids % size], 0).astype("float64")
+    sums, gradient = np.zeros((50, width)), np.zeros((size, width))
+    np.add.at(sums, bags, found * weights[:, None])
+    np.add.at(gradient, ids[is_real], (values[bags] * weights[:, None])[is_real])
+    assert_close(result("sum", (50, width)), sums, 1e-4)
+    assert_close(result("dot", count, values), (found * values[bags]).sum(axis=1))
+    assert_close(float(result("square", count, values).sum()), (gradient**2).sum(), 1e-4)
+    stepped = matrix - gradient
+    run(Formula(kso.SGD().rule(), "float32"), values)
+    assert_close(matrix, stepped, 1e-3)
+    bags[-1] = 50
+    with pytest.raises(ValueError, match="one of the 50 bags"):
+        result("sum", (50, width))

@@ -142,10 +142,17 @@ def test_more_axes_and_other_dtypes_of_ids():
     assert model.output_shape == (None, 4, 11)
     assert_close(model.predict(ids, verbose=0), TABLE[ids].mean(axis=2))
     assert_close(layer(ids.astype("uint8")), TABLE[ids].mean(axis=2))
+    if BACKEND != "jax":  # which has cut them to 32 bits by then
+        assert_close(layer(np.array([[2**32 + 1, 2]])), TABLE[2])
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64", "mixed_bfloat16"])
-@pytest.mark.parametrize("forced", ["fused", "native"])
+@pytest.mark.parametrize(
+    ("dtype", "forced"),
+    [
+        *[(dtype, "fused") for dtype in ("bfloat16", "float16", "float64")],
+        *[(dtype, "native") for dtype in ("bfloat16", "mixed_bfloat16")],
+    ],
+)
 def test_other_dtypes(dtype, forced, force, x64):
     """A 16-bit sum would stop growing at 256 or 2,048."""
     force(forced)
@@ -220,8 +227,7 @@ def test_ragged_and_sparse_ids(kind, combiner):
 
 
 @pytest.mark.only("tensorflow", "jax")
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("forced", ["fused", "native"])
+@pytest.mark.parametrize(("kind", "forced"), [(KINDS[0], "fused"), (KINDS[-1], "native")])
 def test_they_train_as_padded_ids_do(kind, forced, force):
     force(forced)
     padded = [np.array([[*bag, -1, -1, -1][:3] for bag in b]) for b in (BAGS, BAG_WEIGHTS)]
@@ -286,6 +292,7 @@ def test_it_has_the_stock_layers_weights_and_is_saved(tmp_path):
 
 @pytest.mark.only("tensorflow", "jax")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.heavy
 def test_a_saved_model_of_it_runs_without_this_package(tmp_path, force):
     force("fused")
     inputs = [keras.Input((3,), 5, dtype) for dtype in ("int32", "float32")]

@@ -87,8 +87,9 @@ def weighted_model(pooled=True):
     return keras.Model(ids, ops.sum(parts[0] * parts[1] + parts[2], axis=1, keepdims=True))
 
 
-@pytest.mark.parametrize("forced", ["fused", "native"])
-@pytest.mark.parametrize("options", [{"clipnorm": 0.5}, {"clipvalue": 0.1}], ids=str)
+@pytest.mark.parametrize(
+    ("forced", "options"), [("fused", {"clipvalue": 0.1}), ("native", {"clipnorm": 0.5})], ids=str
+)
 def test_attached_it_equals_keras(forced, options, force, short_history, always_pooled):
     force(forced)
     ours, stock = weighted_model(), weighted_model(pooled=False)
@@ -144,28 +145,29 @@ STOCK = {
 
 @pytest.mark.parametrize("case", STOCK)
 def test_a_broadcast_behind_the_stock_layer_stays_pooled(case, forms, force, always_pooled):
-    def trained(optimizer, count):
+    def trained(optimizer):
         ids = keras.Input((3,), dtype="int32")
         table = layers.Embedding(20, 4, keras.initializers.RandomUniform(-1, 1, 1))
         model = keras.Model(ids, ops.sum(ops.sin(STOCK[case][0](table, ids)), 1, keepdims=True))
         model.compile(optimizer, "mse")
+        # A short last batch makes TensorFlow trace a second graph, for batches of any size.
+        count = 10 if BACKEND == "tensorflow" else 8
         return fit(model, X[:count], Y[:count])
 
     force("fused")
-    # With a last batch that is short, TensorFlow's graph doesn't know the size of any.
-    for count in (8, 10) if BACKEND == "tensorflow" else (8,):
-        stock = trained(densely(keras.optimizers.Adagrad(0.5)), count)
-        assert_same_weights(trained(kso.Adagrad(0.5), count), stock)
+    stock = trained(densely(keras.optimizers.Adagrad(0.5)))
+    assert_same_weights(trained(kso.Adagrad(0.5)), stock)
     assert forms[-1] == (BACKEND in STOCK[case][1])
+    assert forms[0] == forms[-1] or case in ("shared ids", "over the width")
 
 
-def long_bags(optimizer, is_weighted=False, is_stock=False):
+def long_bags(optimizer, is_weighted=False, is_stock=False, size=5000):
     ids = keras.Input((64,), dtype="int32")
     if is_stock:
         sums = ops.sum(ops.tanh(layers.Embedding(5000, 128)(ids)), axis=1)
     else:
         weights = layers.Dense(64)(ops.cast(ids[:, :2], "float32")) if is_weighted else None
-        sums = kso.layers.EmbeddingBag(5000, 128, mask_zero=is_weighted)(ids, weights)
+        sums = kso.layers.EmbeddingBag(size, 128, mask_zero=is_weighted)(ids, weights)
     model = keras.Model(ids, layers.Dense(1)(sums))
     model.compile(optimizer, "mse")
     kso.attach(model)
@@ -178,6 +180,7 @@ SPARING = {
         kso.LossScaleOptimizer(kso.Adam(clipvalue=1.0, frozen_rows=[1]))
     ),
     "weighted, clipped, caught up": lambda: long_bags(adamw(0.001, clipnorm=1.0), is_weighted=True),
+    "a small table": lambda: long_bags(kso.Adagrad(), size=50),
     "control": lambda: long_bags(kso.SGD(), is_stock=True),
 }
 

@@ -116,7 +116,7 @@ def test_any_other_dense_step_gets_a_way_out():
     else:
         optimizer = kso.Adagrad()
         model = wide(optimizer, run_eagerly=True) if BACKEND == "jax" else Subclassed(optimizer)
-        assert "Give the ids to an `Embedding`" in warning_of(model)
+        assert "Give the ids to a `kso.layers.EmbeddingBag`" in warning_of(model)
         assert "sparse input" in lines(optimizer)[0].reason
 
 

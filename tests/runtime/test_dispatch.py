@@ -25,7 +25,7 @@ class Picky(Engine):
     def prepare(self, updates, forced):
         return [Job(u) if u.variables[0].shape[0] == 5 else Cause("not five") for u in updates]
 
-    look_up = None
+    read = None
 
     def run(self, jobs, forced):
         self.calls.append([job.update.variables[0] for job in jobs])

@@ -51,6 +51,7 @@ LAYOUTS = {
     "table_l2_and_frozen_rows": lambda: kso.RMSprop(
         0.1, lazy=False, table_l2={"items": 0.05}, frozen_rows=range(0, 8, 3)
     ),
+    "embedding_bag": lambda: kso.RowwiseAdagrad(0.1),
     "multi": multi,
     "loss_scale": lambda: kso.LossScaleOptimizer(multi(), 8.0, 2),
 }
@@ -64,7 +65,7 @@ if __name__ == "__main__":
     for name in sys.argv[1:]:
         if any(FOLDER.glob(f"{name}.*.keras")):
             sys.exit(f"{name} has been saved already.")
-        model = bag_model()
+        model = bag_model(pooled=name == "embedding_bag")
         model.compile(LAYOUTS[name](), "mse", jit_compile="auto")
         fit(model, X[:12], Y[:12]).save(FOLDER / f"{name}.{BACKEND}.keras")
         weights = map(array, second_half(model).weights)

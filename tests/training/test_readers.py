@@ -249,6 +249,7 @@ def test_a_read_outside_the_layers_call_is_right_and_warns(reads):
 
 
 @pytest.mark.only("torch")
+@pytest.mark.heavy
 def test_such_a_read_under_torch_compile():
     import torch
 

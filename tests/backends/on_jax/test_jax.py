@@ -116,11 +116,11 @@ def test_without_the_private_api_the_gradient_is_dense(monkeypatch):
     class Bare:
         effects = ()
 
-    monkeypatch.setattr(patterns, "_equation", lambda value: Bare())
+    monkeypatch.setattr(patterns, "equation_of", lambda value: Bare())
     assert captured(LOOKUPS, (5, 5)) == [False, False]
 
 
-@pytest.mark.parametrize(("part", "value"), [("_equation", lambda value: None), ("CALLS", ())])
+@pytest.mark.parametrize(("part", "value"), [("equation_of", lambda value: None), ("CALLS", ())])
 def test_a_changed_private_api_is_named(part, value, monkeypatch):
     monkeypatch.setattr(patterns, part, value)
     model = bag_model(50_000)

@@ -176,6 +176,7 @@ class Trainer(tf.Module):
         return self.table[:3, 0]
 
 
+@pytest.mark.heavy
 def test_a_saved_model_trains_in_a_new_process(tmp_path):
     trainer = Trainer()
     trainer.train([1])

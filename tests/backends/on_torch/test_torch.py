@@ -343,6 +343,7 @@ def test_a_custom_train_step():
 
 
 @pytest.mark.parametrize("keeps_lookup_out", [False, True])
+@pytest.mark.heavy
 def test_torch_compile(keeps_lookup_out):
     torch.compiler.reset()
     model, reference = bag_model(50_000), bag_model(50_000)

@@ -71,6 +71,8 @@ def test_autograd_grad_and_a_graph_that_is_kept(bag):
     assert table.grad is None and deferred.rows_of(pooled, table.shape)
     assert_close(torch.autograd.grad(loss, [table])[0], GRADIENT.numpy())
     assert_close(pooled.to_dense(), GRADIENT.numpy())
+    with pytest.raises(NotImplementedError, match="create_graph"):
+        torch.autograd.grad(loss_of(layer), [table], create_graph=True)
 
 
 @pytest.mark.parametrize("where", ["rows", "rows, in place", "node"])
