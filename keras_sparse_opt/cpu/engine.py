@@ -41,7 +41,7 @@ class CpuEngine(Engine):
     """Runs all the updates that it takes in one call.
 
     Attributes:
-        smallest_table: The elements from which a table, or a pooled batch, repays the cost of the call.
+        smallest_table: The elements from which a table, or a pooled batch, repays the call.
         smallest_matrix: The same for a matrix with a dense gradient.
     """
 

@@ -59,7 +59,7 @@ class EmbeddingBag(keras.layers.Embedding):
             )
         super().__init__(input_dim, output_dim, mask_zero=mask_zero, **kwargs)
         if self.quantization_mode or kwargs.get("quantization_config"):
-            self.quantize()
+            EmbeddingBag.quantize(self)  # Keras wraps the instance's method in checks of its own
         self.combiner, self.supports_masking = combiner, False
 
     def call(self, ids: Tensor, weights: Tensor | None = None) -> Tensor:
