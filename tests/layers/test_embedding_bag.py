@@ -142,7 +142,7 @@ def test_more_axes_and_other_dtypes_of_ids():
     assert model.output_shape == (None, 4, 11)
     assert_close(model.predict(ids, verbose=0), TABLE[ids].mean(axis=2))
     assert_close(layer(ids.astype("uint8")), TABLE[ids].mean(axis=2))
-    if BACKEND != "jax":  # which has cut them to 32 bits by then
+    if BACKEND == "tensorflow":  # on the others, Keras cuts an array of ids to 32 bits
         assert_close(layer(np.array([[2**32 + 1, 2]])), TABLE[2])
 
 
