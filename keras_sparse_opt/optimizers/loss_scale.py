@@ -13,6 +13,7 @@ from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
 from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.config import register
 from keras_sparse_opt.optimizers.wrapping import Wrapper
+from keras_sparse_opt.runtime.row_access import is_inside
 
 
 @register
@@ -79,6 +80,11 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         gradients = self._taken_in(grads, variables)
         values = [
             g.values if isinstance(g, Rows | Dense) else g for g in gradients if g is not None
+        ]
+        values += [
+            ops.where(is_inside(g.ids, variable.shape[0]), g.pooling.weights, 0.0)
+            for g, variable in zip(gradients, variables, strict=True)
+            if isinstance(g, Rows) and g.pooling and g.pooling.weights is not None
         ]
         # Zero times a value is NaN just where the value is not finite.
         probe = sum((ops.cast(ops.sum(v * 0), "float32") for v in values), ops.zeros((), "float32"))

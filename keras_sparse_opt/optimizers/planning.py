@@ -1,5 +1,6 @@
 """Makes an optimizer's plans and state at `build`, and keeps the plans true to its arguments."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,7 +59,9 @@ class Planning(RowOptimizer):
             super()._create_state(variables)
             plans = self._plans_for(stepped, rule)
             for plan in plans:
-                self._give_state(plan)
+                # Frozen rows' counters are stopped below, and a graph may make its variables later.
+                with self._backend.storage.eagerly() if plan.frozen else contextlib.nullcontext():
+                    self._give_state(plan)
             dtype = max((plan.formula.dtype for plan in plans), default="float32")
             shared_state = {
                 state.name: self.add_variable((), Filled(state.initial), dtype, name=state.name)

@@ -183,7 +183,8 @@ def test_an_epsilon_below_float16s_range(path):
     assert_close(probe.step([1], [0]), 1.0, 0)
 
 
-def test_a_loss_scale_changes_nothing_and_an_overflow_skips_the_step(path):
+def test_a_loss_scale_changes_nothing_and_an_overflow_skips_the_step(path, always_pooled):
+    """Where the gradient stays pooled, the overflow is in an id's weight."""
     plain, scaled = Probe(kso.AddSign()), Probe(kso.LossScaleOptimizer(kso.AddSign(), 1024.0, 2))
     for probe in (plain, scaled):
         probe.step([1, 1], [3, 4])
