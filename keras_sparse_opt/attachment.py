@@ -10,6 +10,7 @@ from keras import ops
 
 from keras_sparse_opt.convert import taken_over
 from keras_sparse_opt.core import keras_internals as internals
+from keras_sparse_opt.core import precision
 from keras_sparse_opt.core.tensors import Tensor, dtype_of
 from keras_sparse_opt.distribute import exchange_rows
 from keras_sparse_opt.layers import EmbeddingBag
@@ -29,7 +30,7 @@ def attach(model: keras.Model) -> None:
     an `EmbeddingBag` are put off, and made up for before anything sees that row.
 
     It also does what `exchange_rows` does, keeps look-ups on rows under `torch.compile`, and spares
-    the cast of a whole table under a mixed policy. It lasts until the next `compile`, and nothing
+    the cast of a whole table under a mixed policy, or its copy to another device. It lasts until the next `compile`, and nothing
     of it is saved. Calling it twice is harmless.
 
     Args:
@@ -153,7 +154,7 @@ class _LookUp:
 
     def __init__(self, layer: keras.layers.Embedding) -> None:
         self.layer, self.models = layer, set[int]()
-        self.control = backend.current().control
+        self.control, self.storage = backend.current().control, backend.current().storage
 
     def __call__(self, inputs: Tensor) -> Tensor:
         return self.control.uncompiled(self.look_up, inputs)
@@ -163,7 +164,16 @@ class _LookUp:
         if layer.lora_enabled:
             return type(layer).call(layer, ids)
         with internals.no_autocast():  # so the rows are cast, and not the table
-            if (lag := lag_of(layer.embeddings)) is None:
-                return type(layer).call(layer, ids)
-            ids = ids if dtype_of(ids) in ("int32", "int64") else ops.cast(ids, "int32")
-            return ops.cast(lag.look_up(ids), layer.compute_dtype)
+            if (device := self.storage.other_device(layer.embeddings)) is None:
+                return self.rows_at(ids)
+            with keras.device(device):
+                rows = self.rows_at(self.storage.moved(ids, layer.embeddings))
+            with precision.keeping_float64([rows]):
+                return ops.convert_to_tensor(rows)
+
+    def rows_at(self, ids: Tensor) -> Tensor:
+        layer = self.layer
+        if (lag := lag_of(layer.embeddings)) is None:
+            return type(layer).call(layer, ids)
+        ids = ids if dtype_of(ids) in ("int32", "int64") else ops.cast(ids, "int32")
+        return ops.cast(lag.look_up(ids), layer.compute_dtype)

@@ -110,11 +110,13 @@ def _copy_state(stock: keras.optimizers.Optimizer, ours: Optimizer) -> None:
     pipeline, steps = ours._pipeline, stock.gradient_accumulation_steps
     for plan in pipeline.plans:
         theirs = stock_state(stock, plan.variable)  # our state has Keras's names
-        for name, variable in {**plan.state, **plan.extra}.items():
-            if name in COUNTERS:
-                variable.assign(ops.full(variable.shape, ops.convert_to_tensor(stock.iterations)))
-            elif name != SEEN:
-                variable.assign(ops.copy(theirs[name].value))
+        with pipeline.backend.storage.beside(plan.variable):
+            for name, variable in {**plan.state, **plan.extra}.items():
+                if name in COUNTERS:
+                    step = ops.convert_to_tensor(stock.iterations)
+                    variable.assign(ops.full(variable.shape, step))
+                elif name != SEEN:
+                    variable.assign(ops.copy(theirs[name].value))
     for name, variable in pipeline.shared_state.items():
         variable.assign(ops.copy(internals.scalar_state(stock, name).value))
     if pipeline.accumulator and int(internals.step_variable(stock).numpy()) % steps:

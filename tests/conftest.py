@@ -1,5 +1,6 @@
 import gc
 import os
+import traceback
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Machine code for tiny programs isn't worth optimising. XLA's own passes still run.
@@ -7,11 +8,26 @@ os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_opti
 os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # the one that counts its bytes
 os.environ.pop("KERAS_SPARSE_OPT_PATH", None)
 
+# "cpu"; "gpu"; or "interpreter", where Triton's interpreter runs the GPU kernel on the CPU.
+DEVICE = os.environ.setdefault("TEST_DEVICE", "cpu")
+if DEVICE != "gpu":
+    os.environ.update(KERAS_TORCH_DEVICE="cpu", JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="-1")
+os.environ["TRITON_INTERPRET"] = str(int(DEVICE == "interpreter"))
+
 import keras
 import pytest
 from hypothesis import settings
 
 BACKEND = keras.backend.backend()
+
+if BACKEND == "tensorflow" and DEVICE != "gpu":
+    import tensorflow as tf
+
+    tf.config.set_visible_devices([], "GPU")  # Apple's is no CUDA device
+if DEVICE == "interpreter":
+    import interpreter
+
+    interpreter.install()
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -19,10 +35,18 @@ settings.load_profile("quick")
 # These import their framework, and a run needs only the one that it is for.
 collect_ignore = [name for name in ("tensorflow", "jax", "torch") if name != BACKEND]
 collect_ignore = [f"backends/on_{name}" for name in collect_ignore]
+# These need Triton or XLA's GPU compiler, so their make targets name them.
+collect_ignore += ["compilers", *["gpu"] * (DEVICE == "cpu" or BACKEND != "torch")]
+collect_ignore += ["cpu"] * (DEVICE != "cpu")
+
+
+def pytest_configure(config):
+    """In pyproject.toml, this would import the framework before the device is chosen above."""
+    config.addinivalue_line("filterwarnings", "error::keras_sparse_opt.DenseGradientWarning")
 
 
 def pytest_report_header():
-    return f"Keras backend: {BACKEND}"
+    return f"Keras backend: {BACKEND}, device: {DEVICE}"
 
 
 def pytest_collection_modifyitems(config, items):
@@ -40,9 +64,30 @@ def small_heap():
     gc.freeze()
 
 
+@pytest.fixture(autouse=DEVICE != "cpu" and BACKEND == "torch")
+def no_quiet_fallback(request, monkeypatch):
+    """A GPU kernel that fails leaves the step to the native path, and most tests would pass."""
+    from keras_sparse_opt_torch.gpu import trial
+
+    def agrees(*arguments, real=trial.agrees):
+        try:
+            assert real(*arguments), "the GPU kernel disagrees with the native path"
+        except Exception:
+            pytest.fail(traceback.format_exc())
+        return True
+
+    if not request.node.get_closest_marker("falls_back"):
+        monkeypatch.setattr(trial, "agrees", agrees)
+
+
 @pytest.fixture
 def force(monkeypatch):
-    return lambda path: monkeypatch.setenv("KERAS_SPARSE_OPT_PATH", path)
+    def force(path):
+        if (path, DEVICE) == ("fused", "gpu") and BACKEND != "torch":
+            pytest.skip("on a GPU, torch alone has a kernel")
+        monkeypatch.setenv("KERAS_SPARSE_OPT_PATH", path)
+
+    return force
 
 
 @pytest.fixture(params=["portable", "native", "fused"])

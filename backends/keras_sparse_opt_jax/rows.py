@@ -1,5 +1,6 @@
 """Rows on any JAX device, at static sizes."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -21,7 +22,14 @@ class JaxRows(RowAccess):
             values = jnp.pad(values, [(0, 2 - len(values))] + [(0, 0)] * (values.ndim - 1))
         # Each sum lands at its id's first place in the sorted ids. This beats an argsort 3 to 1.
         ordered = jnp.sort(ids)
-        sums = self.sum_into(values, jnp.searchsorted(ordered, ids), len(ids))
+        # On an accelerator each trip of a loop is several launches, and the unrolled search is one.
+        places = jax.lax.platform_dependent(
+            ordered,
+            ids,
+            cpu=jnp.searchsorted,
+            default=functools.partial(jnp.searchsorted, method="scan_unrolled"),
+        )
+        sums = self.sum_into(values, places, len(ids))
         keep = (ordered != jnp.roll(ordered, 1)).at[0].set(True) & (ordered < size)
         sums = jnp.where(as_column(keep, sums.ndim), sums, 0)
         return Rows(jnp.where(keep, ordered, size), sums, distinct=True)

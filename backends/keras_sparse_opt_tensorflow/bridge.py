@@ -12,7 +12,14 @@ from keras_sparse_opt.core.tensors import Variable
 from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine, Result
 from keras_sparse_opt.runtime.engine import Update
 from keras_sparse_opt_tensorflow.internals import is_in_xla, is_saving, is_under_a_tape
-from keras_sparse_opt_tensorflow.storage import device_type, is_mirrored, stop_copying, tf_variable
+from keras_sparse_opt_tensorflow.storage import (
+    buffer,
+    device_type,
+    is_mirrored,
+    owned_buffer,
+    stop_copying,
+    tf_variable,
+)
 
 if TYPE_CHECKING:
     from keras_sparse_opt.cpu.launch import Launch, Operands
@@ -43,7 +50,7 @@ class TensorFlowCpuEngine(CpuEngine):
     def call(self, launch: "Launch", operands: "Operands") -> None:
         # Only once the gradients exist has the forward pass let go of the tables.
         with tf.control_dependencies([*operands.inputs, *operands.histories]):
-            tables = [_owned(variable) for variable in operands.variables]
+            tables = [owned_buffer(variable) for variable in operands.variables]
 
         def run(tables: list[np.ndarray], *others: list[np.ndarray]) -> np.ndarray:
             if any(array.flags.owndata for array in tables):
@@ -74,7 +81,7 @@ class TensorFlowCpuEngine(CpuEngine):
             return new
 
         inputs = [*operands.inputs, tf.stack(result.shape)]
-        new = _on_memory(run, list(map(_read, operands.variables)), inputs, operands, dtype)
+        new = _on_memory(run, list(map(buffer, operands.variables)), inputs, operands, dtype)
         return tf.ensure_shape(
             new, [each if isinstance(each, int) else None for each in result.shape]
         )
@@ -111,23 +118,6 @@ def _refuse_saving(graph: tf.Graph) -> None:
             "function of it, or trace it with KERAS_SPARSE_OPT_PATH=native."
         )
         graph = graph.outer_graph
-
-
-def _owned(variable: Variable) -> tf.Tensor:
-    """The variable's buffer. The empty scatter copies it first if any other tensor shares it."""
-    own = tf_variable(variable)
-    tf.raw_ops.ResourceScatterUpdate(
-        resource=own.handle,
-        indices=tf.zeros([0], tf.int32),
-        updates=tf.zeros([0, *own.shape[1:]], own.dtype),
-    )
-    stop_copying(variable)
-    return _read(variable)
-
-
-def _read(variable: Variable) -> tf.Tensor:
-    own = tf_variable(variable)
-    return tf.raw_ops.ReadVariableOp(resource=own.handle, dtype=own.dtype)
 
 
 def _view(tensor: tf.Tensor) -> np.ndarray:

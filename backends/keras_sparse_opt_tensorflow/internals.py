@@ -26,6 +26,14 @@ def is_saving() -> bool:
     return in_save_context()
 
 
+def is_deterministic() -> bool:
+    try:
+        from tensorflow.python.framework.config import is_op_determinism_enabled
+    except ImportError:
+        return True
+    return is_op_determinism_enabled()
+
+
 def is_under_a_tape() -> bool:
     try:
         from tensorflow.python.eager.record import could_possibly_record

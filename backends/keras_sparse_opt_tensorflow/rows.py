@@ -1,16 +1,25 @@
 """Rows on any TensorFlow device, through resource gather and scatter."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
+from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.core.pooled import bags_of
 from keras_sparse_opt.core.tensors import Variable
 from keras_sparse_opt.runtime.row_access import RowAccess, is_inside
 from keras_sparse_opt_tensorflow import ordering
-from keras_sparse_opt_tensorflow.internals import is_in_xla
-from keras_sparse_opt_tensorflow.storage import stop_copying, tf_variable
+from keras_sparse_opt_tensorflow.internals import has_kernel, is_deterministic, is_in_xla
+from keras_sparse_opt_tensorflow.storage import device_type, owned_buffer, stop_copying, tf_variable
+
+# So wherever it can, `scatter` writes by `InplaceUpdate` on a GPU.
+_THROUGH_THE_HOST = Cause(
+    "outside XLA, a GPU's scatter copies a whole variable to the host and back if it holds "
+    "integers or op determinism is on, and this TensorFlow has no other op for its dtype",
+    "Compile with `jit_compile=True`",
+    "large",
+)
 
 
 class TensorFlowRows(RowAccess):
@@ -60,9 +69,33 @@ class TensorFlowRows(RowAccess):
         if not rows.inside and not is_in_xla():
             kept = tf.where(is_inside(ids, variable.shape[0]))[:, 0]
             ids, values = tf.gather(ids, kept), tf.gather(values, kept)
-        handle = tf_variable(variable).handle
-        tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=ids, updates=values)
-        stop_copying(variable)
+        own = tf_variable(variable)
+        if _is_on_a_bare_gpu(variable) and _has_inplace_update(variable):
+            # The assignment copies nothing, and keeps this right should a runtime copy the buffer.
+            with tf.control_dependencies([values]), tf.device(own.device):
+                table = owned_buffer(variable)
+                table = tf.raw_ops.InplaceUpdate(x=table, i=tf.cast(ids, tf.int32), v=values)
+            self.storage.write(variable, table)
+        else:
+            tf.raw_ops.ResourceScatterUpdate(resource=own.handle, indices=ids, updates=values)
+            stop_copying(variable)
+
+    def detour(self, variables: Iterable[Variable]) -> Cause | None:
+        for variable in variables:
+            if _is_on_a_bare_gpu(variable) and not _has_inplace_update(variable):
+                if tf_variable(variable).dtype.is_integer or is_deterministic():
+                    return _THROUGH_THE_HOST
+        return None
+
+
+def _is_on_a_bare_gpu(variable: Variable) -> bool:
+    is_variable = isinstance(tf_variable(variable), tf.Variable)
+    return is_variable and not is_in_xla() and device_type(variable) == "GPU"
+
+
+def _has_inplace_update(variable: Variable) -> bool:
+    fits = variable.shape[0] < 2**31
+    return fits and has_kernel("InplaceUpdate", "GPU", tf_variable(variable).dtype)
 
 
 def gather(variable: Variable, rows: Rows) -> tf.Tensor:

@@ -55,3 +55,20 @@ def stop_copying(variable: Variable) -> None:
     """After a sparse access a variable copies itself at each dense read, as `Embedding` makes."""
     if not is_in_xla():
         tf.raw_ops.DisableCopyOnRead(resource=tf_variable(variable).handle)
+
+
+def buffer(variable: Variable) -> tf.Tensor:
+    own = tf_variable(variable)
+    return tf.raw_ops.ReadVariableOp(resource=own.handle, dtype=own.dtype)
+
+
+def owned_buffer(variable: Variable) -> tf.Tensor:
+    """One that may be written. The empty scatter copies it first if any other tensor shares it."""
+    own = tf_variable(variable)
+    tf.raw_ops.ResourceScatterUpdate(
+        resource=own.handle,
+        indices=tf.zeros([0], tf.int32),
+        updates=tf.zeros([0, *own.shape[1:]], own.dtype),
+    )
+    stop_copying(variable)
+    return buffer(variable)

@@ -5,6 +5,7 @@ from keras_sparse_opt_torch.bags import TorchBags
 from keras_sparse_opt_torch.capture import TorchCapture
 from keras_sparse_opt_torch.control import TorchControl
 from keras_sparse_opt_torch.engines import TorchCpuEngine, TorchEngine
+from keras_sparse_opt_torch.gpu.engine import TorchGpuEngine
 from keras_sparse_opt_torch.guard import TorchGuard
 from keras_sparse_opt_torch.replicas import TorchReplicas
 from keras_sparse_opt_torch.rows import TorchRows
@@ -14,6 +15,7 @@ from keras_sparse_opt_torch.storage import TorchStorage
 
 def create() -> Backend:
     rows = TorchRows(TorchStorage())
-    engines = [TorchCpuEngine(), TorchEngine(rows)]
+    native = TorchEngine(rows)
+    engines = [TorchGpuEngine(native), TorchCpuEngine(rows.storage), native]
     parts = TorchCapture(), rows, TorchControl(), TorchReplicas(rows)
     return Backend(*parts, engines, TorchGuard(), TorchSteps(), TorchBags(rows))

@@ -86,7 +86,11 @@ class _Pool(torch.autograd.Function):
         parts, dense, dots = ctx.parts, None, None
         is_taken, ctx.is_taken = ctx.is_taken, False
         rows = _rows(ctx, gradient)
-        with keras_internals.back_in(ctx.scope), precision.keeping_float64([parts.table]):
+        with (
+            keras_internals.back_in(ctx.scope),
+            precision.keeping_float64([parts.table]),
+            parts.access.storage.beside(parts.table),
+        ):
             if ctx.needs_input_grad[0] and not is_taken:
                 dense = parts.access.densify(rows, parts.table)
             if ctx.needs_input_grad[1]:

@@ -1,5 +1,6 @@
 """A sparse gradient that stays pooled for our optimizers, and is filled in for anyone else."""
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from keras import tree
 from keras_sparse_opt.core import keras_internals, pooled
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.runtime.row_access import is_inside
+from keras_sparse_opt_torch.storage import beside
 
 _POOLED = "_keras_sparse_opt_pooled"
 
@@ -28,13 +30,23 @@ def sparse(like: torch.Tensor, ids: torch.Tensor, values: torch.Tensor) -> torch
     return torch.sparse_coo_tensor(ids[None], values, like.shape, check_invariants=False)
 
 
+@functools.cache
+def has_sparse_tensors(device: torch.device) -> bool:
+    ids = torch.zeros(1, dtype=torch.int64, device=device)
+    try:
+        sparse(ids, ids, ids.float()).clone()._values()
+    except RuntimeError:
+        return False
+    return True
+
+
 def filled(like: torch.Tensor, rows: Rows) -> torch.Tensor:
     if rows.pooling is None:
         return sparse(like, rows.ids, rows.values)
-    with keras_internals.x64():
+    with keras_internals.x64(), beside(rows.values):
         ids, values = rows.ids.long(), pooled.unpooled(rows).values.to(like.dtype)
-    if not rows.inside:
-        ids, values = ids[is_real := is_inside(ids, like.shape[0])], values[is_real]
+        if not rows.inside:
+            ids, values = ids[is_real := is_inside(ids, like.shape[0])], values[is_real]
     return sparse(like, ids, values)
 
 

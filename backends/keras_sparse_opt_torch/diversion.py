@@ -14,6 +14,7 @@ import torch
 from keras_sparse_opt.core import keras_internals, pooled
 from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt_torch import bags, deferred
+from keras_sparse_opt_torch.storage import beside
 
 pass_id: Any = getattr(torch._C, "_current_graph_task_id", None)
 
@@ -105,7 +106,7 @@ class Diversion:
         is_rows = gradient.is_sparse and gradient.sparse_dim() == 1
         if is_rows and gradient._nnz():  # joined, as adding would sum 16-bit repeats in 16 bits
             parts.append(Rows(gradient._indices()[0], gradient._values()))
-        rows = _joined(parts)
+        rows = _joined(parts) if parts[1:] else parts[0]
         if rows.pooling is None or not is_rows or self.parameter.grad is not None:
             filled = deferred.filled(self.parameter, rows)
             return filled if is_rows else gradient + filled
@@ -134,7 +135,5 @@ def _spread(ids: torch.Tensor, source: torch.Tensor) -> Rows:
 
 
 def _joined(parts: list[Rows]) -> Rows:
-    if len(parts) == 1:
-        return parts[0]
-    with keras_internals.x64():
+    with keras_internals.x64(), beside(parts[0].values):
         return pooled.joined(parts)

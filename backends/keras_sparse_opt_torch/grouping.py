@@ -25,7 +25,7 @@ def run(updates: Sequence[Update], generic: Callable[[Update], None]) -> None:
         is_whole = isinstance(gradient, Dense) and gradient.mask is None and not has_rows
         if is_whole and gradient.values.numel() <= _SMALL:
             tensors = [writable(variable) for variable in update.variables]
-            key = (formula.decays, formula.clips, tensors[0].dtype, tensors[0].device)
+            key = (formula.decays, formula.clips, tensors[0].dtype)
             groups.setdefault(key, []).append((update, tensors))
         else:
             generic(update)

@@ -20,8 +20,9 @@ from keras_sparse_opt.core import causes
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.tensors import is_large
 from keras_sparse_opt.runtime.interface import Findings
-from keras_sparse_opt_torch import bags, diversion
+from keras_sparse_opt_torch import bags, deferred, diversion
 from keras_sparse_opt_torch.diversion import Diversion, Lookup
+from keras_sparse_opt_torch.storage import other_device
 
 COMPILED = Cause(
     "its look-up is inside `torch.compile`",
@@ -32,6 +33,17 @@ COMPILED = Cause(
 HOOKED = Cause(
     "a hook on it, or on its look-up's autograd node, expects the whole gradient",
     "Hook the rows that the look-up returns instead",
+    "large",
+)
+COPIED = Cause(
+    "it isn't on Keras's device, so the forward pass copies all of it there",
+    "Call `kso.attach(model)` after `compile`, or use `kso.layers.EmbeddingBag`. They look its "
+    "rows up where it is",
+    "large",
+)
+NO_SPARSE_TENSORS = Cause(
+    "torch has no sparse tensors on its device, and those carry the rows through autograd",
+    'Build the layer under `keras.device("cpu")` and call `kso.attach(model)`',
     "large",
 )
 
@@ -50,13 +62,15 @@ def watch(
     readers_by_id, means = _readers(loss.grad_fn, by_id)
     for key, readers in readers_by_id.items():
         lookups = [lookup for node in readers if (lookup := _as_lookup(node, means.get(node)))]
-        if len(lookups) == len(readers) and diversion.pass_id and _engine:
+        if lookups and not deferred.has_sparse_tensors(by_id[key].device):
+            found[key] = NO_SPARSE_TENSORS
+        elif len(lookups) == len(readers) and diversion.pass_id and _engine:
             tables.append(_Table(by_id[key], lookups))
             found[key] = None
         elif any(node.name().startswith("CompiledFunction") for node in readers):
             found[key] = COMPILED
         elif all(node.name() == "ToCopyBackward0" for node in readers):
-            found[key] = causes.CAST
+            found[key] = COPIED if other_device(by_id[key]) else causes.CAST
         elif is_large(by_id[key]):
             if key not in findings.fed_sparsely:  # once, as counting waits for the device
                 findings.fed_sparsely[key] = any(map(_multiplies_a_sparse_input, readers))

@@ -6,7 +6,8 @@ from torch.nn import functional
 from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.core.pooled import bags_of
 from keras_sparse_opt.core.tensors import Variable, as_column, dtype_of
-from keras_sparse_opt.runtime.row_access import RowAccess, is_inside, redirect_outside_ids
+from keras_sparse_opt.runtime.row_access import RowAccess, is_inside
+from keras_sparse_opt_torch import padded
 from keras_sparse_opt_torch.storage import is_on_host, read, writable
 
 
@@ -58,8 +59,12 @@ class TorchRows(RowAccess):
         return read(variable).index_select(0, ids)
 
     def scatter(self, variable: Variable, rows: Rows, values: torch.Tensor) -> None:
-        ids, values = redirect_outside_ids(read(variable), rows, values)
-        writable(variable).index_copy_(0, ids.long(), values)
+        table, ids = writable(variable), rows.ids.long()
+        if len(ids) and not rows.inside:
+            size = len(table)
+            ids, sources, has_rows = padded.in_turn(ids, is_inside(ids, size), [len(ids)], size)
+            values = torch.where(as_column(has_rows, values.ndim), values[sources], table[ids])
+        table.index_copy_(0, ids, values)
 
 
 def _sum_into(values: torch.Tensor, ids: torch.Tensor, size: int) -> torch.Tensor:

@@ -1,12 +1,14 @@
 """Variables on torch. It reaches inside them, as `value` takes longer than a small update."""
 
+import contextlib
+import functools
 from typing import Any
 
 import keras
 import numpy as np
 import torch
 
-from keras_sparse_opt.core.keras_internals import stateless_scope, stored_value
+from keras_sparse_opt.core.keras_internals import stateless_scope, stored_value, torch_device
 from keras_sparse_opt.core.tensors import Tensor, Variable, path_of
 from keras_sparse_opt.runtime.interface import Storage
 
@@ -23,9 +25,33 @@ def writable(variable: Variable) -> torch.Tensor:
     return variable.value
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """A subclass may have no memory of its own."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
 def is_on_host(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's values can be read for free. A subclass may have none."""
-    return tensor.is_cpu and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    """Whether the tensor's values can be read for free."""
+    return tensor.is_cpu and is_plain(tensor)
+
+
+def other_device(tensor: torch.Tensor) -> str | None:
+    """The tensor's device, unless that is the one on which Keras works."""
+    device, current = tensor.device, _parsed(torch_device())
+    index = current.index
+    if index is None:
+        index = torch.cuda.current_device() if tensor.is_cuda else device.index
+    is_current = device.type == current.type and device.index in (None, index)
+    return None if is_current else str(device)
+
+
+def beside(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    return keras.device(str(tensor.device))
+
+
+@functools.cache
+def _parsed(name: str) -> torch.device:
+    return torch.device("xla" if name == "tpu" else name)
 
 
 def is_recorded() -> bool:
@@ -44,6 +70,12 @@ class TorchStorage(Storage):
 
     def host_value(self, tensor: Tensor) -> np.ndarray | None:
         return tensor.detach().numpy() if is_on_host(tensor) else None
+
+    def other_device(self, variable: Variable) -> str | None:
+        return other_device(read(variable))
+
+    def moved(self, value: Any, variable: Variable) -> Any:
+        return value.to(read(variable).device) if isinstance(value, torch.Tensor) else value
 
     def check_supported(self, variable: Variable) -> None:
         is_sharded = isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)

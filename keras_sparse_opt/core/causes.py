@@ -138,6 +138,11 @@ def stock_inner(name: str) -> Cause:
     )
 
 
+def from_error(message: str, error: Exception) -> Cause:
+    first_line = str(error).strip().partition("\n")[0][:200]
+    return Cause(f"{message} ({type(error).__name__}: {first_line})")
+
+
 def private_api_changed(framework: str, version: str) -> Cause:
     return Cause(
         f"finding rows relies on a private API of {framework}, which has changed in "

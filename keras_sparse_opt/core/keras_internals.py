@@ -2,11 +2,13 @@
 
 import contextlib
 import inspect
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import keras
+from keras.src import backend
 from keras.src.backend import config
 from keras.src.backend.common import global_state
 from keras.src.backend.common import stateless_scope as _scopes
@@ -239,6 +241,11 @@ def skip_ddp(model: keras.Model) -> None:
 
 
 # The state of the process
+
+
+def torch_device() -> str:
+    """The one to which `keras.ops` move their operands. Keras has moved the function."""
+    return sys.modules[backend.device_scope.__module__].get_device()
 
 
 def model_in_transit() -> keras.Model | None:

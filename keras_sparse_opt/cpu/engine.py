@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from keras import ops
 
-from keras_sparse_opt.core.causes import Cause
+from keras_sparse_opt.core.causes import Cause, from_error
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, dtype_of, size_of
 from keras_sparse_opt.program.trace import trace
@@ -131,5 +131,4 @@ def _compiled(formula: Formula, dtypes: tuple[str, ...]) -> Any:
         result = formula.dtype if formula.task in ("sum", "dot") else None
         return emit.row_step(trace(formula), dtypes, result)
     except Exception as error:  # a user's rule may raise anything on symbols
-        first_line = str(error).strip().partition("\n")[0][:200]
-        return Cause(f"numba can't compile the rule ({type(error).__name__}: {first_line})")
+        return from_error("numba can't compile the rule", error)

@@ -63,20 +63,27 @@ class EmbeddingBag(keras.layers.Embedding):
         self.combiner, self.supports_masking = combiner, False
 
     def call(self, ids: Tensor, weights: Tensor | None = None) -> Tensor:
-        return backend.current().control.uncompiled(self._pooled, ids, weights)
+        return backend.current().control.uncompiled(self._where_it_is, ids, weights)
 
-    def _pooled(self, ids: Tensor, weights: Tensor | None) -> Tensor:
+    def _where_it_is(self, ids: Tensor, weights: Tensor | None) -> Tensor:
+        """If the table is on another device, only the ids and the bags' vectors cross."""
         own, table = backend.current(), keras_internals.table_of(self)
         with keras_internals.no_autocast(), precision.keeping_float64([table]):
-            rows, shape = batches.flattened(own.bags, ids, weights, compute_dtype(table))
-            rows = batches.masked(own.bags, rows, self.mask_zero, self.input_dim)
-            sums = self._sums(own, rows)
-            if self.combiner != "sum":
-                sums = batches.divided(
-                    own.rows, sums, rows, self.input_dim, self.combiner == "sqrtn"
-                )
-            sums = sums if shape is None else ops.reshape(sums, (*shape, self.output_dim))
-            return own.storage.tensor(sums, self.compute_dtype)
+            if (device := own.storage.other_device(table)) is None:
+                return self._pooled(own, ids, weights)
+            with keras.device(device):
+                sums = self._pooled(own, *(own.storage.moved(t, table) for t in (ids, weights)))
+            return ops.convert_to_tensor(sums)
+
+    def _pooled(self, own: backend.Backend, ids: Tensor, weights: Tensor | None) -> Tensor:
+        dtype = compute_dtype(keras_internals.table_of(self))
+        rows, shape = batches.flattened(own.bags, ids, weights, dtype)
+        rows = batches.masked(own.bags, rows, self.mask_zero, self.input_dim)
+        sums = self._sums(own, rows)
+        if self.combiner != "sum":
+            sums = batches.divided(own.rows, sums, rows, self.input_dim, self.combiner == "sqrtn")
+        sums = sums if shape is None else ops.reshape(sums, (*shape, self.output_dim))
+        return own.storage.tensor(sums, self.compute_dtype)
 
     def _sums(self, own: backend.Backend, rows: Rows) -> Tensor:
         table = keras_internals.table_of(self)

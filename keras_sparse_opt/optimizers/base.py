@@ -147,6 +147,8 @@ class Optimizer(Planning):
             if gradient is not None:
                 plan.had_rows = not isinstance(gradient, Dense)
                 plan.dense_cause = diagnose(plan, plans, gradient, idling, wrapper, capture.failure)
+                if plan.had_rows and not plan.dense_cause:
+                    plan.dense_cause = self._backend.rows.detour(plan.written)
                 report.warn_if_dense(plan)
             elif plan.formula.catches_up or plan.lag:
                 plan.dense_cause = causes.SAT_OUT

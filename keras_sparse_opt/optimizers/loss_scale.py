@@ -78,24 +78,20 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
     def _apply(self, grads: list[Any], variables: Sequence[Variable] | None) -> None:
         backend, variables = self._backend, self._variables_for(grads, variables)
         gradients = self._taken_in(grads, variables)
-        values = [
-            g.values if isinstance(g, Rows | Dense) else g for g in gradients if g is not None
-        ]
-        values += [
-            ops.where(is_inside(g.ids, variable.shape[0]), g.pooling.weights, 0.0)
-            for g, variable in zip(gradients, variables, strict=True)
-            if isinstance(g, Rows) and g.pooling and g.pooling.weights is not None
-        ]
-        # Zero times a value is NaN just where the value is not finite.
-        probe = sum((ops.cast(ops.sum(v * 0), "float32") for v in values), ops.zeros((), "float32"))
+        probe = ops.zeros((), "float32")
+        for gradient, variable in zip(gradients, variables, strict=True):
+            if gradient is not None:
+                with backend.storage.beside(variable):
+                    own = _nan_unless_finite(gradient, variable)
+                probe = ops.add(probe, own)
 
         def step() -> None:
-            scale = backend.storage.read(self.dynamic_scale)
+            scale, moved = backend.storage.read(self.dynamic_scale), backend.storage.moved
             unscaled = [
-                with_values(g, g.values / ops.cast(scale, dtype_of(g.values)))
+                with_values(g, g.values / moved(ops.cast(scale, dtype_of(g.values)), variable))
                 if isinstance(g, Rows | Dense)
                 else g
-                for g in gradients
+                for g, variable in zip(gradients, variables, strict=True)
             ]
             self._hand_on(self.inner_optimizer, unscaled, variables)
 
@@ -115,3 +111,12 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         backend.storage.write(
             self.dynamic_scale, ops.where(finite, ops.where(grows, scale * 2, scale), scale / 2)
         )
+
+
+def _nan_unless_finite(gradient: Any, variable: Variable) -> Tensor:
+    """Zero times a value is NaN just where the value is not finite."""
+    total = ops.sum((gradient.values if isinstance(gradient, Rows | Dense) else gradient) * 0)
+    if isinstance(gradient, Rows) and gradient.pooling and gradient.pooling.weights is not None:
+        is_real = is_inside(gradient.ids, variable.shape[0])
+        total += ops.sum(ops.where(is_real, gradient.pooling.weights, 0.0) * 0)
+    return ops.cast(total, "float32")

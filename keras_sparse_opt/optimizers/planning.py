@@ -247,7 +247,8 @@ class Planning(RowOptimizer):
     def _on_each(self, plans: Sequence[Plan], function: Callable[[Plan], None]) -> None:
         def run() -> None:
             for plan in plans:
-                function(plan)
+                with self._backend.storage.beside(plan.variable):
+                    function(plan)
 
         if variables := [plan.variable for plan in plans]:
             with precision.keeping_float64(variables):

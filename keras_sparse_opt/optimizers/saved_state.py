@@ -239,7 +239,7 @@ class SavedState(LiveArguments):
         sources = {i: source for i, source in fit.sources.items() if i >= start and i in variables}
         with self._backend.storage.eagerly():
             for index, source in sources.items():
-                variables[index].assign(read(source))
+                self._backend.storage.assign(variables[index], read(source))
             if self.built and fit.sources:
                 if layout.built and not internals.has_decay_exclusions(self):
                     trained = internals.trained_variables(self)
@@ -266,7 +266,7 @@ class SavedState(LiveArguments):
                 f"Received: shapes {received}"
             )
         for variable, weight in zip(variables, weights, strict=True):
-            variable.assign(weight)
+            self._backend.storage.assign(variable, weight)
 
 
 def _warn(fit: matching.Match) -> None:

@@ -40,8 +40,8 @@ def run(backend: Backend, updates: Sequence[Update], forced: str) -> list[Path]:
         jobs, answers = [], engine.prepare(list(waiting.values()), forced)
         for index, answer in zip(list(waiting), answers, strict=True):
             if isinstance(answer, Cause):
-                declined[index] = answer
-            else:
+                declined.setdefault(index, answer)
+            elif answer:
                 jobs.append(answer)
                 copies = _copy_cause(engine, waiting.pop(index))
                 paths[index] = Path(engine.path, declined.get(index), copies)

@@ -55,10 +55,11 @@ class Engine(abc.ABC):
     path: str
 
     @abc.abstractmethod
-    def prepare(self, updates: Sequence[Update], forced: str) -> list[Job | Cause]:
+    def prepare(self, updates: Sequence[Update], forced: str) -> Sequence[Job | Cause | None]:
         """For each update, a job or the cause for declining it. It writes nothing.
 
-        It sees them together, since one may be worth running only beside another.
+        `None` declines one that is on another kind of device, and leaves the cause to that one's
+        engine. It sees the updates together, since one may be worth running only beside another.
         """
 
     @abc.abstractmethod

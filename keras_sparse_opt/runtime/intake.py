@@ -26,7 +26,14 @@ def take_in(
     """Captures and checks one gradient, and casts it to the variable's compute dtype."""
     if gradient is None or isinstance(gradient, Rows | Dense):
         return gradient
-    dtype = compute_dtype(variable)
+    with backend.storage.beside(variable):
+        return _taken(backend, gradient, variable, findings, forced)
+
+
+def _taken(
+    backend: Backend, gradient: Any, variable: Variable, findings: Findings, forced: str
+) -> Gradient:
+    storage = backend.storage
     taken: Gradient
     if isinstance(gradient, RowGradient):
         taken = Rows(*gradient)
@@ -36,7 +43,8 @@ def take_in(
         taken = backend.capture.find(gradient, variable, findings, forced != "dense")
     if taken.values is None:
         raise ValueError(f"The values for '{path_of(variable)}' must be a tensor. Received: None")
-    values = backend.storage.tensor(_real(taken.values, variable), dtype)
+    values = storage.tensor(_real(taken.values, variable), compute_dtype(variable))
+    values = storage.moved(values, variable)
     if isinstance(taken, Dense):
         _check_shape(values, tuple(variable.shape), variable, "The gradient")
         return with_values(taken, values)
@@ -78,7 +86,7 @@ def _checked_rows(backend: Backend, rows: Rows, values: Tensor, variable: Variab
     ids, inside = rows.ids, rows.inside
     if not hasattr(ids, "dtype"):
         ids = np.asarray(ids) if np.size(ids) else np.zeros(np.shape(ids), "int32")
-    ids = _in_native_order(ids)
+    ids = backend.storage.moved(_in_native_order(ids), variable)
     dtype = ids.dtype.name if isinstance(ids, np.ndarray) else dtype_of(ids)
     if len(ids.shape) != 1 or dtype not in ("int32", "int64"):
         raise ValueError(

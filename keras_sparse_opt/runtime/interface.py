@@ -21,6 +21,7 @@ from keras_sparse_opt.core.tensors import Tensor, Variable
 Result = TypeVar("Result")
 
 _LOCK = threading.RLock()
+_NO_SCOPE = contextlib.nullcontext()
 
 
 @dataclasses.dataclass
@@ -82,9 +83,22 @@ class Storage:
     def check_supported(self, variable: Variable) -> None:
         """Raises if the variable can't be trained here."""
 
+    def other_device(self, variable: Variable) -> str | None:
+        """The variable's device, if `keras.ops` would move it away from there."""
+        return None
+
+    def beside(self, variable: Variable) -> contextlib.AbstractContextManager[Any]:
+        """A scope in which `keras.ops` work where the variable is."""
+        device = self.other_device(variable)
+        return keras.device(device) if device else _NO_SCOPE
+
+    def moved(self, value: Any, variable: Variable) -> Any:
+        """A tensor on the variable's device. Anything else comes back as it is."""
+        return value
+
     def scope_for_state_of(self, variable: Variable) -> contextlib.AbstractContextManager[Any]:
         """Variables that are made in this scope live on the same devices."""
-        return contextlib.nullcontext()
+        return self.beside(variable)
 
     def layout(self, variable: Variable, rank: int) -> Any:
         """The layout for state that has the first `rank` axes of a variable."""
@@ -106,6 +120,11 @@ class Storage:
 
     def write(self, variable: Variable, value: Tensor) -> None:
         variable.assign(value)
+
+    def assign(self, variable: Variable, value: Any) -> None:
+        """Keras's own `assign`, outside a step, without a detour over another device."""
+        with self.beside(variable):
+            variable.assign(value)
 
     def clear(self, variable: Variable) -> None:
         self.write(variable, ops.zeros(tuple(variable.shape), variable.dtype))

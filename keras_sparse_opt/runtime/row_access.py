@@ -1,10 +1,11 @@
 """Merging, reading and writing rows in `keras.ops`: the portable path, and the reference."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from keras import ops
 
 from keras_sparse_opt.core import pooled
+from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable, as_column, dtype_of
 from keras_sparse_opt.runtime.interface import Storage
@@ -68,8 +69,12 @@ class RowAccess:
     def scatter(self, variable: Variable, rows: Rows, values: Tensor) -> None:
         """Writes `values` at the ids. Repeats of an id must carry the same values."""
         table = self.storage.read(variable)
-        ids, values = redirect_outside_ids(table, rows, values)
+        ids, values = _redirect_outside_ids(table, rows, values)
         self.storage.write(variable, ops.scatter_update(table, ids[:, None], values))
+
+    def detour(self, variables: Iterable[Variable]) -> Cause | None:
+        """Why `scatter` would send one of these through the host, if it would."""
+        return None
 
     def after(self, value: Tensor, others: Sequence[Tensor]) -> Tensor:
         """The same value, which a compiler that orders by data flow computes after `others`."""
@@ -87,7 +92,7 @@ def is_inside(ids: Tensor, size: int) -> Tensor:
     return ops.logical_and(ids >= 0, ids < size)
 
 
-def redirect_outside_ids(table: Tensor, rows: Rows, values: Tensor) -> tuple[Tensor, Tensor]:
+def _redirect_outside_ids(table: Tensor, rows: Rows, values: Tensor) -> tuple[Tensor, Tensor]:
     """Makes a write safe for a scatter that can't drop ids, without knowing their values.
 
     Each write outside the table becomes a repeat of one inside it. If there is none inside, it

@@ -63,7 +63,8 @@ class Accumulator:
             elif index in surely_present:
                 mask = None
             else:
-                mask = ops.broadcast_to(self.was_present(index), tuple(plan.variable.shape[:1]))
+                with self.storage.beside(plan.variable):
+                    mask = ops.broadcast_to(self.was_present(index), tuple(seen.shape))
             used = seen if plan.moves_idle_rows and plan.formula.charges else None
             means[index] = Dense(self.storage.read(plan.extra[BUFFER]), mask, used=used)
         return means
@@ -77,10 +78,13 @@ class Accumulator:
         """Takes over buffers that a stock optimizer has filled with sums of dense gradients."""
         self.present.assign(ops.ones_like(self.present.value))
         for plan in self.plans:
-            buffer, seen = plan.extra[BUFFER], plan.extra[SEEN]
-            buffer.assign(buffer / steps)
-            marked = plan.with_idle_rows(Dense(buffer.value))
-            mask = marked.mask if marked.used is None else marked.used
-            seen.assign(
-                ops.ones_like(seen.value) if mask is None else ops.cast(mask, dtype_of(seen))
-            )
+            with self.storage.beside(plan.variable):
+                _adopt_sum(plan, steps)
+
+
+def _adopt_sum(plan: Plan, steps: int) -> None:
+    buffer, seen = plan.extra[BUFFER], plan.extra[SEEN]
+    buffer.assign(buffer / steps)
+    marked = plan.with_idle_rows(Dense(buffer.value))
+    mask = marked.mask if marked.used is None else marked.used
+    seen.assign(ops.ones_like(seen.value) if mask is None else ops.cast(mask, dtype_of(seen)))

@@ -28,8 +28,10 @@ def update(backend: Backend, options: Options, plans: Sequence[Plan]) -> None:
         if not plan.coasts:  # or else its formula has done this
             average, dtype = plan.extra[AVERAGE], plan.formula.dtype
             weight = ops.cast(storage.read(plan.variable), dtype)
-            new = blend(storage.read(average), weight, momentum(storage, options, dtype))
-            storage.write(average, plan.frozen.keep(weight, new) if plan.frozen else new)
+            share = storage.moved(momentum(storage, options, dtype), average)
+            with storage.beside(average):
+                new = blend(storage.read(average), weight, share)
+                storage.write(average, plan.frozen.keep(weight, new) if plan.frozen else new)
     if options.ema_overwrite_frequency:
         is_due = ops.equal((options.iterations + 1) % options.ema_overwrite_frequency, 0)
         overwrite_if(backend, is_due, plans)
@@ -40,17 +42,21 @@ def initial(storage: Storage, variable: Variable) -> Tensor:
     return ops.copy(ops.cast(ops.stop_gradient(storage.read(variable)), compute_dtype(variable)))
 
 
+def _overwrite(storage: Storage, plan: Plan) -> None:
+    # On JAX the two would otherwise share a buffer, which a step can't donate twice.
+    average = ops.cast(ops.copy(storage.read(plan.extra[AVERAGE])), dtype_of(plan.variable))
+    if plan.frozen:
+        average = plan.frozen.keep(storage.read(plan.variable), average)
+    storage.write(plan.variable, average)
+
+
 def overwrite_if(backend: Backend, flag: Tensor, plans: Sequence[Plan]) -> None:
     def overwrite() -> None:
         for plan in plans:
             if plan.lag:
                 plan.lag.catch_up()
-            # On JAX the two would otherwise share a buffer, which a step can't donate twice.
-            average = ops.copy(backend.storage.read(plan.extra[AVERAGE]))
-            average = ops.cast(average, dtype_of(plan.variable))
-            if plan.frozen:
-                average = plan.frozen.keep(backend.storage.read(plan.variable), average)
-            backend.storage.write(plan.variable, average)
+            with backend.storage.beside(plan.variable):
+                _overwrite(backend.storage, plan)
 
     variables = [v for plan in plans for v in (plan.variable, plan.extra[AVERAGE])]
     variables += [v for plan in plans if plan.lag for v in plan.lag.guarded]

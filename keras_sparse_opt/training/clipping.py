@@ -13,10 +13,14 @@ from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.rules.common import divide_or_zero
 from keras_sparse_opt.runtime import dispatch
 from keras_sparse_opt.runtime.backend import Backend
+from keras_sparse_opt.runtime.interface import Storage
 
 
 class Clip(NamedTuple):
-    """A pooled gradient stays pooled, as its summed rows could be as many as its ids.
+    """Some gradients are *spared* Keras's function, which sees their norm in their place.
+
+    They are those that are pooled, as their summed rows could be as many as their ids, and those
+    that it would move to another device.
 
     Attributes:
         function: The optimizer's, which clips a list of tensors.
@@ -35,30 +39,46 @@ class Clip(NamedTuple):
         gradients: Sequence[Gradient],
     ) -> list[Gradient]:
         """The clipped gradients, except for those that `limit_for` leaves to the formula."""
-        summed, given = [], []
+        storage, summed, given = backend.storage, [], []
         for variable, gradient in zip(variables, gradients, strict=True):
-            if not (isinstance(gradient, Dense) or gradient.distinct or self._spares(gradient)):
-                gradient = backend.rows_on(forced).merge(gradient, variable.shape[0])
-            summed.append(gradient)
-            if isinstance(gradient, Dense) or not gradient.pooling:
-                given.append(gradient.values)
-            elif self.limit:
-                given.append(None)
-            else:  # its norm stands in for it, and shows by how much it is scaled
-                squares = dispatch.read_stored(backend, variable, forced, "square", gradient)
-                given.append(ops.sqrt(ops.sum(squares, keepdims=True)))
+            is_spared = self._spares(storage, variable, gradient)
+            with storage.beside(variable):
+                if isinstance(gradient, Rows) and not (gradient.distinct or is_spared):
+                    gradient = backend.rows_on(forced).merge(gradient, variable.shape[0])
+                value = gradient.values
+                if is_spared:
+                    value = None if self.limit else _norm(backend, forced, variable, gradient)
+            if value is not None and storage.other_device(variable):
+                value = ops.convert_to_tensor(value)
+            summed.append((variable, gradient, is_spared))
+            given.append(value)
         clipped = []
-        for gradient, before, after in zip(summed, given, self.function(given), strict=True):
-            if after is not None and self._spares(gradient):
-                after = gradient.values * divide_or_zero(after, before)
+        for own, before, after in zip(summed, given, self.function(given), strict=True):
+            variable, gradient, is_spared = own
+            if after is not None and is_spared:
+                factor = ops.reshape(divide_or_zero(after, before), ())
+                after = gradient.values * storage.moved(factor, variable)
+            after = storage.moved(after, variable)
             clipped.append(gradient if after is None else with_values(gradient, after))
         return clipped
 
-    def limit_for(self, gradient: Gradient) -> float | None:
-        return self.limit if self._spares(gradient) else None
+    def limit_for(self, storage: Storage, variable: Variable, gradient: Gradient) -> float | None:
+        return self.limit if self._spares(storage, variable, gradient) else None
 
-    def _spares(self, gradient: Gradient) -> bool:
-        return self.is_stock and isinstance(gradient, Rows) and gradient.pooling is not None
+    def _spares(self, storage: Storage, variable: Variable, gradient: Gradient) -> bool:
+        is_pooled = isinstance(gradient, Rows) and gradient.pooling is not None
+        return self.is_stock and (is_pooled or storage.other_device(variable) is not None)
+
+
+def _norm(backend: Backend, forced: str, variable: Variable, gradient: Gradient) -> Tensor:
+    """As a vector of one element."""
+    if isinstance(gradient, Dense):
+        squares = ops.square(gradient.values)
+    elif gradient.pooling:
+        squares = dispatch.read_stored(backend, variable, forced, "square", gradient)
+    else:
+        squares = ops.square(backend.rows_on(forced).merge(gradient, variable.shape[0]).values)
+    return ops.reshape(ops.sqrt(ops.sum(squares)), (1,))
 
 
 def clip_of(optimizer: keras.optimizers.Optimizer) -> Clip | None:

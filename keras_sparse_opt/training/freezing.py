@@ -39,7 +39,8 @@ class Frozen:
         flags = np.zeros((last - first) // 32 * 32 + 32, bool)
         flags[np.array(rows) - first] = True
         words = np.packbits(flags, bitorder="little").view("<i4").astype("int32")
-        return cls(rows, size, storage.constant(words))
+        with storage.beside(table):
+            return cls(rows, size, storage.constant(words))
 
     def holds(self, ids: Tensor) -> Tensor:
         offsets, span = ids - self.rows[0], self.rows[-1] - self.rows[0]

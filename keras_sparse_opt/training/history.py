@@ -41,7 +41,8 @@ class History:
 
     def moment(self, storage: Storage, scalars: Mapping[str, Tensor]) -> Moment:
         now, entries = ops.cast(storage.read(self.clock), "int32"), storage.read(self.entries)
-        return Moment(ops.copy(entries), {**scalars, NOW: now}, {**scalars, NOW: now + 1})
+        with storage.beside(self.entries):
+            return Moment(ops.copy(entries), {**scalars, NOW: now}, {**scalars, NOW: now + 1})
 
     def advance(self, moment: Moment) -> Update:
         """The update that adds the step to each entry."""

@@ -136,7 +136,8 @@ class Keeper:
                 decays = formula.decays and plan.moves_idle_rows
                 assert not isinstance(idle, str)
                 coasting = Coasting(history.LENGTH, idle, decays, averages)
-                groups.setdefault((formula.dtype, decays), (coasting, []))[1].append(plan)
+                key = formula.dtype, decays, self.backend.storage.other_device(plan.variable)
+                groups.setdefault(key, (coasting, []))[1].append(plan)
         return list(groups.values())
 
     def _new_variables(self, coasting: Coasting, plans: Sequence[Plan]) -> list[Variable]:

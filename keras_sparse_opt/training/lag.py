@@ -153,8 +153,9 @@ class Lag:
             self.may_lag = not backend.guard.is_eager
 
     def _catch_up_all(self) -> None:
-        update = self._update(self.formulas.catch_up, Dense(ops.zeros((0,))))
-        dispatch.run(self.backend, [update], settings.forced_path())
+        with self.backend.storage.beside(self.table):
+            update = self._update(self.formulas.catch_up, Dense(ops.zeros((0,))))
+            dispatch.run(self.backend, [update], settings.forced_path())
         self.backend.storage.clear(self.flag)
 
     # The optimizer's step
@@ -168,7 +169,8 @@ class Lag:
         """Catches up the next share of the rows, so that none outlasts its entry in the history."""
         size, period = self.table.shape[0], self.history.coasting.longest_lag
         count = min(size, max(2, -(-size // period)))  # XLA would copy the table for a lone id
-        ids = (scalars[NOW] % period * count + ops.arange(count, dtype="int32")) % size
+        with self.backend.storage.beside(self.table):
+            ids = (scalars[NOW] % period * count + ops.arange(count, dtype="int32")) % size
         rows = Rows(ids, entries[:0], distinct=True, inside=True)
         return Update(
             self.formulas.catch_up, self.variables, rows, scalars, self.salt, True, entries
@@ -181,9 +183,9 @@ class Lag:
             storage.write(self.flag, now)
             self.may_lag = True
         else:  # it is up to date, and must not miss the step that the others have
-            storage.write(
-                stamps, ops.cast(ops.maximum(storage.read(stamps), now), dtype_of(stamps))
-            )
+            with storage.beside(stamps):
+                new = ops.maximum(storage.read(stamps), now)
+                storage.write(stamps, ops.cast(new, dtype_of(stamps)))
 
     def _update(self, formula: Formula, gradient: Gradient) -> Update:
         """One that takes no step."""

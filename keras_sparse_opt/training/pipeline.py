@@ -50,15 +50,10 @@ class Pipeline:
             plan.decay_varies = decays is None and plan.formula.catches_up
 
     def step(self, options: Options, gradients: dict[int, Gradient]) -> None:
-        gradients = {
-            i: self.plans[i].with_idle_rows(g) if isinstance(g, Dense) else g
-            for i, g in gradients.items()
-        }
+        gradients = {i: self._unscaled(self.plans[i], g, options) for i, g in gradients.items()}
         for plan in self.plans:
             if plan.lag and not plan.coasts:
                 plan.lag.catch_up()
-        if options.loss_scale is not None:
-            gradients = {i: self._unscaled(g, options.loss_scale) for i, g in gradients.items()}
         if self.accumulator and (steps := options.accumulation_steps):
             self._accumulate(options, self.accumulator, steps, gradients)
         else:
@@ -69,10 +64,17 @@ class Pipeline:
         if options.ema_momentum is not None:
             averaging.update(self.backend, options, self.plans)
 
-    def _unscaled(self, gradient: Gradient, scale: Tensor) -> Gradient:
+    def _unscaled(self, plan: Plan, gradient: Gradient, options: Options) -> Gradient:
+        """A dense one also has its idle rows marked."""
+        storage = self.backend.storage
+        if isinstance(gradient, Dense) and plan.table:
+            with storage.beside(plan.variable):
+                gradient = plan.with_idle_rows(gradient)
+        if options.loss_scale is None:
+            return gradient
         dtype = dtype_of(gradient.values)
-        scale = as_scalar(self.backend.storage, "loss_scale_factor", scale, dtype)
-        return with_values(gradient, gradient.values / scale)
+        scale = as_scalar(storage, "loss_scale_factor", options.loss_scale, dtype)
+        return with_values(gradient, gradient.values / storage.moved(scale, plan.variable))
 
     def _accumulate(
         self, options: Options, accumulator: Accumulator, steps: int, gradients: dict[int, Gradient]
@@ -103,14 +105,17 @@ class Pipeline:
         stepped, updates, afterwards = [], [], []
         for plan, gradient in zip(plans, clipped, strict=True):
             penalty = {L2: plan.l2} if plan.formula.charges else None
-            limit = options.clip.limit_for(gradient) if options.clip else None
+            limit = (
+                options.clip.limit_for(storage, plan.variable, gradient) if options.clip else None
+            )
             if plan.lag and plan.coasts:
                 moment = moments[plan.lag.history]
                 own = moment.after | penalty if penalty else moment.after
                 updates.append(plan.lag.step(gradient, moment.entries, own))
             else:
                 if isinstance(gradient, Rows) and plan.moves_idle_rows:
-                    gradient = _on_all_rows(access, plan, gradient)
+                    with storage.beside(plan.variable):
+                        gradient = _on_all_rows(access, plan, gradient)
                 own = scalars[plan.formula.dtype]
                 first, *others = _updates(plan, gradient, own | penalty if penalty else own)
                 updates.append(first)
@@ -126,7 +131,8 @@ class Pipeline:
         for plan, gradient, path in zip(plans, stepped, paths, strict=True):
             plan.path = path
             if plan.variable.constraint is not None:
-                constraints.constrain(access, plan.variable, gradient, plan.frozen)
+                with storage.beside(plan.variable):
+                    constraints.constrain(access, plan.variable, gradient, plan.frozen)
         if moments:
             self._move_on(moments, options.forced)
         for name, variable in self.shared_state.items():
@@ -169,8 +175,10 @@ class Pipeline:
             lag.move_on(times[lag.history], coasts)
 
     def _unfrozen(self, index: int, gradient: Gradient) -> Gradient:
-        frozen = self.plans[index].frozen
-        return frozen.left_out_of(gradient) if frozen else gradient
+        if not (frozen := self.plans[index].frozen):
+            return gradient
+        with self.backend.storage.beside(self.plans[index].variable):
+            return frozen.left_out_of(gradient)
 
 
 def _on_all_rows(access: RowAccess, plan: Plan, rows: Rows) -> Dense:

@@ -97,6 +97,11 @@ class Plan:
         return Dense(values, used=used) if self.moves_idle_rows else Dense(values, mask=used)
 
     @property
+    def written(self) -> list[Variable]:
+        """Those whose rows a step writes."""
+        return self.lag.variables if self.lag else [self.variable, *self.state.values()]
+
+    @property
     def all_state(self) -> list[Variable]:
         return [*self.state.values(), *self.extra.values()]
 

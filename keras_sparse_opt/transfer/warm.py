@@ -81,11 +81,12 @@ def warm_start(
     }
     with precision.keeping_float64(model.weights):
         for move in moves:
-            move.carry(counts.get(internals.key_of(new, move.new), 0))
+            with backend.current().storage.beside(move.new):
+                move.carry(counts.get(internals.key_of(new, move.new), 0))
         for leaf, elder in elders.items():
             _take_over(leaf, elder)
         for variable, origin in _other_state(model, new, old_model, old):
-            variable.assign(origin.numpy().copy())
+            backend.current().storage.assign(variable, origin.numpy().copy())
 
 
 def _optimizer_of(name: str, model: Any) -> Any:

@@ -17,6 +17,7 @@ import keras_sparse_opt as kso
 gc.set_threshold(100_000, 20, 20)
 
 BACKEND = keras.backend.backend()
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 KERAS_VERSION = tuple(int(part) for part in keras.__version__.split(".")[:2])
 ROOT = Path(__file__).parents[2]
 

@@ -42,3 +42,10 @@ def collective_sizes(text):
     """The elements in the result of each collective."""
     names = ("all-reduce", "all-gather", "all-to-all", "collective-permute", "reduce-scatter")
     return [_elements(shape) for shape, op, _ in _INSTRUCTION.findall(text) if op.startswith(names)]
+
+
+def executed(text):
+    """The opcode of each instruction at the top of the program that the device has to run."""
+    computations, entry = _computations(text)
+    free = {"parameter", "constant", "get-tuple-element", "tuple", "bitcast"}
+    return [op for _, op, _ in _INSTRUCTION.findall(computations[entry]) if op not in free]

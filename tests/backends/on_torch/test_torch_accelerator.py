@@ -1,31 +1,28 @@
 """What can be shown of the path for accelerators without one."""
 
-import collections
-
 import keras
 import numpy as np
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import keras_sparse_opt as kso
-from catalog import every_class, make
-from helpers import KERAS_VERSION, array, lines, table
+from catalog import ASKED_FOR, every_class, make
+from helpers import KERAS_VERSION, array, assert_close, lines, table
+from keras_sparse_opt.core.gradients import Rows
+from oracle import Oracle
+from on_torch.dispatching import Recorder
 from parity import SHAPES, check_against_oracle
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls, self.devices = collections.Counter(), set()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if not function.is_view:
-            self.calls[function.overloadpacket.__name__] += 1
-        tensors = [x for x in keras.tree.flatten([args, result]) if isinstance(x, torch.Tensor)]
-        self.devices |= {tensor.device.type for tensor in tensors}
-        return result
+@pytest.fixture
+def padded(force, monkeypatch):
+    """The CPU takes an accelerator's route."""
+    force("native")
+    for module in ("rows", "engines"):
+        monkeypatch.setattr(f"keras_sparse_opt_torch.{module}.is_on_host", lambda tensor: False)
 
 
 def step_on_meta(variant, dtype="float32", **options):
@@ -75,13 +72,13 @@ def test_nor_with_the_options(options):
 
 
 @every_class
-def test_the_padded_route_gives_the_right_numbers(variant, force, monkeypatch):
-    force("native")
-    monkeypatch.setattr("keras_sparse_opt_torch.rows.is_on_host", lambda tensor: False)
+def test_the_padded_route_gives_the_right_numbers(variant, padded):
     check_against_oracle(make(variant, clipnorm=2.0), "native", SHAPES)
 
 
-def test_launches_do_not_grow_with_the_number_of_small_variables():
+def test_launches_do_not_grow_with_the_number_of_small_variables(force):
+    force("native")
+
     def calls(count):
         variables, optimizer = (
             [keras.Variable("ones", (3, i + 1)) for i in range(count)],
@@ -95,6 +92,53 @@ def test_launches_do_not_grow_with_the_number_of_small_variables():
 
     assert calls(2) == calls(40)
     assert calls(2)["_foreach_copy_"] == 1
+
+
+@pytest.mark.parametrize("variant", ["Adagrad", "Adam"])
+def test_26_tables_take_few_ops(variant, padded):
+    variables = [table(np.ones((10 + 400 * i, 16))) for i in range(26)]
+    gradients = [rows_on_device(np.arange(30 + i) % 7, 16) for i in range(26)]
+    (optimizer := make(variant)).build(variables)
+    with Recorder() as recorder:
+        optimizer.apply(gradients)
+    assert 26 * 4 < recorder.calls.total() <= 700
+
+
+def rows_on_device(ids, width):
+    """Past the check of ids that the host can read."""
+    values = np.random.default_rng(len(ids)).normal(size=(len(ids), width)).astype("float32")
+    return Rows(keras.ops.array(np.array(ids, "int32")), keras.ops.array(values))
+
+
+@given(st.lists(st.lists(st.integers(-3, 12), max_size=12), min_size=3, max_size=3))
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+def test_tables_that_step_together_keep_their_rows_apart(padded, ids):
+    variables = [table(np.arange(2.0 * size).reshape(size, 2)) for size in (1, 9, 5)]
+    optimizer, gradients = make("RowwiseAdam"), [rows_on_device(own, 2) for own in ids]
+    oracles = [Oracle(*ASKED_FOR[optimizer], array(variable)) for variable in variables]
+    optimizer.apply(gradients, variables)
+    for variable, oracle, own, rows in zip(variables, oracles, ids, gradients, strict=True):
+        inside = np.isin(own, range(variable.shape[0]))
+        oracle.step(np.array(own, "int32")[inside], array(rows.values)[inside])
+        assert_close(variable, oracle.w)
+
+
+@pytest.mark.parametrize("share", [0.5, 1.0])
+@pytest.mark.parametrize("options", [{}, {"clipnorm": 1.0}], ids=str)
+def test_padding_does_not_pile_onto_one_row(share, options, padded):
+    class Writes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function.overloadpacket.__name__ == "index_copy_" and len(args[0]) == 100_000:
+                piles.append(int(args[2].unique(return_counts=True)[1].max()))
+            return function(*args, **(kwargs or {}))
+
+    random, piles = np.random.default_rng(0), []
+    ids = np.where(random.random(4096) < share, -1, random.integers(100_000, size=4096))
+    variable = table(np.ones((100_000, 2)))
+    variable.constraint = keras.constraints.NonNeg()
+    with Writes():
+        kso.Adagrad(**options).apply([rows_on_device(ids, 2)], [variable])
+    assert len(piles) == 3 and max(piles) <= 6
 
 
 class Racing(TorchDispatchMode):
@@ -118,9 +162,7 @@ class Racing(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("is_asked", [True, False])
-def test_deterministic_when_asked(is_asked, force, monkeypatch):
-    force("native")
-    monkeypatch.setattr("keras_sparse_opt_torch.rows.is_on_host", lambda tensor: False)
+def test_deterministic_when_asked(is_asked, padded):
     random = np.random.default_rng(0)
     gradient = kso.RowGradient(random.integers(50, size=20_000), random.normal(size=(20_000, 16)))
 

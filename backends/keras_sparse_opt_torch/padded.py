@@ -1,0 +1,82 @@
+"""Steps rows on an accelerator, with static shapes and few ops however many tables there are.
+
+The host doesn't know how many rows a batch names, and `index_copy_` can't skip a place. So every
+place writes one of its table's named rows, and they take those in turn. If padding all went to one
+row, its writes would queue up, above all in deterministic mode.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from keras_sparse_opt.core.gradients import Rows
+from keras_sparse_opt.core.tensors import as_column
+from keras_sparse_opt.runtime.engine import Update
+from keras_sparse_opt.runtime.tensor_step import new_values
+from keras_sparse_opt_torch.storage import read, writable
+
+_ID_BITS = 40
+_OUTSIDE = 2**_ID_BITS - 1
+
+
+def kind_of(update: Update) -> tuple[object, ...]:
+    """Updates of one kind may be stepped together."""
+    table, salt = read(update.variables[0]), update.salt if update.formula.rounding else None
+    shared = id(update.scalars), id(update.history)
+    return update.formula, table.shape[1:], table.dtype, table.device, salt, *shared
+
+
+def step_together(updates: Sequence[Update]) -> None:
+    """Each has plain rows, and at least one id."""
+    tables = [[writable(variable) for variable in update.variables] for update in updates]
+    rows = [update.gradient for update in updates if isinstance(update.gradient, Rows)]
+    counts, sizes = [len(each.ids) for each in rows], [len(own[0]) for own in tables]
+    ids = torch.cat([torch.where(r.ids < n, r.ids, -1) for r, n in zip(rows, sizes, strict=True)])
+    owners = _by_place(torch.arange(len(rows), device=ids.device), counts)
+    keys, order = torch.sort(owners << _ID_BITS | (ids.long().clamp(min=-1) & _OUTSIDE))
+    is_first = torch.ones_like(keys, dtype=torch.bool)
+    torch.ne(keys[1:], keys[:-1], out=is_first[1:])
+    runs, ids = is_first.cumsum(0) - 1, keys & _OUTSIDE
+    values = torch.cat([each.values for each in rows]) if rows[1:] else rows[0].values
+    by_position = torch.empty_like(runs).index_copy_(0, order, runs)
+    sums = torch.zeros_like(values).index_add_(0, by_position, values)
+
+    ids, sources, has_rows = in_turn(ids, is_first & (ids != _OUTSIDE), counts, min(sizes))
+    parts, columns = ids.split(counts), list(zip(*tables, strict=True))
+    old = [
+        torch.cat([array.index_select(0, own) for array, own in zip(column, parts, strict=True)])
+        for column in columns
+    ]
+    new = new_values(updates[0], old, sums[runs[sources]], ids)
+    for column, before, after in zip(columns, old, new, strict=True):
+        pieces = torch.where(as_column(has_rows, after.ndim), after, before).split(counts)
+        for array, own, piece in zip(column, parts, pieces, strict=True):
+            array.index_copy_(0, own, piece)
+
+
+def in_turn(
+    ids: torch.Tensor, is_real: torch.Tensor, counts: Sequence[int], size: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Shares each table's places out among its real ones.
+
+    Args:
+        counts: The places of each table.
+        size: The rows that every table has.
+
+    Returns:
+        For each place: a row, the real place that it stands for, and whether its table has any. If
+        not, the row is just some row, which must be written as it is.
+    """
+    seen = torch.nn.functional.pad(is_real.cumsum(0), (1, 0))
+    edges = torch.stack([seen[edge] for edge in itertools.accumulate(counts, initial=0)])
+    before, own = _by_place(edges[:-1], counts), _by_place(edges.diff(), counts)
+    places, has_rows = torch.arange(len(ids), device=ids.device), own > 0
+    sources = torch.searchsorted(seen[1:], before + places % own.clamp(min=1), right=True)
+    sources = sources.clamp(max=len(ids) - 1)
+    return torch.where(has_rows, ids[sources], places % size), sources, has_rows
+
+
+def _by_place(values: torch.Tensor, counts: Sequence[int]) -> torch.Tensor:
+    """`repeat_interleave` would need the counts on the device."""
+    return torch.cat([value.expand(count) for value, count in zip(values, counts, strict=True)])

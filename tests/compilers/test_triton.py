@@ -1,0 +1,73 @@
+"""Compiles the GPU kernel for cards that needn't be there, and reads what the compiler made."""
+
+import re
+import subprocess
+import types
+import weakref
+
+import numpy as np
+import pytest
+import triton
+from triton.backends.compiler import GPUTarget
+
+import keras_sparse_opt as kso
+from catalog import every_variant, make
+from helpers import bag_data, bag_model, fit, lines, table
+from keras_sparse_opt.gpu import kernel
+from keras_sparse_opt.runtime import backend
+
+
+@pytest.fixture(params=[80, 90], ids="sm_{}".format)
+def compiled(request, monkeypatch, tmp_path):
+    """The names of the kernels that a step would launch. Each is checked, and none is run."""
+
+    def compile_only(launcher, programs, *arguments, across=1):
+        result = launcher.function.warmup(
+            *arguments, *launcher.constants, grid=(1,), **launcher.options
+        )
+        (file := tmp_path / "kernel.cubin").write_bytes(result.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file])
+        assert re.findall(rb"(?:STACK|LOCAL):(\d+)", usage) == [b"0", b"0"], "it spills"
+        assert not re.search(r"\b(atom|red)\.", result.asm["ptx"])
+        names[result.name] = result.asm["ptx"]
+
+    names, engine = {}, backend.current().engines[0]
+    driver = types.SimpleNamespace(
+        get_current_device=lambda: request.param,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", request.param, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    monkeypatch.setattr(kernel.Launcher, "__call__", compile_only)
+    monkeypatch.setattr("keras_sparse_opt_torch.gpu.trial.agrees", lambda *arguments: True)
+    monkeypatch.setattr(engine, "device_type", "cpu")
+    monkeypatch.setattr(engine, "by_formula", weakref.WeakKeyDictionary())
+    return names
+
+
+def step(optimizer, dtype="float32"):
+    variables = [table(np.ones((9, 64)), dtype)]
+    optimizer.apply([kso.RowGradient([1, 1], np.ones((2, 64)))], variables)
+    assert lines(optimizer)[0].path == "fused"
+
+
+@every_variant
+def test_every_rule(variant, compiled):
+    step(make(variant))
+    assert compiled.keys() == {"make_keys", "sum_chunks", "join_chunks", "step_sorted"}
+    assert "st.global.v4" in compiled["step_sorted"]  # 16 bytes at a time
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+def test_other_dtypes(dtype, compiled):
+    step(make("Adam"), dtype)
+    assert "step_sorted" in compiled
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_rows_that_lag(pooled, compiled):
+    model = bag_model(width=64, pooled=pooled)
+    model.compile(make("AdamW", lazy=False, clipnorm=1.0 if pooled else None, table_l2=0.1), "mse")
+    kso.attach(model)
+    fit(model, *bag_data(8))
+    assert {"step_sorted", "step_listed", "pool" if pooled else "look_up"} <= compiled.keys()
