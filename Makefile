@@ -15,8 +15,13 @@ TELLING := tests/backends/on_$$KERAS_BACKEND tests/runtime tests/test_released.p
 	tests/rules/test_rounding.py tests/optimizers/test_arguments.py tests/layers/test_pooled_steps.py \
 	-k "not (fbgemm or union or equals_stock or equals_the_stock or every_number or saved_model)"
 
+WITH_TRITON := KERAS_BACKEND=torch OMP_NUM_THREADS=1 PYTHONPATH=.venv-triton \
+	.venv/bin/python -m pytest -q
+# Of the other tests, those that run each kind of program in a kernel.
+ON_THE_KERNEL := tests/rules/test_rules.py
+
 .PHONY: test $(BACKENDS:%=test-%) lint demo bench gpu notebooks check-notebooks check-install \
-	check-heavy check-stacks check-stack
+	check-heavy check-stacks check-stack check-triton check-interpreted check-compiled check-xla
 
 # One backend a process, all at once. All run even if one fails.
 test: $(READY)
@@ -41,7 +46,19 @@ bench: $(READY)
 
 # In the caller's own environment, which has the frameworks' CUDA builds.
 gpu:
-	PYTHONPATH=backends $(PYTHON) -m benchmarks.gpu
+	PYTHONPATH=backends$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu $(ONLY)
+
+# The GPU kernel without a GPU: in Triton's interpreter, and through its compiler.
+check-triton: check-interpreted check-compiled
+
+check-interpreted: .venv-triton/ready
+	TEST_DEVICE=interpreter $(WITH_TRITON) tests/gpu $(ON_THE_KERNEL)
+
+check-compiled: .venv-triton/ready
+	$(WITH_TRITON) tests/compilers/test_triton.py
+
+check-xla: .venv-xla/ready
+	KERAS_BACKEND=jax .venv-xla/bin/python -m pytest -q tests/compilers/test_xla.py
 
 notebooks: $(READY)
 	$(BIN)/python tutorials/execute.py --store
@@ -79,4 +96,16 @@ check-stack: test
 .venv-newest/ready: .venv/ready
 	PYENV_VERSION=3.13 $(NEWEST_PYTHON) -m venv --clear --without-pip .venv-newest
 	.venv/bin/uv pip install --quiet --python .venv-newest --editable '.[jax,demo,test]'
+	touch $@
+
+# Triton stays out of .venv, as it would change what torch's compiler does in the other tests.
+.venv-triton/ready: .venv/ready
+	.venv/bin/uv pip install --quiet --python .venv --target .venv-triton triton==3.6.0
+	touch $@
+
+# XLA's compiler needs NVIDIA's assembler, but none of the CUDA libraries.
+.venv-xla/ready: .venv/ready
+	PYENV_VERSION=3.13 $(NEWEST_PYTHON) -m venv --clear --without-pip .venv-xla
+	.venv/bin/uv pip install --quiet --python .venv-xla --editable '.[jax,test]' \
+		jax==0.11.2 jax-cuda12-plugin==0.11.2 nvidia-cuda-nvcc-cu12
 	touch $@

@@ -40,7 +40,8 @@ def device_output(backend: str, *rows: int, seconds: float | None = None) -> tup
 
 def tables_of(lines: Iterable[str]) -> str:
     tables: dict[str, dict[str, dict[str, str]]] = {}
-    for name, row, column, value in (json.loads(line) for line in lines if line.startswith('["')):
+    whole = (line for line in lines if line.startswith('["') and line.endswith("]"))
+    for name, row, column, value in map(json.loads, whole):
         cell = value if isinstance(value, str) else f"{value:.{3 if value < 1 else 2}f}"
         tables.setdefault(name, {}).setdefault(row, {})[column] = cell
     texts = []

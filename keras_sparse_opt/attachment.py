@@ -30,8 +30,8 @@ def attach(model: keras.Model) -> None:
     an `EmbeddingBag` are put off, and made up for before anything sees that row.
 
     It also does what `exchange_rows` does, keeps look-ups on rows under `torch.compile`, and spares
-    the cast of a whole table under a mixed policy, or its copy to another device. It lasts until the next `compile`, and nothing
-    of it is saved. Calling it twice is harmless.
+    the cast of a whole table under a mixed policy, or its copy to another device. It lasts until
+    the next `compile`, and nothing of it is saved. Calling it twice is harmless.
 
     Args:
         model: A model that is compiled with one of our optimizers, or one that `from_keras` knows.

@@ -14,6 +14,7 @@ from helpers import BACKEND, ROOT, finish, start_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = [m.name for m in pkgutil.walk_packages(kso.__path__, "keras_sparse_opt.")]
+MODULES = [name for name in MODULES if ".gpu." not in name]  # those need Triton
 
 # A first line such as "# jax" limits an example to that backend. "# jax, a script" runs it in a
 # process of its own. The other examples of a page share their names.

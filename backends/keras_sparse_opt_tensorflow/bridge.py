@@ -8,7 +8,6 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sparse_opt.core.causes import Cause
-from keras_sparse_opt.core.tensors import Variable
 from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine, Result
 from keras_sparse_opt.runtime.engine import Update
 from keras_sparse_opt_tensorflow.internals import is_in_xla, is_saving, is_under_a_tape

@@ -82,9 +82,9 @@ class TensorFlowRows(RowAccess):
 
     def detour(self, variables: Iterable[Variable]) -> Cause | None:
         for variable in variables:
-            if _is_on_a_bare_gpu(variable) and not _has_inplace_update(variable):
-                if tf_variable(variable).dtype.is_integer or is_deterministic():
-                    return _THROUGH_THE_HOST
+            scatters = _is_on_a_bare_gpu(variable) and not _has_inplace_update(variable)
+            if scatters and (tf_variable(variable).dtype.is_integer or is_deterministic()):
+                return _THROUGH_THE_HOST
         return None
 
 

@@ -307,7 +307,7 @@ def pool(
     columns: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """One bag a program. With BAGS, `order` lists each one's positions from its place in `starts`."""
+    """One bag a program. With BAGS, `order` lists its positions from its place in `starts` on."""
     bag, is_listed, run = tl.program_id(0), tl.load(task + BAGS) != 0, _number(task + RUN)
     first = tl.where(is_listed, tl.load(starts + bag, is_listed, 0).to(tl.int32), bag * run)
     end = tl.where(is_listed, tl.load(starts + bag + 1, is_listed, 0).to(tl.int32), first + run)

@@ -1,5 +1,6 @@
 """`kso.ops` against `tf.raw_ops`, on every backend."""
 
+import importlib
 import inspect
 import threading
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import keras_sparse_opt as kso
-from helpers import BACKEND, array, assert_close, assert_same, compiled, snapshot, table
+from helpers import BACKEND, DEVICE, array, assert_close, assert_same, compiled, snapshot, table
 
 OPS = {
     "sparse_apply_keras_momentum": "ResourceSparseApplyKerasMomentum",
@@ -48,8 +49,15 @@ CALLS = [
 ] + [("sparse_apply_ftrl_v2", {"lr_power": -0.7})]
 
 
+def tensorflow():
+    """A machine with a GPU needn't have it, but CI must."""
+    if DEVICE == "gpu":
+        return pytest.importorskip("tensorflow")
+    return importlib.import_module("tensorflow")
+
+
 def check_against_tensorflow(name, options, dtype="float32", tolerance=2e-5, shape=(6, 3)):
-    import tensorflow as tf
+    tf = tensorflow()
 
     random = np.random.default_rng(0)
     names = parameters(name)
@@ -97,7 +105,7 @@ def test_equals_the_raw_op_in_float64(name, x64, force):
 
 
 def test_arguments_are_in_the_order_of_the_raw_ops():
-    import tensorflow as tf
+    tf = tensorflow()
 
     assert sorted(OPS) == sorted(kso.ops.__all__)
     for name, op in OPS.items():

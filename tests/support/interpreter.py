@@ -80,6 +80,11 @@ def install():
         watch.note(watch.stores, builder.grid_idx, pointers, mask)
         return store(builder, pointers, value, mask, *rest)
 
+    def typed(builder, left, right, function, binary=InterpreterBuilder.binary_op):
+        """The interpreter gives a comparison its operands' type, and so broadcasts it wrongly."""
+        result = binary(builder, left, right, function)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
     def watched_add(tasks, update, arrays):
         add(tasks, update, arrays)
         tasks.held += arrays
@@ -103,6 +108,7 @@ def install():
             call(launcher, programs, *arguments, **options)
         watch.end()
 
+    InterpreterBuilder.binary_op = typed
     InterpreterBuilder.create_masked_load = watched_load
     InterpreterBuilder.create_masked_store = watched_store
     launch._Tasks.add, launch._Tasks.upload = watched_add, watched_upload

@@ -70,7 +70,7 @@ class TorchGpuEngine(InPlace):
             return STRIDED
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return _GRAPH
-        width, mode = math.prod(table.shape[1:]), formula.task
+        width = math.prod(table.shape[1:])
         if isinstance(gradient, Dense) and not update.table:
             if gradient.mask is not None or formula.row_wise:
                 return _NO_TABLE
@@ -79,9 +79,8 @@ class TorchGpuEngine(InPlace):
             return _SIZE
         if max(launch.sizes_of(update, width)) > launch.MOST:
             return _SIZE
-        if not formula.reads:
-            is_listed = isinstance(gradient, Dense) or (gradient.distinct and not gradient.pooling)
-            mode = "listed" if is_listed else "sorted"
+        is_listed = isinstance(gradient, Dense) or (gradient.distinct and not gradient.pooling)
+        mode = formula.task if formula.reads else "listed" if is_listed else "sorted"
         scalars = [update.scalars[name] for name in formula.scalar_names]
         kinds = tuple(None if isinstance(s, float | int) else dtype_of(s) for s in scalars)
         key = (tuple(map(dtype_of, update.variables)), width, kinds, mode, device)
@@ -103,7 +102,8 @@ class TorchGpuEngine(InPlace):
     def _tried(self, update: Update, program: Program, *key: Any) -> Any:
         *layout, mode, device = key
         try:
-            from keras_sparse_opt.gpu.kernel import Kernel, Layout
+            from keras_sparse_opt.gpu.emit import Layout
+            from keras_sparse_opt.gpu.kernel import Kernel
         except Exception as error:
             return from_error("Triton can't be imported", error)
         try:

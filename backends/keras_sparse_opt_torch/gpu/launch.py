@@ -20,7 +20,7 @@ _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
 
 
 class _Tasks:
-    """The tasks of one launch, laid out as the skeleton says, and the tensors that they point to."""
+    """The tasks of one launch, laid out as the skeleton says, and the tensors they point to."""
 
     def __init__(self, kernel: "Kernel", written: frozenset[int] = frozenset()) -> None:
         self.kernel, self.written = kernel, written
@@ -142,9 +142,9 @@ def _usable(
 ) -> torch.Tensor:
     """A copy, unless it is plain memory on the device that won't change under the kernel's feet."""
     is_plain = tensor.device == device and tensor.is_contiguous() and not tensor.is_neg()
-    if is_plain and not tensor.data_ptr() % 16:
-        if tensor.untyped_storage().data_ptr() not in written:
-            return tensor
+    is_aligned = is_plain and not tensor.data_ptr() % 16
+    if is_aligned and tensor.untyped_storage().data_ptr() not in written:
+        return tensor
     return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
 
 

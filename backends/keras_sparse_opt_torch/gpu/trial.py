@@ -1,4 +1,4 @@
-"""Tries a newly compiled kernel against the native path on small tables, before it writes a real one.
+"""Tries a new kernel against the native path on small tables, before it writes a real one.
 
 A card or a release of Triton that we have never seen must cost speed, and never a wrong weight.
 """
@@ -76,7 +76,8 @@ class _Sample:
         self.scalars = {name: _felt(name, like.scalars[name]) for name in like.formula.scalar_names}
         self.history = None
         if like.history is not None:
-            self.history = self.tensor(self.random.uniform(0.6, 0.9, like.history.shape))
+            shape = max(len(like.history), _ROWS + 1), like.history.shape[1]
+            self.history = self.tensor(self.random.uniform(0.6, 0.9, shape))
 
     def tensor(self, value: np.ndarray, dtype: str | None = None) -> torch.Tensor:
         kind = getattr(torch, dtype or self.formula.dtype)
@@ -90,7 +91,8 @@ class _Sample:
 
     def warmed_up(self, native: Engine) -> list[torch.Tensor]:
         """The arrays after one step, so that the state is of the rule's own making."""
-        values, shape = [], (_ROWS, self.kernel.width)
+        values: list[torch.Tensor] = []
+        shape = _ROWS, self.kernel.width
         for array, variable in zip(self.formula.arrays, self.like.variables, strict=True):
             start = np.full(shape[:1] if array.per_row else shape, array.initial)
             start = start if values else self.random.uniform(-1, 1, shape)

@@ -12,8 +12,8 @@ import keras_sparse_opt as kso
 from catalog import ASKED_FOR, every_class, make
 from helpers import KERAS_VERSION, array, assert_close, lines, table
 from keras_sparse_opt.core.gradients import Rows
-from oracle import Oracle
 from on_torch.dispatching import Recorder
+from oracle import Oracle
 from parity import SHAPES, check_against_oracle
 
 
