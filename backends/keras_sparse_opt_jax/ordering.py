@@ -53,13 +53,13 @@ def after(value: jax.Array, others: Sequence[jax.Array]) -> jax.Array:
 
 
 def _upstream(value: Any) -> set[int]:
-    """It stops at an equation with several results, each of which may need few of its inputs."""
+    """It stops at a call with several results, each of which may need few of its inputs."""
     seen, stack = set(), [value]
     while stack:
         tracer = stack.pop()
         if (key := id(getattr(tracer, "val", None))) not in seen:
             seen.add(key)
             equation = getattr(tracer, "parent", None)
-            if equation is not None and len(equation.outvars) == 1:
+            if equation and (len(equation.outvars) == 1 or equation.primitive.name == "split"):
                 stack.extend(equation.in_tracers)
     return seen

@@ -39,10 +39,13 @@ class TensorFlowRows(RowAccess):
 
     def pool(self, matrix: tf.Tensor, ids: tf.Tensor, pooling: Pooling, dtype: str) -> tf.Tensor:
         """XLA lacks the two fused ops, and on a GPU the second sums in no fixed order."""
-        is_plain = pooling.is_single or matrix.dtype != dtype
-        if is_plain or is_in_xla() or tf.config.get_visible_devices("GPU"):
+        if matrix.dtype != dtype or is_in_xla() or tf.config.get_visible_devices("GPU"):
             return super().pool(matrix, ids, pooling, dtype)
         size = tf.shape(matrix, ids.dtype)[0]
+        if pooling.is_single:  # the older `Select` takes whole rows, and so is the quicker
+            rows = tf.gather(matrix, tf.clip_by_value(ids, 0, size - 1))
+            rows = rows if pooling.weights is None else rows * pooling.weights[:, None]
+            return tf.raw_ops.Select(condition=is_inside(ids, size), x=rows, y=tf.zeros_like(rows))
         kept = tf.where(is_inside(ids, size))[:, 0]
         bags, ids = tf.gather(bags_of(ids, pooling), kept), tf.gather(ids, kept)
         if pooling.bags is None and pooling.weights is None:

@@ -12,9 +12,10 @@ from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype
 from keras_sparse_opt.runtime.bags import Bags, Entries, Reader
 from keras_sparse_opt.runtime.row_access import RowAccess
-from keras_sparse_opt_torch.storage import is_recorded, read
+from keras_sparse_opt_torch.storage import is_on_host, is_recorded, read
 
 _FLOATS = (torch.float32, torch.float64)
+_INTEGERS = (torch.int32, torch.int64)
 
 
 class TorchBags(Bags):
@@ -35,16 +36,27 @@ class TorchBags(Bags):
     def known(self, tensor: Tensor) -> np.ndarray | None:
         return None if is_recorded() else super().known(tensor)
 
+    def single_rows(self, table: Variable, ids: Tensor) -> Tensor | None:
+        if ids.layout != torch.strided or ids.shape[1:] != (1,) or ids.dtype not in _INTEGERS:
+            return None
+        if keras_internals.stateless_scope() or keras_internals.torch_device() != "cpu":
+            return None
+        matrix = keras_internals.stored_value(table)
+        if not (is_on_host(ids) and is_on_host(matrix)) or is_recorded():
+            return None
+        try:
+            return functional.embedding(ids[:, 0], matrix)
+        except IndexError:  # on the CPU it checks the ids for us
+            return None
+
     def pool(self, table: Variable, rows: Rows, read_rows: Reader, is_stored: bool) -> Tensor:
         assert rows.pooling
-        matrix, (_, bags, weights, is_single) = read(table), rows.pooling
+        matrix, (_, bags, weights, _) = read(table), rows.pooling
         if is_recorded():
             return RowAccess(self.rows.storage).pool(
                 matrix, rows.ids, rows.pooling, compute_dtype(table)
             )
         is_padded = is_stored and rows.inside and bags is None and matrix.dtype in _FLOATS
-        if is_padded and is_single and weights is None:
-            return functional.embedding(rows.ids, matrix)
         parts = _Parts(self.rows, table, rows, read_rows, is_stored, is_padded)
         return _Pool.apply(matrix, weights, parts)
 

@@ -37,7 +37,9 @@ def is_on_host(tensor: torch.Tensor) -> bool:
 
 def other_device(tensor: torch.Tensor) -> str | None:
     """The tensor's device, unless that is the one on which Keras works."""
-    device, current = tensor.device, _parsed(torch_device())
+    if (name := torch_device()) == "cpu" and tensor.is_cpu:
+        return None
+    device, current = tensor.device, _parsed(name)
     index = current.index
     if index is None:
         index = torch.cuda.current_device() if tensor.is_cuda else device.index
@@ -75,7 +77,9 @@ class TorchStorage(Storage):
         return other_device(read(variable))
 
     def moved(self, value: Any, variable: Variable) -> Any:
-        return value.to(read(variable).device) if isinstance(value, torch.Tensor) else value
+        if not isinstance(value, torch.Tensor) or value.device == (device := read(variable).device):
+            return value
+        return value.to(device)
 
     def check_supported(self, variable: Variable) -> None:
         is_sharded = isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)

@@ -1,6 +1,7 @@
 """Every private member of Keras that we use, so that a change in Keras is mended in one place."""
 
 import contextlib
+import functools
 import inspect
 import sys
 import threading
@@ -244,8 +245,14 @@ def skip_ddp(model: keras.Model) -> None:
 
 
 def torch_device() -> str:
-    """The one to which `keras.ops` move their operands. Keras has moved the function."""
-    return sys.modules[backend.device_scope.__module__].get_device()
+    """The one to which `keras.ops` move their operands."""
+    return _backend_core().get_device()
+
+
+@functools.cache
+def _backend_core() -> Any:
+    """Keras has moved that module."""
+    return sys.modules[backend.device_scope.__module__]
 
 
 def model_in_transit() -> keras.Model | None:

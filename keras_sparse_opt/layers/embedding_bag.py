@@ -68,6 +68,9 @@ class EmbeddingBag(keras.layers.Embedding):
     def _where_it_is(self, ids: Tensor, weights: Tensor | None) -> Tensor:
         """If the table is on another device, only the ids and the bags' vectors cross."""
         own, table = backend.current(), keras_internals.table_of(self)
+        is_plain = weights is None and not (self.mask_zero or self.lora_enabled or lag_of(table))
+        if is_plain and (rows := own.bags.single_rows(table, ids)) is not None:
+            return own.storage.tensor(rows, self.compute_dtype)
         with keras_internals.no_autocast(), precision.keeping_float64([table]):
             if (device := own.storage.other_device(table)) is None:
                 return self._pooled(own, ids, weights)

@@ -65,6 +65,13 @@ class Bags:
         """Its value, if that is at hand and no trace is being recorded."""
         return self.rows.storage.host_value(tensor)
 
+    def single_rows(self, table: Variable, ids: Tensor) -> Tensor | None:
+        """A short cut, if there is one, for bags of one id with no weights, mask or lagging rows.
+
+        It is for a backend that runs the layer's Python at every step.
+        """
+        return None
+
     def pool(self, table: Variable, rows: Rows, read: Reader, is_stored: bool) -> Tensor:
         """`read("sum", rows)`, with gradients for the table and for the ids' weights.
 

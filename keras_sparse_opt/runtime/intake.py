@@ -19,6 +19,8 @@ from keras_sparse_opt.core.tensors import (
 from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt.runtime.interface import Findings
 
+_ON_THE_HOST = (np.ndarray, np.generic, list, tuple, numbers.Number)
+
 
 def take_in(
     backend: Backend, gradient: Any, variable: Variable, findings: Findings, forced: str
@@ -33,26 +35,23 @@ def take_in(
 def _taken(
     backend: Backend, gradient: Any, variable: Variable, findings: Findings, forced: str
 ) -> Gradient:
-    storage = backend.storage
-    taken: Gradient
+    storage, dtype = backend.storage, compute_dtype(variable)
     if isinstance(gradient, RowGradient):
-        taken = Rows(*gradient)
-    elif isinstance(gradient, np.ndarray | np.generic | list | tuple | numbers.Number):
+        taken: Gradient = Rows(*gradient)
+    elif isinstance(gradient, _ON_THE_HOST):
         taken = Dense(gradient)
     else:
         taken = backend.capture.find(gradient, variable, findings, forced != "dense")
     if taken.values is None:
         raise ValueError(f"The values for '{path_of(variable)}' must be a tensor. Received: None")
-    values = storage.tensor(_real(taken.values, variable), compute_dtype(variable))
-    values = storage.moved(values, variable)
+    values = storage.moved(storage.tensor(_real(taken.values, variable), dtype), variable)
     if isinstance(taken, Dense):
         _check_shape(values, tuple(variable.shape), variable, "The gradient")
         return with_values(taken, values)
-    # Only a capture makes pooled rows. Their ids outside the table are padding.
-    is_pooled = taken.pooling is not None
-    rows = (
-        with_values(taken, values) if is_pooled else _checked_rows(backend, taken, values, variable)
-    )
+    if taken.pooling:  # only a capture makes those, and their ids outside the table are padding
+        rows = with_values(taken, values)
+    else:
+        rows = _checked_rows(backend, taken, values, variable)
     if forced == "dense" and not isinstance(gradient, RowGradient):
         return Dense(backend.rows.densify(rows, variable), cause=causes.TURNED_OFF)
     return rows
