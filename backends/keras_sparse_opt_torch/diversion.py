@@ -6,6 +6,7 @@ on the table then delivers them. Both are for one backward pass alone.
 Private API: the id of the running backward pass, a handle's dict of hooks, and a tensor's version.
 """
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 
 from keras_sparse_opt.core import keras_internals, pooled
 from keras_sparse_opt.core.gradients import Pooling, Rows
+from keras_sparse_opt.core.tensors import dtype_of
 from keras_sparse_opt_torch import bags, deferred
 from keras_sparse_opt_torch.storage import beside
 
@@ -43,7 +45,7 @@ class Diversion:
         self.from_means: dict[Any, tuple[torch.Tensor, int]] = {}
         for lookup in lookups:
             handles.append(lookup.node.register_prehook(functools.partial(self.take, lookup)))
-            if lookup.mean:
+            if lookup.mean and self._may_pool(lookup):
                 handle = lookup.mean.register_hook(functools.partial(self.note, lookup.mean))
                 is_alone = len(handle.hooks_dict_ref()) == 1  # another may have changed the result
                 handles.append(handle) if is_alone else handle.remove()
@@ -84,10 +86,15 @@ class Diversion:
         self.parts.append(rows)
         return (None,)
 
+    def _may_pool(self, lookup: Lookup) -> bool:
+        if lookup.ids is None or self.parameter.ndim != 2:
+            return False
+        return lookup.ids.numel() * self.parameter.shape[1] > pooled.SMALL_BATCH
+
     def _before_broadcast(self, lookup: Lookup, gradient: torch.Tensor) -> torch.Tensor | None:
         """A sum's gradient has a stride of zero. A mean's has been written out, by that node."""
         result, version = self.from_means.pop(lookup.mean, (gradient, -1))
-        if gradient.numel() <= pooled.SMALL_BATCH or self.parameter.ndim != 2:
+        if not self._may_pool(lookup):
             return None
         axes = {axis for axis, stride in enumerate(gradient.stride()) if stride == 0}
         if result is gradient and gradient._version == version:
@@ -127,11 +134,12 @@ def _copy(tensor: torch.Tensor, *kind: Any) -> torch.Tensor:
 
 def _spread(ids: torch.Tensor, source: torch.Tensor) -> Rows:
     """`source` broadcasts against the ids. The look-up has checked that they are in the table."""
-    values, bags = source.view(-1, source.shape[-1]), None
-    if source.shape[:-1] != (*ids.shape[:-1], 1):
-        bags = torch.arange(len(values), dtype=torch.int32, device=ids.device)
-        bags = bags.view(source.shape[:-1]).expand(ids.shape).reshape(-1)
-    return Rows(ids.view(-1), values, inside=True, pooling=Pooling(len(values), bags))
+    if source.shape[:-1] == (*ids.shape[:-1], 1):  # equal runs, which need no list of bags
+        values = source.view(-1, source.shape[-1])
+        return Rows(ids.view(-1), values, inside=True, pooling=Pooling(len(values)))
+    with keras_internals.x64(), beside(source):
+        spread = pooled.Spread.of(source, (*ids.shape, source.shape[-1]))
+        return dataclasses.replace(spread.at(ids, dtype_of(source)), inside=True)
 
 
 def _joined(parts: list[Rows]) -> Rows:

@@ -13,8 +13,6 @@ from keras_sparse_opt.program.nodes import Program
 # The first two write: to rows that may repeat, and to rows that don't. See `Engine.read`.
 Mode: TypeAlias = Literal["sorted", "listed", "look_up", "sum", "dot", "square"]
 
-CHUNK: int = skeleton.CHUNK.value
-
 _TILE = 512  # elements, unless one row has more
 _A_WARP = 128  # elements
 # Each operation is rounded by itself and denormal numbers are kept, as on the other paths.
@@ -45,12 +43,14 @@ class Kernel:
         strips: How many programs share a row in `sum_chunks` and `join_chunks`.
     """
 
+    chunk: int = skeleton.CHUNK.value
+
     def __init__(self, program: Program, layout: Layout, mode: Mode, device: object) -> None:
         self.mode, self.width, self.device = mode, layout.width, device
         step, real = tile_step(program, layout), getattr(tl, program.dtype)
         columns = triton.next_power_of_2(layout.width)
         tile = max(1, min(_TILE // columns, 16 if mode == "sum" else 256))
-        self.tile, self.span = tile, max(tile, CHUNK)
+        self.tile, self.span = tile, max(tile, self.chunk)
         sizes, warps = (layout.width, columns, tile), min(max(tile * columns // _A_WARP, 1), 16)
         function, *constants = {
             "sorted": (skeleton.step_sorted, real, *sizes, False),

@@ -91,7 +91,7 @@ def test_plain_and_pooled_gradients_share_a_launch():
 def test_weights_that_do_not_match_are_refused():
     rows = rows_for([1, 2, 3, 4], 64)
     rows = Rows(rows.ids, rows.values[:2], pooling=Pooling(2, None, ops.ones(3)))
-    with pytest.raises(ValueError, match="a weight and a bag for each of 4 ids"):
+    with pytest.raises(ValueError, match="one of 2 rows of values for each of 4 ids"):
         check([(9, 64)], [rows])
 
 

@@ -1,12 +1,13 @@
 """Runs a kernel on torch's tensors. Nothing here waits for the device."""
 
+import dataclasses
 import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from keras_sparse_opt.core.gradients import Dense, Rows
+from keras_sparse_opt.core.gradients import Dense, Pooling, Rows
 from keras_sparse_opt.runtime.engine import Update
 from keras_sparse_opt_torch.storage import read, writable
 
@@ -29,22 +30,26 @@ class _Tasks:
         self.count = self.places = self.keys = 0
 
     def add(self, update: Update, arrays: Sequence[torch.Tensor]) -> None:
-        gradient, width = update.gradient, self.kernel.width
+        gradient, width, task = update.gradient, self.kernel.width, update.formula.task
         rows, count = sizes_of(update, width)
         ids = gradient.mask if isinstance(gradient, Dense) else gradient.ids
-        has_values = update.formula.task in ("step", "look_up", "dot", "square")
-        values = gradient.values if has_values else None
-        bag_count, run, bags, weights = count, 1, None, None
-        if isinstance(gradient, Rows) and gradient.pooling:
-            bag_count, bags, weights, _ = gradient.pooling
-            run = count // bag_count if bags is None and bag_count else 1
-            _check_pooling(count, bag_count * run if bags is None else bags.numel(), weights)
-        # The kernel reads no row of values beyond this count, whatever the bags say.
-        bag_count = 0 if values is None else values.numel() // width
-        address = self.address
-        self.words += (self.places, self.keys, update.salt, rows, count, address(ids))
-        self.words += (0 if ids is None else ids.itemsize, address(values), bag_count, run)
-        self.words += (address(bags), address(weights), address(update.history))
+        values = gradient.values if task in ("step", "look_up", "dot", "square") else None
+        pooling = gradient.pooling if isinstance(gradient, Rows) else None
+        bag_count, bags, weights, _ = pooling or Pooling(count)
+        run = count // bag_count if bags is None and bag_count else 1
+        sizes = [(values, bag_count * width), (weights, count), (bags, count)]
+        fits = all(tensor is None or tensor.numel() == size for tensor, size in sizes)
+        if not fits or (bags is None and run * bag_count != count):
+            raise ValueError(
+                f"Expected a weight and one of {bag_count} rows of values for each of {count} ids. "
+                "Received: sizes that don't match. Give ids and weights the same structure."
+            )
+        address, real = self.address, getattr(torch, update.formula.dtype)
+        self.words += (self.places, self.keys, update.salt, rows, count)
+        self.words += (address(ids), 0 if ids is None else ids.itemsize)
+        self.words += (address(values, None if task == "look_up" else real),)
+        self.words += (0 if values is None else bag_count, run, address(bags, torch.int32))
+        self.words += (address(weights, real), address(update.history, real))
         self.words += [array.data_ptr() for array in arrays]
         for name in update.formula.scalar_names:
             scalar = update.scalars[name]
@@ -53,9 +58,10 @@ class _Tasks:
         self.count, self.keys = self.count + 1, self.keys + rows + 1
         self.places += -(-count // self.kernel.span) * self.kernel.span
 
-    def address(self, tensor: torch.Tensor | None) -> int:
+    def address(self, tensor: torch.Tensor | None, dtype: torch.dtype | None = None) -> int:
         if tensor is None:
             return 0
+        tensor = tensor if dtype in (None, tensor.dtype) else tensor.to(dtype)
         self.held.append(tensor := _usable(tensor, self.kernel.device, self.written))
         return tensor.data_ptr()
 
@@ -98,7 +104,8 @@ def result_of(kernel: "Kernel", update: Update) -> torch.Tensor:
     assert isinstance(rows, Rows)
     table, count, real = arrays[0], rows.ids.numel(), getattr(torch, update.formula.dtype)
     if kernel.mode == "look_up":
-        result = rows.values = _usable(rows.values, table.device)
+        result = _usable(rows.values.to(table.dtype), table.device)
+        update = dataclasses.replace(update, gradient=Rows(rows.ids, result))
     elif kernel.mode == "sum":
         assert rows.pooling
         result = table.new_empty((rows.pooling.size, kernel.width), dtype=real)
@@ -124,9 +131,7 @@ def result_of(kernel: "Kernel", update: Update) -> torch.Tensor:
 
 
 def _run_sorted(tasks: _Tasks, like: torch.Tensor, dtype: str, result: torch.Tensor | None) -> None:
-    from keras_sparse_opt.gpu.kernel import CHUNK
-
-    kernel, given, chunks = tasks.kernel, tasks.upload(), tasks.places // CHUNK
+    kernel, given, chunks = tasks.kernel, tasks.upload(), tasks.places // tasks.kernel.chunk
     keys = like.new_empty(tasks.places, dtype=torch.int32)
     kernel.make_keys(tasks.places // kernel.span, *given, keys)
     keys, order = keys.sort(stable=True)
@@ -146,11 +151,3 @@ def _usable(
     if is_aligned and tensor.untyped_storage().data_ptr() not in written:
         return tensor
     return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
-
-
-def _check_pooling(count: int, in_bags: int, weights: torch.Tensor | None) -> None:
-    if in_bags != count or (weights is not None and weights.numel() != count):
-        raise ValueError(
-            f"Expected a weight and a bag for each of {count} ids. Received: weights or bags that "
-            "don't match them. Give ids and weights the same structure."
-        )
