@@ -17,12 +17,18 @@ class JaxControl(Control):
     ) -> None:
         if not is_traced(flag):
             return super().run_if(flag, function, variables)
-        # A loop that runs at most once updates in place, where XLA copies the operands of a cond.
-        _, values = jax.lax.while_loop(
-            lambda carry: carry[0],
-            lambda carry: (False, run_on(carry[1], variables, function)),
-            (flag, [variable.value for variable in variables]),
-        )
+
+        def run(values: list[jax.Array]) -> list[jax.Array]:
+            return run_on(values, variables, function)
+
+        values = [variable.value for variable in variables]
+        if jax.default_backend() == "cpu":
+            # A loop that runs at most once updates in place, where a cond would copy its operands.
+            _, values = jax.lax.while_loop(
+                lambda carry: carry[0], lambda carry: (False, run(carry[1])), (flag, values)
+            )
+        else:
+            values = jax.lax.cond(flag, run, lambda same: same, values)
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
 

@@ -99,7 +99,7 @@ def step_of(optimizer, **layer):
     def step(weights, state, ids):
         return optimizer.stateless_apply(state, jax.grad(loss)(weights, ids), weights)
 
-    if isinstance(optimizer, kso.Optimizer):
+    if isinstance(optimizer, kso.Optimizer | kso.LossScaleOptimizer):
         kso.attach(model)
         step = optimizer.training_step(step)
     state = [v.value for v in model.trainable_variables], [v.value for v in optimizer.variables]
@@ -110,14 +110,16 @@ CASES = {
     "plain": lambda: step_of(kso.RowwiseAdagrad()),
     "pooled": lambda: step_of(kso.Adagrad(clipnorm=1.0, table_l2=0.1), pooled=True),
     "lagging": lambda: step_of(kso.AdamW(lazy=False)),
+    "loss scaling": lambda: step_of(kso.LossScaleOptimizer(kso.Adam())),
     "16 bits": lambda: step_of(kso.Adam(), dtype="bfloat16"),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_whole_step_has_no_loop_and_copies_no_table(case, compile_for_the_card):
+def test_a_whole_step_has_no_loop_and_copies_no_table(case, compile_for_the_card, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     text = compile_for_the_card(*CASES[case]())
-    assert "while" not in hlo.executed(text) and "callback" not in text
+    assert " while(" not in text and "callback" not in text
     assert hlo.large_results(text, ROWS) == []
 
 

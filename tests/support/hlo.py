@@ -6,7 +6,7 @@ import re
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%?[\w.\-]+ = (\(.*?\)|\S+) ([\w\-]+)\((.*)$", re.M)
 _IN_PLACE = {
     "parameter", "get-tuple-element", "tuple", "bitcast", "scatter", "dynamic-update-slice",
-    "while", "custom-call", "call",
+    "while", "conditional", "custom-call", "call",
 }  # fmt: skip
 
 
@@ -26,10 +26,14 @@ def large_results(text, elements, skip_loops=False):
 
     def walk(name):
         for shape, opcode, rest in _INSTRUCTION.findall(computations[name]):
-            called = re.findall(r"(?:calls|body|to_apply|_computations?)=\{?%?([\w.\-]+)", rest)
+            called = re.findall(r"(?:calls|body|to_apply)=\{?%?([\w.\-]+)", rest)
             if opcode == "fusion":
                 root = computations[called[0]].split("ROOT")[1]
                 opcode = _INSTRUCTION.match(root)[2]
+            elif opcode == "conditional":
+                branches = re.findall(r"_computations?=(\{.*?\}|[^,]+)", rest)
+                for branch in re.findall(r"[\w.\-]+", " ".join(branches)):
+                    yield from walk(branch)
             elif opcode in ("while", "call") and not (opcode == "while" and skip_loops):
                 yield from walk(called[0])
             if opcode not in _IN_PLACE and _elements(shape) >= elements:

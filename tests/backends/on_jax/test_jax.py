@@ -218,14 +218,16 @@ def test_an_eager_step_leaves_the_old_array_alone(force):
 
 
 @pytest.mark.parametrize("optimizer", [kso.Adagrad, kso.AddSign, kso.RowwiseAdam])
-def test_the_step_lowers_for_cuda(optimizer):
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_step_lowers_for_accelerators(optimizer, platform):
     model, data = bag_model(100_003, 8), bag_data(4)
     model.compile(optimizer(), "mse")
     model._symbolic_build(data_batch=data)
     step = jax.jit(model.train_step, donate_argnums=0)
-    exported = jax.export.export(step, platforms=["cuda"])(train_state(model), data)
+    exported = jax.export.export(step, platforms=[platform])(train_state(model), data)
     text = exported.mlir_module()
     assert "callback" not in text and "custom_call" not in text
+    assert "stablehlo.while" not in text
     # The program for CUDA is plain StableHLO, so the CPU's compiler can show its copies.
     as_cpu = dataclasses.replace(exported, platforms=("cpu",))
     program = jax.jit(as_cpu.call, donate_argnums=0).lower(train_state(model), data).compile()

@@ -67,3 +67,23 @@ def test_an_id_outside_the_table_gives_nan_as_in_keras(force):
         assert np.isnan(array(model.layers[0](np.array([20, 1])))).any(1).tolist() == [True, False]
         assert np.isnan(model.train_on_batch(np.array([[1, 2, 20], [1, 2, 3]], "int32"), Y[:2]))
     assert isinstance(ours.optimizer, kso.SGD)
+
+
+@pytest.mark.filterwarnings("ignore::keras_sparse_opt.DenseGradientWarning")
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        lambda: kso.LossScaleOptimizer(kso.Adam(0.1, gradient_accumulation_steps=2)),
+        lambda: kso.AdamW(0.1, lazy=False, use_ema=True, ema_overwrite_frequency=2),
+    ],
+)
+def test_an_accelerators_branches_give_the_same_numbers(optimizer, force, monkeypatch):
+    def trained():
+        (model := bag_model()).compile(optimizer(), "mse")
+        kso.attach(model)
+        return fit(model, X, Y)
+
+    force("native")
+    expected = trained()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert_same_weights(trained(), expected)
