@@ -235,6 +235,7 @@ def growth() -> str:
         "bags": "The first shape, `RowwiseAdagrad`",
         "narrow": "The reference workload at width 32",
         "small pages": "The same, without huge pages",
+        "same ids": "The same, with ids from the first 1M rows alone",
     }
     rows = {label: ratio(f"{name} 10M", f"{name} 1M") for name, label in labels.items()}
     results = [measure(backend, "pooling", "sizes") for backend in BACKENDS]

@@ -10,9 +10,9 @@ import keras
 import torch
 
 import keras_sparse_opt as kso
-from benchmarks.ids import SHAPES, Shape
+from benchmarks.ids import SHAPES, Shape, draw_ids
 from benchmarks.timing import Runner, race, repeating, serve
-from benchmarks.workloads import bags, pooled
+from benchmarks.workloads import Fit, bag_model, bags, pooled
 from keras_sparse_opt.cpu import pages
 
 
@@ -67,12 +67,17 @@ def whole_steps(index: int) -> dict[str, float]:
     return race(runners, rounds=8, seconds=0.2)
 
 
+def _on_the_first_million(rows: int) -> Runner:
+    return Fit(bag_model(rows, 32), kso.Adagrad(), 1024, lambda n: draw_ids(10**6, (n, 8)))
+
+
 def sizes() -> dict[str, float]:
     """Ten times the rows: of the first shape, and of the reference workload at width 32."""
     small_pages = mock.patch.object(pages, "enlarge", lambda arrays: None)
     makers: dict[str, Callable[[int], Runner]] = {
         "small pages": lambda rows: small_pages(bags(kso.Adagrad(), rows, 32).__call__),
         "narrow": lambda rows: bags(kso.Adagrad(), rows, 32),
+        "same ids": _on_the_first_million,
         "bags": lambda rows: pooled(kso.RowwiseAdagrad(), SHAPES[0]._replace(rows=rows)),
     }
     results = {}
