@@ -18,7 +18,10 @@ TELLING := tests/backends/on_$$KERAS_BACKEND tests/runtime tests/test_released.p
 WITH_TRITON := KERAS_BACKEND=torch OMP_NUM_THREADS=1 PYTHONPATH=.venv-triton \
 	.venv/bin/python -m pytest -q
 # Of the other tests, those that run each kind of program in a kernel.
-ON_THE_KERNEL := tests/rules/test_rules.py
+ON_THE_KERNEL := tests/rules/test_rules.py tests/training/test_catch_up.py tests/layers \
+	tests/optimizers/test_own_rules.py -m "not heavy" -k "test_gpu_kernel \
+	or (test_lazy and fused) or (fused and RowwiseAdam) or (fused and test_own_rules) \
+	or (every_rule_with and (AdamW or centered or Nadam)) or (fused and (attached or a_step_equals))"
 
 .PHONY: test $(BACKENDS:%=test-%) lint demo bench gpu notebooks check-notebooks check-install \
 	check-heavy check-stacks check-stack check-triton check-interpreted check-compiled check-xla

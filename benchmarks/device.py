@@ -180,6 +180,16 @@ def _timed(make: Callable[[], Runner]) -> float:
     return race({"": make()}, rounds=3, seconds=0.15)[""]
 
 
+def _card_alone(case: Case) -> float:
+    """The time of all that our update runs on the card, without the host's."""
+    from torch import profiler
+
+    (run := ours(case))(1)
+    with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as profile:
+        updates = len(run(1)) * _BURST
+    return sum(event.device_time_total for event in profile.key_averages()) / updates / 1e3
+
+
 def _in_host_memory(rows: int) -> Runner:
     with keras.device("cpu"):
         (table := kso.layers.EmbeddingBag(rows, 64)).build()
@@ -204,6 +214,8 @@ def _cells(sizes: list[int]) -> Iterator[tuple[str, str, str, Callable[[], float
                 name,
                 functools.partial(_timed, functools.partial(make, case)),
             )
+        if BACKEND == "torch" and card():
+            yield "update", str(case), "Ours, card alone", functools.partial(_card_alone, case)
         yield "update", str(case), "Floor", functools.partial(_floor, case)
     fits = {
         "Stock Adagrad": lambda rows: workloads.bags(keras.optimizers.Adagrad(), rows),

@@ -51,6 +51,8 @@ def pytest_report_header():
 
 def pytest_collection_modifyitems(config, items):
     def applies(item):
+        if DEVICE != "cpu" and item.get_closest_marker("cpu"):
+            return False
         return all(BACKEND in mark.args for mark in item.iter_markers("only"))
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])

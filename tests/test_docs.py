@@ -10,7 +10,7 @@ import keras
 import pytest
 
 import keras_sparse_opt as kso
-from helpers import BACKEND, ROOT, finish, start_python
+from helpers import BACKEND, DEVICE, ROOT, finish, start_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = [m.name for m in pkgutil.walk_packages(kso.__path__, "keras_sparse_opt.")]
@@ -32,6 +32,8 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch, policy):
     assert examples
     for code, backend, is_script in examples:
         if backend not in ("", BACKEND):
+            continue
+        if is_script and DEVICE == "gpu":  # those start several devices of their own
             continue
         if is_script:
             (tmp_path / "train.py").write_text(code)

@@ -33,8 +33,8 @@ class TorchBags(Bags):
     def flat(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(-1)
 
-    def known(self, tensor: Tensor) -> np.ndarray | None:
-        return None if is_recorded() else super().known(tensor)
+    def known(self, tensor: Tensor, waits: bool = False) -> np.ndarray | None:
+        return None if is_recorded() else super().known(tensor, waits)
 
     def single_rows(self, table: Variable, ids: Tensor) -> Tensor | None:
         if ids.layout != torch.strided or ids.shape[1:] != (1,) or ids.dtype not in _INTEGERS:

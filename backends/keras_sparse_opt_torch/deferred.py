@@ -1,6 +1,7 @@
 """A sparse gradient that stays pooled for our optimizers, and is filled in for anyone else."""
 
 import functools
+import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +35,9 @@ def sparse(like: torch.Tensor, ids: torch.Tensor, values: torch.Tensor) -> torch
 def has_sparse_tensors(device: torch.device) -> bool:
     ids = torch.zeros(1, dtype=torch.int64, device=device)
     try:
-        sparse(ids, ids, ids.float()).clone()._values()
+        with warnings.catch_warnings():  # torch 2.11 gives this once, whatever the arguments
+            warnings.filterwarnings("ignore", "Sparse invariant checks")
+            sparse(ids, ids, ids.float()).clone()._values()
     except RuntimeError:
         return False
     return True

@@ -73,6 +73,10 @@ class TorchStorage(Storage):
     def host_value(self, tensor: Tensor) -> np.ndarray | None:
         return tensor.detach().numpy() if is_on_host(tensor) else None
 
+    def awaited(self, tensor: Tensor) -> np.ndarray | None:
+        has_values = is_plain(tensor) and not tensor.is_meta
+        return tensor.detach().cpu().numpy() if has_values else None
+
     def other_device(self, variable: Variable) -> str | None:
         return other_device(read(variable))
 
@@ -92,6 +96,9 @@ class TorchStorage(Storage):
 
     def write(self, variable: Variable, value: Tensor) -> None:
         writable(variable).copy_(value)
+
+    def increment(self, variable: Variable) -> None:
+        writable(variable).add_(1)
 
     def clear(self, variable: Variable) -> None:
         writable(variable).zero_()

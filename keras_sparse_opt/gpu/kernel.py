@@ -13,8 +13,10 @@ from keras_sparse_opt.program.nodes import Program
 # The first two write: to rows that may repeat, and to rows that don't. See `Engine.read`.
 Mode: TypeAlias = Literal["sorted", "listed", "look_up", "sum", "dot", "square"]
 
-_TILE = 512  # elements, unless one row has more
-_A_WARP = 128  # elements
+# The elements in a tile, unless one row has more, and in one warp. On an H100 this beat tiles of
+# 128 to 1,024 elements, on one to four warps.
+_TILE = 256
+_LONG = 100  # a program of more nodes needs twice the warps, or its registers spill
 # Each operation is rounded by itself and denormal numbers are kept, as on the other paths.
 _EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
@@ -49,9 +51,10 @@ class Kernel:
         self.mode, self.width, self.device = mode, layout.width, device
         step, real = tile_step(program, layout), getattr(tl, program.dtype)
         columns = triton.next_power_of_2(layout.width)
-        tile = max(1, min(_TILE // columns, 16 if mode == "sum" else 256))
+        tile = max(1, min(_TILE // columns, 16 if mode == "sum" else _TILE))
         self.tile, self.span = tile, max(tile, self.chunk)
-        sizes, warps = (layout.width, columns, tile), min(max(tile * columns // _A_WARP, 1), 16)
+        warps = max(tile * columns // _TILE, 1) * (2 if len(program.nodes) > _LONG else 1)
+        sizes = layout.width, columns, tile
         function, *constants = {
             "sorted": (skeleton.step_sorted, real, *sizes, False),
             "square": (skeleton.step_sorted, real, *sizes, True),
@@ -60,7 +63,7 @@ class Kernel:
             "dot": (skeleton.dot, real, *sizes),
             "sum": (skeleton.pool, real, *sizes),
         }[mode]
-        self.main = Launcher(function, warps, step, *constants)
+        self.main = Launcher(function, min(warps, 16), step, *constants)
         strip = min(columns, 64)
         self.strips, warps = triton.cdiv(layout.width, strip), max(strip // 16, 1)
         self.make_keys = _shared(device, skeleton.make_keys, 1, self.span)

@@ -72,10 +72,11 @@ class EmbeddingBag(keras.layers.Embedding):
         if is_plain and (rows := own.bags.single_rows(table, ids)) is not None:
             return own.storage.tensor(rows, self.compute_dtype)
         with keras_internals.no_autocast(), precision.keeping_float64([table]):
+            ids, weights = own.storage.moved(ids, table), own.storage.moved(weights, table)
             if (device := own.storage.other_device(table)) is None:
                 return self._pooled(own, ids, weights)
             with keras.device(device):
-                sums = self._pooled(own, *(own.storage.moved(t, table) for t in (ids, weights)))
+                sums = self._pooled(own, ids, weights)
             return ops.convert_to_tensor(sums)
 
     def _pooled(self, own: backend.Backend, ids: Tensor, weights: Tensor | None) -> Tensor:

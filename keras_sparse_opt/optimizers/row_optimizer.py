@@ -179,5 +179,4 @@ class RowOptimizer(SavedState):
         return variables
 
     def _advance(self) -> None:
-        step = internals.step_variable(self)
-        self._backend.storage.write(step, self._backend.storage.read(step) + 1)
+        self._backend.storage.increment(internals.step_variable(self))

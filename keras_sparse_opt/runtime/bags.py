@@ -54,16 +54,17 @@ class Bags:
         if places[0].shape != places[1].shape:
             raise ValueError(MISPLACED)
         is_aligned = ops.all(ops.equal(*places))
-        if (known := self.known(is_aligned)) is not None and not known:
+        if (known := self.known(is_aligned, waits=True)) is not None and not known:
             raise ValueError(MISPLACED)
         return ops.where(is_aligned, weights.values, math.nan)
 
     def flat(self, tensor: Tensor) -> Tensor:
         return ops.reshape(tensor, (-1,))
 
-    def known(self, tensor: Tensor) -> np.ndarray | None:
-        """Its value, if that is at hand and no trace is being recorded."""
-        return self.rows.storage.host_value(tensor)
+    def known(self, tensor: Tensor, waits: bool = False) -> np.ndarray | None:
+        """Its value, if that is at hand or waited for, and no trace is being recorded."""
+        storage = self.rows.storage
+        return storage.awaited(tensor) if waits else storage.host_value(tensor)
 
     def single_rows(self, table: Variable, ids: Tensor) -> Tensor | None:
         """A short cut, if there is one, for bags of one id with no weights, mask or lagging rows.

@@ -80,6 +80,10 @@ class Storage:
         """The tensor's value, unless it is being traced or the host would have to wait for it."""
         return ops.convert_to_numpy(tensor)
 
+    def awaited(self, tensor: Tensor) -> np.ndarray | None:
+        """The same, for a check that is worth the wait."""
+        return self.host_value(tensor)
+
     def check_supported(self, variable: Variable) -> None:
         """Raises if the variable can't be trained here."""
 
@@ -125,6 +129,9 @@ class Storage:
         """Keras's own `assign`, outside a step, without a detour over another device."""
         with self.beside(variable):
             variable.assign(value)
+
+    def increment(self, variable: Variable) -> None:
+        self.write(variable, self.read(variable) + 1)
 
     def clear(self, variable: Variable) -> None:
         self.write(variable, ops.zeros(tuple(variable.shape), variable.dtype))

@@ -44,7 +44,7 @@ def check_claim(storage: Storage, variable: Variable) -> None:
     with storage.eagerly():
         rows = storage.tensor(sample, compute_dtype(variable))
         parts = ops.concatenate([variable.constraint(rows[:2]), variable.constraint(rows[2:])])
-        whole, joined = map(storage.host_value, (variable.constraint(rows), parts))
+        whole, joined = map(storage.awaited, (variable.constraint(rows), parts))
     if whole is None or joined is None:
         return
     if not np.allclose(whole, joined, 1e-4, 1e-6, equal_nan=True):

@@ -180,7 +180,8 @@ def test_it_equals_torchs_layer(mode, is_weighted, mask_zero, path):
         weights = [torch.tensor(WEIGHTS, requires_grad=True)] * is_weighted
         given = weights if layer is ours else [None, *weights]
         sums = layer(torch.tensor(IDS % 7), *given)
-        results.append([sums, *torch.autograd.grad(sums, [table, *weights], torch.tensor(FACTORS))])
+        factors = torch.tensor(FACTORS, device=sums.device)
+        results.append([sums, *torch.autograd.grad(sums, [table, *weights], factors)])
     for own, other in zip(*results, strict=True):
         assert_close(own, array(other))
 

@@ -11,6 +11,7 @@ import keras_sparse_opt as kso
 from catalog import CLASSES, make, multi
 from helpers import (
     BACKEND,
+    DEVICE,
     array,
     assert_close,
     assert_same_weights,
@@ -185,6 +186,7 @@ SPARING = {
 }
 
 
+@pytest.mark.skipif(DEVICE == "gpu" and BACKEND != "torch", reason="it takes a kernel")
 @pytest.mark.parametrize("case", SPARING)
 def test_no_pass_makes_a_row_for_each_id(case, monkeypatch):
     monkeypatch.setattr("keras_sparse_opt.training.history.LENGTH", 512)

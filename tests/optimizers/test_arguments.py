@@ -301,6 +301,7 @@ def test_a_wrappers_argument_reaches_a_compiled_step():
     assert array(probe.optimizer.dynamic_scale) == 8
 
 
+@pytest.mark.cpu
 def test_the_names_that_keras_has_beside_its_optimizers():
     assert kso.schedules is keras.optimizers.schedules
     assert kso.__version__ == importlib.metadata.version("keras-sparse-opt")

@@ -136,6 +136,7 @@ def test_a_warning_made_an_error_comes_before_any_write():
     assert (array(variable) == 1).all()
 
 
+@pytest.mark.cpu
 def test_summary(capsys):
     model = bag_model(50_000)
     model.compile(kso.RowwiseAdam(), "mse")

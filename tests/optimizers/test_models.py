@@ -9,6 +9,7 @@ from keras import layers, ops
 
 import keras_sparse_opt as kso
 from helpers import (
+    SMALL_PATH,
     array,
     assert_close,
     assert_same_weights,
@@ -80,7 +81,7 @@ def test_stays_on_rows(build, force):
     assert_same_weights(fit(model, x, TARGETS), fit(stock, x, TARGETS))
     for line in lines(model.optimizer):
         is_looked_up = line.name.endswith(("embeddings", "values"))
-        assert line[1:3] == (("rows", "fused") if is_looked_up else ("dense", "native"))
+        assert line[1:3] == (("rows", "fused") if is_looked_up else ("dense", SMALL_PATH))
 
 
 def test_a_table_that_the_loss_does_not_use():

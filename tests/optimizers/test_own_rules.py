@@ -132,7 +132,7 @@ def test_a_rule_that_the_kernel_cannot_compile_takes_the_native_path(force):
     assert_close(probe.step([1, 1], [0.25, 0.75]), [1, 1 - 0.5 * 0.8427008, 1, 1, 1])
     line = lines(optimizer)[0]
     assert line[1:3] == ("rows", "native")
-    assert "numba can't compile the rule" in line.reason and "keras.ops.erf" in line.reason
+    assert "the rule (NotImplementedError" in line.reason and "keras.ops.erf" in line.reason
 
 
 def test_state_for_each_row_and_for_the_optimizer(path):

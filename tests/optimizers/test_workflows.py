@@ -85,6 +85,7 @@ def test_weights_read_before_a_step_keep_their_values(force):
 
 
 @pytest.mark.only("tensorflow", "jax")
+@pytest.mark.cpu
 def test_export(tmp_path, force):
     import tensorflow as tf
 

@@ -135,6 +135,7 @@ def test_a_negative_id_in_a_lookup_wraps(path):
     assert_close(probe.state("accumulator")[4], 49)
 
 
+@pytest.mark.cpu
 def test_the_number_of_ids_causes_no_second_compilation(path, monkeypatch):
     """JAX traces each shape anew, but nothing of ours is compiled again."""
     traced = mock.Mock(wraps=engine.trace)

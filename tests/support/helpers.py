@@ -18,6 +18,8 @@ gc.set_threshold(100_000, 20, 20)
 
 BACKEND = keras.backend.backend()
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+# The path of a variable that is too small to repay a call of the CPU kernel.
+SMALL_PATH = "fused" if BACKEND == "torch" and DEVICE != "cpu" else "native"
 KERAS_VERSION = tuple(int(part) for part in keras.__version__.split(".")[:2])
 ROOT = Path(__file__).parents[2]
 
@@ -187,9 +189,8 @@ def densely(optimizer):
 
 
 def start_python(*arguments, **environment):
-    paths = os.pathsep.join(
-        str(ROOT / folder) for folder in ("", "backends", "tests/support", "tests/backends")
-    )
+    folders = [str(ROOT / folder) for folder in ("", "backends", "tests/support", "tests/backends")]
+    paths = os.pathsep.join([*folders, *filter(None, [os.environ.get("PYTHONPATH")])])
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         env={**os.environ, "KERAS_BACKEND": BACKEND, "PYTHONPATH": paths, **environment},

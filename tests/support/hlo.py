@@ -30,7 +30,7 @@ def large_results(text, elements, skip_loops=False):
             if opcode == "fusion":
                 root = computations[called[0]].split("ROOT")[1]
                 opcode = _INSTRUCTION.match(root)[2]
-            elif opcode == "conditional":
+            elif opcode == "conditional" and not skip_loops:
                 branches = re.findall(r"_computations?=(\{.*?\}|[^,]+)", rest)
                 for branch in re.findall(r"[\w.\-]+", " ".join(branches)):
                     yield from walk(branch)

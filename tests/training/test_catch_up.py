@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import keras_sparse_opt as kso
 from catalog import ASKED_FOR, VARIANTS, make
-from helpers import BACKEND, Probe, array, assert_close, lines
+from helpers import BACKEND, SMALL_PATH, Probe, array, assert_close, lines
 from keras_sparse_opt.rules import coasting
 from oracle import Oracle
 from parity import caught_up
@@ -106,7 +106,7 @@ def test_the_moving_average(variant, force, short_history):
 def test_the_moving_average_of_a_lazy_rule(short_history):
     run = Run(make("AdamW", use_ema=True, ema_momentum=0.75))
     run.wander(15)
-    run.check("native")
+    run.check(SMALL_PATH)
     run.probe.optimizer.finalize_variable_values([run.probe.table])
     assert_close(run.probe.table, run.average)
 

@@ -11,6 +11,7 @@ import keras_sparse_opt as kso
 from catalog import multi
 from helpers import (
     BACKEND,
+    DEVICE,
     ROOT,
     assert_same_weights,
     bag_data,
@@ -224,6 +225,8 @@ def test_every_row_has_a_case():
 
 @pytest.mark.parametrize("case", [case for case, cell in documented().items() if cell != "-"])
 def test_a_row(case, policy):
+    if (DEVICE, BACKEND) == ("gpu", "torch") and "another read" in case:
+        pytest.skip("the GPU kernel's pass allocates nothing to measure")
     for make in CASES[case]:
         assert_costs(make(), documented()[case])
 
@@ -250,6 +253,7 @@ def test_a_table_that_only_a_metric_uses():
     assert_costs(on_ids(lambda table, ids: ops.stop_gradient(pooled(table(ids)))), "rows")
 
 
+@pytest.mark.cpu
 def test_a_lookup_of_exactly_one_id():
     """Whether JAX copies the table depends on the version of XLA, so `summary()` says it may."""
     model = on_ids(lambda t, ids: ops.broadcast_to(layers.Dense(1)(t(ids[:1, 0])), (4, 1)))

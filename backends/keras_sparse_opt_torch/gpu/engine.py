@@ -65,9 +65,10 @@ class TorchGpuEngine(InPlace):
         formula, gradient, table = update.formula, update.gradient, read(update.variables[0])
         if (device := table.device).type != self.device_type:
             return None
-        tensors = [read(variable) for variable in update.variables]
-        if not all(_is_usable(tensor, device) for tensor in tensors):
-            return STRIDED
+        for tensor in (table, *map(read, update.variables[1:])):
+            is_there = is_plain(tensor) and tensor.device == device
+            if not (is_there and tensor.is_contiguous()) or tensor.data_ptr() % 16:
+                return STRIDED
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return _GRAPH
         width = math.prod(table.shape[1:])
@@ -77,7 +78,7 @@ class TorchGpuEngine(InPlace):
             width = 1  # each element steps by itself, so one kernel serves all shapes
         if not (0 < width <= _WIDEST and table.numel()):
             return _SIZE
-        if max(launch.sizes_of(update, width)) > launch.MOST:
+        if max(launch.sizes_of(table, gradient, width)) > launch.MOST:
             return _SIZE
         is_listed = isinstance(gradient, Dense) or (gradient.distinct and not gradient.pooling)
         mode = formula.task if formula.reads else "listed" if is_listed else "sorted"
@@ -115,11 +116,6 @@ class TorchGpuEngine(InPlace):
             return from_error("Triton can't run the GPU kernel", error)
         warnings.warn(f"On {device}, {_DISAGREES}.", RuntimeWarning, stacklevel=2)
         return _DISAGREES
-
-
-def _is_usable(tensor: torch.Tensor, device: torch.device) -> bool:
-    is_there = is_plain(tensor) and tensor.device == device
-    return is_there and tensor.is_contiguous() and not tensor.data_ptr() % 16
 
 
 def _made_current(device: torch.device) -> Any:

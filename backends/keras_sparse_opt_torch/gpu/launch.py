@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from keras_sparse_opt.core.gradients import Dense, Pooling, Rows
+from keras_sparse_opt.core.gradients import Dense, Gradient, Pooling, Rows
 from keras_sparse_opt.runtime.engine import Update
 from keras_sparse_opt_torch.storage import read, writable
 
@@ -31,7 +31,7 @@ class _Tasks:
 
     def add(self, update: Update, arrays: Sequence[torch.Tensor]) -> None:
         gradient, width, task = update.gradient, self.kernel.width, update.formula.task
-        rows, count = sizes_of(update, width)
+        rows, count = sizes_of(arrays[0], gradient, width)
         ids = gradient.mask if isinstance(gradient, Dense) else gradient.ids
         values = gradient.values if task in ("step", "look_up", "dot", "square") else None
         pooling = gradient.pooling if isinstance(gradient, Rows) else None
@@ -72,9 +72,9 @@ class _Tasks:
         return words.to(device, non_blocking=True), self.count, len(self.words) // self.count
 
 
-def sizes_of(update: Update, width: int) -> tuple[int, int]:
+def sizes_of(table: torch.Tensor, gradient: Gradient, width: int) -> tuple[int, int]:
     """The rows of that width in the variable, and the ids that the gradient has for them."""
-    rows, gradient = read(update.variables[0]).numel() // width, update.gradient
+    rows = table.numel() // width
     return rows, rows if isinstance(gradient, Dense) else gradient.ids.numel()
 
 
@@ -84,7 +84,7 @@ def write(kernel: "Kernel", updates: Sequence[Update]) -> None:
     written = frozenset(tensor.untyped_storage().data_ptr() for tensor in tensors)
     launches = [_Tasks(kernel, written)]
     for update, own in zip(updates, arrays, strict=True):
-        rows, count = sizes_of(update, kernel.width)
+        rows, count = sizes_of(own[0], update.gradient, kernel.width)
         if launches[-1].keys + rows > MOST or launches[-1].places + count > MOST:
             launches.append(_Tasks(kernel, written))
         if count:

@@ -219,6 +219,7 @@ def test_an_eager_step_leaves_the_old_array_alone(force):
 
 @pytest.mark.parametrize("optimizer", [kso.Adagrad, kso.AddSign, kso.RowwiseAdam])
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.cpu
 def test_the_step_lowers_for_accelerators(optimizer, platform):
     model, data = bag_model(100_003, 8), bag_data(4)
     model.compile(optimizer(), "mse")

@@ -3,6 +3,7 @@
 import copy
 import io
 
+import keras
 import torch
 
 IDS = torch.arange(18, dtype=torch.int32).reshape(-1, 3)
@@ -29,7 +30,7 @@ READERS = {
 def custom_loop(model, batches, is_marked):
     def step(x, y):
         model.zero_grad()
-        model.optimizer.scale_loss(((model(x) - torch.tensor(y)) ** 2).mean()).backward()
+        model.optimizer.scale_loss(((model(x) - keras.ops.array(y)) ** 2).mean()).backward()
         model.optimizer.apply([variable.value.grad for variable in model.trainable_variables])
 
     step = model.optimizer.training_step(step) if is_marked else step

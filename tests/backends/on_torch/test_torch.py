@@ -24,7 +24,7 @@ from helpers import (
 )
 from keras_sparse_opt_torch import diversion
 
-IDS = torch.tensor([[1, 3], [3, 0]])
+IDS = keras.ops.array([[1, 3], [3, 0]]).long()
 
 
 def lookup(t, ids=IDS, **options):
@@ -160,7 +160,7 @@ def a_hook_on_the_rows(t, scale):
 
 
 def the_ids_refilled(t, scale):
-    ids = torch.tensor([1, 2])
+    ids = torch.tensor([1, 2], device=t.device)
     scale(embedding(ids, t).sum()).backward()
     ids += 2
     scale(embedding(ids, t).sum()).backward()
@@ -168,7 +168,7 @@ def the_ids_refilled(t, scale):
 
 
 def the_incoming_gradient_refilled(t, scale):
-    incoming = torch.ones(2, 2)
+    incoming = t.new_ones(2, 2)
     scale(embedding(IDS[0], t)).backward(incoming)
     t.grad *= 2
     assert (incoming == 1).all()
@@ -226,7 +226,7 @@ def test_a_changed_private_api_is_named(part, monkeypatch):
 
 def test_a_hook_masks_rows_in_fit():
     probe = Probe(kso.Adam(0.1))
-    probe.table.value.register_hook(lambda gradient: gradient * (torch.arange(5) > 2)[:, None])
+    probe.table.value.register_hook(lambda gradient: gradient * (keras.ops.arange(5) > 2)[:, None])
     assert_close(probe.step([1, 3, 3], [1, 1, 1]), [1, 1, 1, 0.9, 1])
     assert "a hook on it" in lines(probe.optimizer)[0].reason
 
@@ -235,7 +235,7 @@ def test_two_tables_do_not_share_a_gradients_memory():
     variables, optimizer = [table(np.zeros((5, 1))), table(np.zeros((5, 1)))], kso.SGD(1.0)
     optimizer.build(variables)
     first, second = (embedding(IDS[0], variable.value) for variable in variables)
-    optimizer.scale_loss(((first + second) * torch.ones(2, 1)).sum()).backward()
+    optimizer.scale_loss(((first + second) * keras.ops.ones((2, 1))).sum()).backward()
     for variable in variables:
         variable.value.grad /= 2
     optimizer.apply([variable.value.grad for variable in variables])
@@ -362,6 +362,7 @@ def test_torch_compile(keeps_lookup_out):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="FBGEMM is built for Linux alone")
+@pytest.mark.cpu
 def test_rowwise_adagrad_equals_fbgemm(path):
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
     from fbgemm_gpu.split_embedding_configs import EmbOptimType

@@ -6,13 +6,14 @@ import pickle
 import keras
 import pytest
 import torch
+from keras import ops
 
 import keras_sparse_opt as kso
 from helpers import KERAS_VERSION, array, assert_close
 from keras_sparse_opt_torch import deferred
 
-IDS, FACTORS = torch.tensor([[1, 1, 3], [2, 9, 1]]), torch.tensor([[1.0], [10.0]])
-GRADIENT = torch.tensor([[0.0], [12], [10], [1]])
+IDS, FACTORS = ops.array([[1, 1, 3], [2, 9, 1]]).long(), ops.array([[1.0], [10.0]])
+GRADIENT = ops.array([[0.0], [12], [10], [1]])
 
 
 @pytest.fixture
@@ -79,7 +80,7 @@ def test_autograd_grad_and_a_graph_that_is_kept(bag):
 def test_a_hook_between_a_mean_and_its_look_up(where, always_pooled):
     variable, optimizer = keras.Variable("zeros", (4, 1), name="embeddings"), kso.SGD(1.0)
     optimizer.build([variable])
-    rows, factors = keras.ops.take(variable, IDS[:1], axis=0), torch.tensor([[3.0], [6], [30]])
+    rows, factors = keras.ops.take(variable, IDS[:1], axis=0), ops.array([[3.0], [6], [30]])
     mean = rows.mean(dim=1)
     if where == "node":
         mean.grad_fn.register_hook(lambda results, _: (results[0] * factors,))

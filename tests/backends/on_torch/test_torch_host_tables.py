@@ -33,9 +33,9 @@ def model_of(optimizer, kind=layers.Embedding, attach=True, table_device="cpu", 
     return model
 
 
-def on_the_cpu(*arguments, **options):
+def on_the_cpu(optimizer, *arguments, **options):
     with keras.device("cpu"):
-        return [array(v) for v in fit(model_of(*arguments, **options), X, Y).weights]
+        return [array(v) for v in fit(model_of(optimizer(), *arguments, **options), X, Y).weights]
 
 
 def assert_weights(model, expected):
@@ -93,7 +93,7 @@ def test_only_the_batch_crosses(case, kind, forced, force):
     assert X[:4].size <= max(crossed) < ROWS // 32
     assert line_of_table(model).path == ("fused" if forced == "auto" else "native")
     assert line_of_table(model).update == "rows" or case in ("accumulation", "clipvalue")
-    assert_weights(model, on_the_cpu(optimizer(), kind, **layer))
+    assert_weights(model, on_the_cpu(optimizer, kind, **layer))
 
 
 def test_it_is_saved_loaded_and_moved_in_without_crossing(tmp_path):
@@ -111,13 +111,13 @@ def test_it_is_saved_loaded_and_moved_in_without_crossing(tmp_path):
             fit(third, X[8:], Y[8:])
     assert max(count for count in recorder.crossed if count % 4096) < ROWS
     for model in (second, third):
-        assert_weights(model, on_the_cpu(make("AdamW", lazy=False)))
+        assert_weights(model, on_the_cpu(lambda: make("AdamW", lazy=False)))
 
 
 def test_a_stock_layer_that_is_not_attached_is_copied_whole_and_says_so():
     with accelerator(), pytest.warns(kso.DenseGradientWarning, match="copies all of it there"):
         model = fit(model_of(make("Adagrad"), attach=False), X, Y)
-    assert_weights(model, on_the_cpu(make("Adagrad")))
+    assert_weights(model, on_the_cpu(lambda: make("Adagrad")))
 
 
 def test_a_row_gradient_may_be_on_the_other_device():
@@ -135,4 +135,4 @@ def test_with_no_sparse_tensors_the_gradient_stays_dense(kind):
     with accelerator(), pytest.warns(kso.DenseGradientWarning, match="no sparse tensors"):
         model = fit(model_of(make("Adam"), kind, table_device=str(ACCELERATOR)), X, Y)
     assert line_of_table(model).update == "dense"
-    assert_weights(model, on_the_cpu(make("Adam"), kind))
+    assert_weights(model, on_the_cpu(lambda: make("Adam"), kind))
