@@ -13,8 +13,8 @@ from keras_sparse_opt.program.nodes import Program
 # The first two write: to rows that may repeat, and to rows that don't. See `Engine.read`.
 Mode: TypeAlias = Literal["sorted", "listed", "look_up", "sum", "dot", "square"]
 
-# The elements in a tile, unless one row has more, and in one warp. On an H100 this beat tiles of
-# 128 to 1,024 elements, on one to four warps.
+# The elements in a tile, unless one row has more, and in one warp. On an H100 no other size from
+# 128 to 1,024 elements, on one to four warps, was faster.
 _TILE = 256
 _LONG = 100  # a program of more nodes needs twice the warps, or its registers spill
 # Each operation is rounded by itself and denormal numbers are kept, as on the other paths.
