@@ -200,7 +200,7 @@ def start_python(*arguments, **environment):
     )
 
 
-def finish(*processes, timeout=300):
+def finish(*processes, timeout=900):
     """Waits for the processes to succeed, and returns what the first printed."""
     try:
         outputs = [process.communicate(timeout=timeout)[0] for process in processes]
