@@ -52,7 +52,8 @@ gpu:
 	PYTHONPATH=backends$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu $(ONLY)
 
 # The GPU kernel without a GPU: in Triton's interpreter, and through its compiler.
-check-triton: check-interpreted check-compiled
+check-triton:
+	$(MAKE) check-interpreted check-compiled
 
 check-interpreted: .venv-triton/ready
 	TEST_DEVICE=interpreter $(WITH_TRITON) tests/gpu $(ON_THE_KERNEL)
