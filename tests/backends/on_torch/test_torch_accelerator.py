@@ -199,3 +199,19 @@ def test_nor_when_rows_lag():
             step()
     assert recorder.devices == {"meta"}
     assert lines(optimizer)[0][1:3] == ("rows", "native")
+
+
+def test_checks_that_need_a_value_wait_for_it(monkeypatch):
+    class Centred(keras.constraints.Constraint):
+        row_wise = True
+
+        def __call__(self, rows):
+            return rows - rows.mean(0)
+
+    ids, weights = (keras.ops.array(each).to_sparse() for each in ([[1, 0]], [[0.0, 1.0]]))
+    monkeypatch.setattr("keras_sparse_opt_torch.storage.is_on_host", lambda tensor: False)
+    (variable := table()).constraint = Centred()
+    with pytest.raises(ValueError, match="Remove `row_wise`"):
+        kso.SGD().build([variable])
+    with pytest.raises(ValueError, match="in other places"):
+        kso.layers.EmbeddingBag(5, 1)(ids, weights)

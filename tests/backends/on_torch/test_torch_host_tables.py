@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import torch
 from keras import layers
 
 import keras_sparse_opt as kso
@@ -136,3 +137,12 @@ def test_with_no_sparse_tensors_the_gradient_stays_dense(kind):
         model = fit(model_of(make("Adam"), kind, table_device=str(ACCELERATOR)), X, Y)
     assert line_of_table(model).update == "dense"
     assert_weights(model, on_the_cpu(lambda: make("Adam"), kind))
+
+
+def test_a_bags_ids_and_weights_may_be_on_the_host():
+    ids, weights = torch.tensor([[0, 2]]), torch.tensor([[1.0, 10.0]])
+    with accelerator():
+        rows = keras.initializers.Constant(np.array([[1.0], [2], [3]]))
+        sums = kso.layers.EmbeddingBag(3, 1, "sum", embeddings_initializer=rows)(ids, weights)
+    assert sums.device == ACCELERATOR
+    assert_close(sums, [31])
