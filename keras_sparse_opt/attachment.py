@@ -1,5 +1,7 @@
 """`attach`, which shows a model's look-ups and training steps to its optimizer."""
 
+import contextlib
+import copy
 import functools
 import warnings
 from collections.abc import Callable
@@ -10,7 +12,6 @@ from keras import ops
 
 from keras_sparse_opt.convert import taken_over
 from keras_sparse_opt.core import keras_internals as internals
-from keras_sparse_opt.core import precision
 from keras_sparse_opt.core.tensors import Tensor, dtype_of
 from keras_sparse_opt.distribute import exchange_rows
 from keras_sparse_opt.layers import EmbeddingBag
@@ -155,25 +156,23 @@ class _LookUp:
     def __init__(self, layer: keras.layers.Embedding) -> None:
         self.layer, self.models = layer, set[int]()
         self.control, self.storage = backend.current().control, backend.current().storage
+        self.is_renewed = backend.current().steps.reuses_traces
 
     def __call__(self, inputs: Tensor) -> Tensor:
+        # Like the bound method that it stands in for, it must then be a new object at each use.
+        if self.is_renewed and vars(self.layer).get("call") is self:
+            vars(self.layer)["call"] = copy.copy(self)
         return self.control.uncompiled(self.look_up, inputs)
 
     def look_up(self, ids: Tensor) -> Tensor:
         layer = self.layer
-        if layer.lora_enabled:
-            return type(layer).call(layer, ids)
-        with internals.no_autocast():  # so the rows are cast, and not the table
-            if (device := self.storage.other_device(layer.embeddings)) is None:
-                return self.rows_at(ids)
-            with keras.device(device):
-                rows = self.rows_at(self.storage.moved(ids, layer.embeddings))
-            with precision.keeping_float64([rows]):
-                return ops.convert_to_tensor(rows)
+        # The rows are cast, and not the table. LoRA adds to the whole table, in the cast's dtype.
+        with contextlib.nullcontext() if layer.lora_enabled else internals.no_autocast():
+            return self.storage.call_on_device_of(internals.table_of(layer), self.rows_at, ids)
 
     def rows_at(self, ids: Tensor) -> Tensor:
         layer = self.layer
-        if (lag := lag_of(layer.embeddings)) is None:
+        if layer.lora_enabled or (lag := lag_of(layer.embeddings)) is None:
             return type(layer).call(layer, ids)
         ids = ids if dtype_of(ids) in ("int32", "int64") else ops.cast(ids, "int32")
         return ops.cast(lag.look_up(ids), layer.compute_dtype)

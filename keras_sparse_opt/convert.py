@@ -110,7 +110,7 @@ def _copy_state(stock: keras.optimizers.Optimizer, ours: Optimizer) -> None:
     pipeline, steps = ours._pipeline, stock.gradient_accumulation_steps
     for plan in pipeline.plans:
         theirs = stock_state(stock, plan.variable)  # our state has Keras's names
-        with pipeline.backend.storage.beside(plan.variable):
+        with pipeline.backend.storage.on_device_of(plan.variable):
             for name, variable in {**plan.state, **plan.extra}.items():
                 if name in COUNTERS:
                     step = ops.convert_to_tensor(stock.iterations)

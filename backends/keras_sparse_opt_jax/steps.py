@@ -26,6 +26,8 @@ _OURS, _LOOK_UP, _SAME = "keras_sparse_opt", "lagging_look_up", "is_the_steps_ta
 
 
 class JaxSteps(Steps):
+    reuses_traces = True
+
     def as_step(self, function: Callable[..., Any], host: Host) -> Callable[..., Any]:
         @functools.wraps(function)
         def step(weights: Any, state: Any, *args: Any, **kwargs: Any) -> Any:

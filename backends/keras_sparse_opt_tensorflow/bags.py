@@ -10,6 +10,7 @@ from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.runtime.bags import MISPLACED, Bags, Entries, Reader
 from keras_sparse_opt_tensorflow import broadcasts
+from keras_sparse_opt_tensorflow.internals import is_vectorized
 
 
 class TensorFlowBags(Bags):
@@ -37,6 +38,8 @@ class TensorFlowBags(Bags):
         A graph drops that work if we capture the pooled rows behind it.
         """
         assert rows.pooling
+        if is_vectorized():
+            return self.plain_sums(table, rows)
         scope, weights = keras_internals.stateless_scope(), rows.pooling.weights
         matrix = tf.convert_to_tensor(table.value)
         shape, dtype = matrix.shape, matrix.dtype

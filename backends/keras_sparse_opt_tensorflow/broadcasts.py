@@ -78,15 +78,15 @@ def _spread_of(tensor: tf.Tensor) -> Spread | None:
         return spread._replace(values=spread.values / inputs[1])
     if kind == "Mul":
         for rows, factors in (inputs, inputs[::-1]):
-            if spread := _beside(rows, factors):
+            if spread := _spread_against(rows, factors):
                 return spread.weighted(factors[..., 0])
     is_mask = kind == "SelectV2" and _is_zero(inputs[2])
-    if is_mask and (spread := _beside(inputs[1], inputs[0])):
+    if is_mask and (spread := _spread_against(inputs[1], inputs[0])):
         return spread.masked(inputs[0][..., 0])
     return None
 
 
-def _beside(rows: tf.Tensor, other: tf.Tensor) -> Spread | None:
+def _spread_against(rows: tf.Tensor, other: tf.Tensor) -> Spread | None:
     """The spread of `rows`, broadcast against a tensor that has one element for each id."""
     rank = rows.shape.rank
     if not (rank and other.shape.rank == rank and other.shape[-1] == 1 and rows.shape[-1]):

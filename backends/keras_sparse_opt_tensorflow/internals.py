@@ -17,6 +17,14 @@ def is_in_xla() -> bool:
         return True
 
 
+def is_vectorized() -> bool:
+    """Whether `tf.vectorized_map` is tracing. It copies the ops, and drops custom gradients."""
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    while graph and "loop_body" not in graph.get_name_scope():
+        graph = getattr(graph, "outer_graph", None)
+    return graph is not None
+
+
 def is_saving() -> bool:
     """Whether `tf.saved_model.save` is tracing. If we can't tell, it refuses the kernel's call."""
     try:

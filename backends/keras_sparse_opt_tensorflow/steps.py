@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.runtime.steps import Host, Steps
-from keras_sparse_opt_tensorflow.internals import is_saving
+from keras_sparse_opt_tensorflow.internals import is_saving, is_vectorized
 
 
 class TensorFlowSteps(Steps):
@@ -20,7 +20,8 @@ class TensorFlowSteps(Steps):
         )
 
     def can_look_up(self, ids: Tensor, in_step: bool) -> bool:
-        return (in_step or tf.executing_eagerly()) and super().can_look_up(ids, in_step)
+        is_plain = tf.executing_eagerly() or (in_step and not is_vectorized())
+        return is_plain and super().can_look_up(ids, in_step)
 
     def look_up(
         self, table: Variable, ids: Tensor, caught_up: Callable[[Tensor, Tensor], Tensor] | None

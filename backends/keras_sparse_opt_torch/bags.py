@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import functional
 
 from keras_sparse_opt.core import keras_internals, precision
 from keras_sparse_opt.core.gradients import Rows
-from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype
+from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.runtime.bags import Bags, Entries, Reader
-from keras_sparse_opt.runtime.row_access import RowAccess
-from keras_sparse_opt_torch.storage import is_on_host, is_recorded, read
+from keras_sparse_opt.runtime.row_access import RowAccess, are_inside
+from keras_sparse_opt_torch.storage import is_on_host, needs_plain_ops, read
 
 _FLOATS = (torch.float32, torch.float64)
 _INTEGERS = (torch.int32, torch.int64)
+_SHAPE = "keras_sparse_opt.shape"
 
 
 class TorchBags(Bags):
@@ -34,31 +34,45 @@ class TorchBags(Bags):
         return tensor.reshape(-1)
 
     def known(self, tensor: Tensor, waits: bool = False) -> np.ndarray | None:
-        return None if is_recorded() else super().known(tensor, waits)
+        return None if needs_plain_ops() else super().known(tensor, waits)
 
-    def single_rows(self, table: Variable, ids: Tensor) -> Tensor | None:
-        if ids.layout != torch.strided or ids.shape[1:] != (1,) or ids.dtype not in _INTEGERS:
+    def full_sums(self, table: Variable, ids: Tensor) -> Tensor | None:
+        if ids.layout != torch.strided or ids.ndim != 2 or ids.dtype not in _INTEGERS:
             return None
         if keras_internals.stateless_scope() or keras_internals.torch_device() != "cpu":
             return None
-        matrix = keras_internals.stored_value(table)
-        if not (is_on_host(ids) and is_on_host(matrix)) or is_recorded():
+        matrix, flat = keras_internals.stored_value(table), ids.reshape(-1)
+        if not (is_on_host(ids) and is_on_host(matrix)) or needs_plain_ops():
             return None
-        try:
-            return functional.embedding(ids[:, 0], matrix)
-        except IndexError:  # on the CPU it checks the ids for us
+        if not (matrix.dtype in _FLOATS and len(flat) and are_inside(flat.numpy(), len(matrix))):
             return None
+        sums = _in_equal_runs(matrix, flat, ids.shape[1])
+        if node := sums.grad_fn:
+            node.metadata[_SHAPE] = ids.shape
+        return sums
 
     def pool(self, table: Variable, rows: Rows, read_rows: Reader, is_stored: bool) -> Tensor:
         assert rows.pooling
+        if needs_plain_ops():
+            return self.plain_sums(table, rows)
         matrix, (_, bags, weights, _) = read(table), rows.pooling
-        if is_recorded():
-            return RowAccess(self.rows.storage).pool(
-                matrix, rows.ids, rows.pooling, compute_dtype(table)
-            )
         is_padded = is_stored and rows.inside and bags is None and matrix.dtype in _FLOATS
         parts = _Parts(self.rows, table, rows, read_rows, is_stored, is_padded)
         return _Pool.apply(matrix, weights, parts)
+
+
+def _in_equal_runs(
+    matrix: torch.Tensor, ids: torch.Tensor, length: int, weights: torch.Tensor | None = None
+) -> torch.Tensor:
+    """It prefetches, so even for runs of one id it is quicker than `torch.embedding`."""
+    starts = torch.arange(0, len(ids), length, dtype=ids.dtype, device=ids.device)
+    return torch.embedding_bag(matrix, ids, starts, False, 0, False, weights)[0]
+
+
+def summed_ids(node: Any) -> torch.Tensor | None:
+    """The matrix of ids, if `full_sums` made this autograd node."""
+    shape = node.metadata.get(_SHAPE)
+    return None if shape is None else node._saved_indices.view(shape)
 
 
 @dataclasses.dataclass(slots=True)
@@ -77,15 +91,13 @@ class _Pool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: torch.Tensor, weights: torch.Tensor | None, parts: _Parts) -> Any:
         ids, pooling = parts.rows.ids, parts.rows.pooling
-        ctx.parts, ctx.scope, ctx.is_taken = parts, keras_internals.stateless_scope(), False
+        ctx.parts, ctx.scope, ctx.taken = parts, keras_internals.stateless_scope(), None
         # So that autograd sees a change to any of them. Catching up is none.
         is_read_again = parts.is_stored and ctx.needs_input_grad[1]
         ctx.save_for_backward(ids, weights, matrix if is_read_again else None)
         if not (parts.is_padded and pooling and len(ids)):
             return parts.read("sum", parts.rows)
-        length = len(ids) // pooling.size
-        starts = torch.arange(0, len(ids), length, dtype=ids.dtype, device=ids.device)
-        return torch.embedding_bag(matrix.detach(), ids, starts, False, 0, False, weights)[0]
+        return _in_equal_runs(matrix.detach(), ids, len(ids) // pooling.size, weights)
 
     @staticmethod
     @torch.compiler.disable
@@ -96,14 +108,14 @@ class _Pool(torch.autograd.Function):
                 "create_graph=True. For higher derivatives, use `Embedding` and a sum."
             )
         parts, dense, dots = ctx.parts, None, None
-        is_taken, ctx.is_taken = ctx.is_taken, False
-        rows = _rows(ctx, gradient)
+        taken, ctx.taken = ctx.taken, None
+        rows = taken or _rows(ctx, gradient)
         with (
             keras_internals.back_in(ctx.scope),
             precision.keeping_float64([parts.table]),
-            parts.access.storage.beside(parts.table),
+            parts.access.storage.on_device_of(parts.table),
         ):
-            if ctx.needs_input_grad[0] and not is_taken:
+            if ctx.needs_input_grad[0] and not taken:
                 dense = parts.access.densify(rows, parts.table)
             if ctx.needs_input_grad[1]:
                 dots = parts.read("dot", rows)
@@ -123,5 +135,5 @@ def is_pooling(node: Any) -> bool:
 
 def take(node: Any, gradient: torch.Tensor) -> Rows:
     """The table's gradient in this backward pass, which the node then leaves out."""
-    node.is_taken = True
-    return _rows(node, gradient)
+    node.taken = _rows(node, gradient)  # a checkpoint unpacks its saved tensors only once
+    return node.taken

@@ -12,7 +12,7 @@ from keras import tree
 from keras_sparse_opt.core import keras_internals, pooled
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.runtime.row_access import is_inside
-from keras_sparse_opt_torch.storage import beside
+from keras_sparse_opt_torch.storage import on_device_of
 
 _POOLED = "_keras_sparse_opt_pooled"
 
@@ -46,7 +46,7 @@ def has_sparse_tensors(device: torch.device) -> bool:
 def filled(like: torch.Tensor, rows: Rows) -> torch.Tensor:
     if rows.pooling is None:
         return sparse(like, rows.ids, rows.values)
-    with keras_internals.x64(), beside(rows.values):
+    with keras_internals.x64(), on_device_of(rows.values):
         ids, values = rows.ids.long(), pooled.unpooled(rows).values.to(like.dtype)
         if not rows.inside:
             ids, values = ids[is_real := is_inside(ids, like.shape[0])], values[is_real]

@@ -16,7 +16,7 @@ from keras_sparse_opt.core import keras_internals, pooled
 from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.core.tensors import dtype_of
 from keras_sparse_opt_torch import bags, deferred
-from keras_sparse_opt_torch.storage import beside
+from keras_sparse_opt_torch.storage import on_device_of
 
 pass_id: Any = getattr(torch._C, "_current_graph_task_id", None)
 
@@ -25,15 +25,17 @@ class Lookup(NamedTuple):
     """An autograd node that reads rows.
 
     Attributes:
-        ids: `None` for an `EmbeddingBag`'s node, which keeps its own.
+        ids: `None` for the node of `TorchBags.pool`, which keeps its own.
         padding: An id that gets no gradient.
         mean: The node of a mean over its result, if there is one.
+        sums: It has summed along the rows of `ids`, a matrix of ids that are all in the table.
     """
 
     node: Any
     ids: torch.Tensor | None = None
     padding: int | None = None
     mean: Any = None
+    sums: bool = False
 
 
 class Diversion:
@@ -63,7 +65,7 @@ class Diversion:
 
     @torch.compiler.disable
     def take(self, lookup: Lookup, gradients: tuple[torch.Tensor | None]) -> tuple[None] | None:
-        (gradient,), (node, ids, padding, _) = gradients, lookup
+        (gradient,), (node, ids, padding, *_) = gradients, lookup
         if pass_id() != self.pass_id or gradient is None or gradient.layout != torch.strided:
             return None
         # Copies, as the caller may refill its ids, and other tables may get this same gradient.
@@ -77,7 +79,10 @@ class Diversion:
             self.parts.append(rows)
             return None
         ids, row = _copy(ids, self.parameter.device, torch.int64), self.parameter.shape[1:]
-        if padding is not None:  # with a gradient of zero, the padding row would still take a step
+        if lookup.sums:
+            pooling = Pooling(len(ids)) if ids.shape[1] > 1 else None
+            rows = Rows(ids.view(-1), _copy(gradient), inside=True, pooling=pooling)
+        elif padding is not None:  # a gradient of zero would still step the padding row
             rows = Rows(ids[is_real := ids != padding], gradient[is_real])
         elif (source := self._before_broadcast(lookup, gradient)) is not None:
             rows = _spread(ids, _copy(source))
@@ -137,11 +142,11 @@ def _spread(ids: torch.Tensor, source: torch.Tensor) -> Rows:
     if source.shape[:-1] == (*ids.shape[:-1], 1):  # equal runs, which need no list of bags
         values = source.view(-1, source.shape[-1])
         return Rows(ids.view(-1), values, inside=True, pooling=Pooling(len(values)))
-    with keras_internals.x64(), beside(source):
+    with keras_internals.x64(), on_device_of(source):
         spread = pooled.Spread.of(source, (*ids.shape, source.shape[-1]))
         return dataclasses.replace(spread.at(ids, dtype_of(source)), inside=True)
 
 
 def _joined(parts: list[Rows]) -> Rows:
-    with keras_internals.x64(), beside(parts[0].values):
+    with keras_internals.x64(), on_device_of(parts[0].values):
         return pooled.joined(parts)

@@ -39,11 +39,11 @@ class TorchEngine(InPlace, NativeEngine):
         for job in jobs:
             by_device.setdefault(read(job.update.variables[0]).device, []).append(job.update)
         for updates in by_device.values():
-            with self.rows.storage.beside(updates[0].variables[0]):
+            with self.rows.storage.on_device_of(updates[0].variables[0]):
                 self._run_on_one_device(self._with_own_scalars(updates), forced)
 
     def read(self, job: Job) -> torch.Tensor:
-        with self.rows.storage.beside(job.update.variables[0]):
+        with self.rows.storage.on_device_of(job.update.variables[0]):
             return super().read(Job(*self._with_own_scalars([job.update])))
 
     def step_all(self, updates: Sequence[Update]) -> None:
@@ -69,7 +69,8 @@ class TorchEngine(InPlace, NativeEngine):
         table, storage = updates[0].variables[0], self.rows.storage
         given = {id(update.scalars): update.scalars for update in updates}
         own = {
-            k: {n: storage.moved(v, table) for n, v in each.items()} for k, each in given.items()
+            k: {n: storage.to_device_of(v, table) for n, v in each.items()}
+            for k, each in given.items()
         }
         return [dataclasses.replace(u, scalars=own[id(u.scalars)]) for u in updates]
 
@@ -90,7 +91,7 @@ class TorchCpuEngine(InPlace, CpuEngine):
         return None if all(tensor.is_contiguous() for tensor in tensors) else STRIDED
 
     def run(self, jobs: Sequence[Job], forced: str) -> None:
-        with self.storage.beside(jobs[0].update.variables[0]):
+        with self.storage.on_device_of(jobs[0].update.variables[0]):
             super().run(jobs, forced)
 
     def call(self, launch: "Launch", operands: "Operands") -> None:

@@ -120,6 +120,8 @@ def _as_lookup(node: Any, mean: Any) -> Lookup | None:
                 padding = node._saved_padding_idx  # -1, for none, may come back unsigned
                 padding = padding if 0 <= padding < 2**63 else None
                 return Lookup(node, node._saved_indices, padding, mean)
+        elif name == "EmbeddingBagBackward0" and (ids := bags.summed_ids(node)) is not None:
+            return Lookup(node, ids, sums=True)
         elif name == "IndexSelectBackward0" and node._saved_dim == 0:
             if node._saved_self_sym_sizes:
                 return Lookup(node, node._saved_index)

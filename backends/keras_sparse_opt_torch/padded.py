@@ -7,6 +7,7 @@ row, its writes would queue up, above all in deterministic mode.
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -20,11 +21,34 @@ _ID_BITS = 40
 _OUTSIDE = 2**_ID_BITS - 1
 
 
+class Runs(NamedTuple):
+    """Sorted keys, whose runs of equal ones are numbered from 0.
+
+    Attributes:
+        is_first: Whether each of `keys` starts its run.
+        by_key: The run of each of `keys`.
+        by_position: The same, in the order in which the keys came.
+    """
+
+    keys: torch.Tensor
+    is_first: torch.Tensor
+    by_key: torch.Tensor
+    by_position: torch.Tensor
+
+    @classmethod
+    def of(cls, keys: torch.Tensor) -> "Runs":
+        keys, order = torch.sort(keys)
+        is_first = torch.ones_like(keys, dtype=torch.bool)
+        torch.ne(keys[1:], keys[:-1], out=is_first[1:])
+        runs = is_first.cumsum(0) - 1
+        return cls(keys, is_first, runs, torch.empty_like(runs).index_copy_(0, order, runs))
+
+
 def kind_of(update: Update) -> tuple[object, ...]:
-    """Updates of one kind may be stepped together."""
+    """Updates of one kind, on one device, may be stepped together."""
     table, salt = read(update.variables[0]), update.salt if update.formula.rounding else None
     shared = id(update.scalars), id(update.history)
-    return update.formula, table.shape[1:], table.dtype, table.device, salt, *shared
+    return update.formula, table.shape[1:], table.dtype, salt, *shared
 
 
 def step_together(updates: Sequence[Update]) -> None:
@@ -34,21 +58,18 @@ def step_together(updates: Sequence[Update]) -> None:
     counts, sizes = [len(each.ids) for each in rows], [len(own[0]) for own in tables]
     ids = torch.cat([torch.where(r.ids < n, r.ids, -1) for r, n in zip(rows, sizes, strict=True)])
     owners = _by_place(torch.arange(len(rows), device=ids.device), counts)
-    keys, order = torch.sort(owners << _ID_BITS | (ids.long().clamp(min=-1) & _OUTSIDE))
-    is_first = torch.ones_like(keys, dtype=torch.bool)
-    torch.ne(keys[1:], keys[:-1], out=is_first[1:])
-    runs, ids = is_first.cumsum(0) - 1, keys & _OUTSIDE
+    runs = Runs.of(owners << _ID_BITS | (ids.long().clamp(min=-1) & _OUTSIDE))
     values = torch.cat([each.values for each in rows]) if rows[1:] else rows[0].values
-    by_position = torch.empty_like(runs).index_copy_(0, order, runs)
-    sums = torch.zeros_like(values).index_add_(0, by_position, values)
+    sums = torch.zeros_like(values).index_add_(0, runs.by_position, values)
 
-    ids, sources, has_rows = in_turn(ids, is_first & (ids != _OUTSIDE), counts, min(sizes))
+    ids = runs.keys & _OUTSIDE
+    ids, sources, has_rows = in_turn(ids, runs.is_first & (ids != _OUTSIDE), counts, min(sizes))
     parts, columns = ids.split(counts), list(zip(*tables, strict=True))
     old = [
         torch.cat([array.index_select(0, own) for array, own in zip(column, parts, strict=True)])
         for column in columns
     ]
-    new = new_values(updates[0], old, sums[runs[sources]], ids)
+    new = new_values(updates[0], old, sums[runs.by_key[sources]], ids)
     for column, before, after in zip(columns, old, new, strict=True):
         pieces = torch.where(as_column(has_rows, after.ndim), after, before).split(counts)
         for array, own, piece in zip(column, parts, pieces, strict=True):

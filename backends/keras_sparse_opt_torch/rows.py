@@ -16,12 +16,9 @@ class TorchRows(RowAccess):
         ids = rows.ids.long()
         if not rows.inside:
             ids = torch.where(is_inside(ids, size), ids, size)
-        ordered, order = torch.sort(ids)
-        first = torch.ones_like(ordered, dtype=torch.bool)
-        torch.ne(ordered[1:], ordered[:-1], out=first[1:])
-        segments = torch.empty_like(order).index_copy_(0, order, torch.cumsum(first, 0) - 1)
+        ordered, is_first, _, segments = padded.Runs.of(ids)
         if rows.inside and is_on_host(ids):
-            distinct = ordered[first]
+            distinct = ordered[is_first]
             sums = self._sums(rows, segments, len(distinct))
             return Rows(distinct, sums, distinct=True, inside=True)
         # The number of distinct ids would have to come from the device, so pad to its bound.

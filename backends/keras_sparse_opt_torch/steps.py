@@ -9,7 +9,7 @@ from keras import ops
 from keras_sparse_opt.core.keras_internals import LIST_TORCH_PARAMETERS
 from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.runtime.steps import Host, Replace, Steps
-from keras_sparse_opt_torch.storage import is_recorded
+from keras_sparse_opt_torch.storage import needs_plain_ops
 
 
 class TorchSteps(Steps):
@@ -22,7 +22,7 @@ class TorchSteps(Steps):
         replace(LIST_TORCH_PARAMETERS, list_parameters)
 
     def can_look_up(self, ids: Tensor, in_step: bool) -> bool:
-        return not is_recorded() and super().can_look_up(ids, in_step)
+        return not needs_plain_ops() and super().can_look_up(ids, in_step)
 
     def look_up(
         self, table: Variable, ids: Tensor, caught_up: Callable[[Tensor, Tensor], Tensor] | None

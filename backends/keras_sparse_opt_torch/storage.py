@@ -47,7 +47,7 @@ def other_device(tensor: torch.Tensor) -> str | None:
     return None if is_current else str(device)
 
 
-def beside(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+def on_device_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
     return keras.device(str(tensor.device))
 
 
@@ -56,9 +56,10 @@ def _parsed(name: str) -> torch.device:
     return torch.device("xla" if name == "tpu" else name)
 
 
-def is_recorded() -> bool:
-    """Whether torch is recording the ops, for a program that will run without us."""
-    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+def needs_plain_ops() -> bool:
+    """Whether torch is recording the ops, or `torch.func` is transforming them, as in a `vmap`."""
+    is_recorded = torch.jit.is_tracing() or torch.compiler.is_exporting()
+    return is_recorded or torch._C._are_functorch_transforms_active()
 
 
 class TorchStorage(Storage):
@@ -80,7 +81,7 @@ class TorchStorage(Storage):
     def other_device(self, variable: Variable) -> str | None:
         return other_device(read(variable))
 
-    def moved(self, value: Any, variable: Variable) -> Any:
+    def to_device_of(self, value: Any, variable: Variable) -> Any:
         if not isinstance(value, torch.Tensor) or value.device == (device := read(variable).device):
             return value
         return value.to(device)

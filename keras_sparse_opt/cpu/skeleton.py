@@ -7,7 +7,7 @@ constants live in this file because numba's cache notices changes to this file a
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -234,6 +234,8 @@ def _call(typing: Any, function: Any, task: Any, row: Any, gradient: Any) -> Any
 
 
 _inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# Some functions with one caller compile faster as part of it, since LLVM then sees them once.
+_inlined = numba.njit(inline="always")
 
 
 @_inner
@@ -309,9 +311,9 @@ def _look_up(address: int, rows: Any) -> None:
         _call(task[STEP], address, rows[i], task[VALUES] + i * stride)
 
 
-@_inner
-def _note_bags(task: Any, keys: Any, count: int, bags: Any, weights: int) -> int:
-    """Lists the bag and the weight of each key. Returns the weights' address, or 0 for none."""
+@_inlined
+def _note_bags(task: Any, keys: Any, count: int, bags: Any, weights: int) -> None:
+    """Lists the bag of each key, and its weight if there are any."""
     given, share = _pointer(task[BAGS], np.int32), task[BAG_COUNT] / task[COUNT]
     if task[BAGS]:
         for i in range(count):
@@ -320,16 +322,15 @@ def _note_bags(task: Any, keys: Any, count: int, bags: Any, weights: int) -> int
         for i in range(count):
             bags[i] = np.int32((np.int32(keys[i]) + 0.5) * share)
     if not task[WEIGHTS]:
-        return 0
+        return
     source, target = _pointer(task[WEIGHTS], np.int32), _pointer(weights, np.int32)
     words = task[VALUE_BYTES] // 4
     for word in range(words):
         for i in range(count):
             target[i * words + word] = source[np.int32(keys[i]) * words + word]
-    return weights
 
 
-@_inner
+@_inlined
 def _note_runs(values: Any, count: int, ends: Any, is_singly: bool) -> int:
     """Lists where each run of equal values ends, or each single value. Returns their number."""
     runs = 0
@@ -367,57 +368,101 @@ def _select_bags(task: Any, keys: Any) -> int:
     return taken
 
 
+class _Scratch(NamedTuple):
+    """The addresses of a thread's working memory for one task.
+
+    Attributes:
+        spare: One row.
+        zeros: A row of zeros, which also serves as the indices of one row and those after it.
+        keys: Each id above its position, and then `other` for their sort, which counts in `starts`.
+        rows: For each key its row, and in `bags` and `weights` its bag and weight.
+        ends: Where each run of keys ends.
+    """
+
+    spare: int
+    zeros: int
+    starts: int
+    keys: int
+    other: int
+    weights: int
+    rows: int
+    bags: int
+    ends: int
+
+
 @_inner
-def _run(address: int, spare: int) -> None:
-    """Runs a task that is no look-up. Its working memory begins with a spare row and a zero one."""
-    task = _pointer(address, np.int64)
-    width, item, values, mode = task[WIDTH], task[VALUE_BYTES], task[VALUES], task[MODE]
-    stride, zeros, starts = width * item, spare + 8 * width, spare + 16 * width + 4 * _AHEAD + 8
+def _laid_out(task: Any, spare: int) -> _Scratch:
+    zeros, starts = spare + 8 * task[WIDTH], spare + 16 * task[WIDTH] + 4 * _AHEAD + 8
     _clear(zeros, starts - zeros)
-    room, base = task[COUNT] + 2 * _AHEAD, starts + (4 << _DIGIT)
-    keys, other = _pointer(base, np.int64), _pointer(base + 8 * room, np.int64)
-    rows_at, bags_at = base + 24 * room, base + 28 * room
-    rows, bags = _pointer(rows_at, np.int32), _pointer(bags_at, np.int32)
-    ends = _pointer(base + 32 * room, np.int32)
+    keys, room = starts + (4 << _DIGIT), 4 * (task[COUNT] + 2 * _AHEAD)
+    other, weights, rows = keys + 2 * room, keys + 4 * room, keys + 6 * room
+    return _Scratch(spare, zeros, starts, keys, other, weights, rows, rows + room, rows + 2 * room)
 
-    # List the ids in runs: of one bag to pool, and of one row to sum its gradient.
-    is_by_bag = mode >= SUMS
-    if is_by_bag:
-        taken = _select_bags(task, keys)
-    else:
-        taken = _select(task, keys)
-        keys = _sorted(keys, other, taken, task[ROWS], _pointer(starts, np.int32))
-    weights = _note_bags(task, keys, taken, bags, base + 16 * room)
-    for i in range(taken):
+
+@_inner
+def _list_runs(task: Any, at: _Scratch, keys: Any, count: int, by: int, is_singly: bool) -> int:
+    """Takes the keys apart, and finds the runs in the list at `by`. Returns their number."""
+    rows, bags = _pointer(at.rows, np.int32), _pointer(at.bags, np.int32)
+    ends = _pointer(at.ends, np.int32)
+    _note_bags(task, keys, count, bags, at.weights)
+    for i in range(count):
         rows[i] = keys[i] >> 32
-    is_singly = is_by_bag and (mode == DOTS or task[STEP] != 0)
-    runs = _note_runs(bags if is_by_bag else rows, taken, ends, is_singly)
+    runs = _note_runs(_pointer(by, np.int32), count, ends, is_singly)
     for i in range(_AHEAD):  # so that looking ahead needs no test
-        rows[taken + i] = bags[taken + i] = 0
-        ends[runs + i] = taken
+        rows[count + i] = bags[count + i] = 0
+        ends[runs + i] = count
+    return runs
 
-    start = 0
+
+@_inlined
+def _by_row(address: int, at: _Scratch) -> None:
+    """Sums each row's gradient, and then steps the row or takes the square of that sum."""
+    task, starts = _pointer(address, np.int64), _pointer(at.starts, np.int32)
+    keys, other = _pointer(at.keys, np.int64), _pointer(at.other, np.int64)
+    taken = _select(task, keys)
+    keys = _sorted(keys, other, taken, task[ROWS], starts)
+    runs = _list_runs(task, at, keys, taken, at.rows, np.bool_(False))
+    rows, bags = _pointer(at.rows, np.int32), _pointer(at.bags, np.int32)
+    ends, start = _pointer(at.ends, np.int32), 0
+    width, item, values, writes = task[WIDTH], task[VALUE_BYTES], task[VALUES], task[MODE] == WRITES
+    stride, is_weighted = width * item, task[WEIGHTS] != 0
     for i in range(runs):
-        if is_singly or mode == WRITES:
+        if writes:
             _prefetch_arrays(task, rows[ends[i + _AHEAD - 1]])
-        count, own = ends[i] - start, values + bags[start] * stride
-        if is_by_bag:
-            target, first, matrix, indices = own, own, task[FIRST_ARRAY], rows_at + 4 * start
-            row, sums = matrix + rows[start] * stride, mode == SUMS
-            if task[STEP]:  # the row that it gives is then a matrix of its own
-                _call(task[STEP], address, rows[start], spare)
-                row, matrix, indices = spare, spare, zeros
+        _prefetch_row(values + bags[start + _AHEAD] * stride, stride)
+        count, gradient = ends[i] - start, values + bags[start] * stride
+        if stride > 0 and (is_weighted or count > 1):  # catching up has no gradient
+            gradient, weights = at.spare, (at.weights + start * item) * is_weighted
+            _sum_rows(gradient, at.zeros, values, at.bags + 4 * start, weights, count, width, item)
+        if writes:
+            _call(task[STEP], address, rows[start], gradient)
         else:
-            target, first, matrix, indices = spare, zeros, values, bags_at + 4 * start
-            sums = stride > 0 and (weights != 0 or count > 1)  # catching up has no gradient
-            row = own = spare if sums else own
-            _prefetch_row(values + bags[start + _AHEAD] * stride, stride)
-        if sums:
-            factors = weights + start * item * (weights != 0)
-            _sum_rows(target, first, matrix, indices, factors, count, width, item)
-        if mode == WRITES:
-            _call(task[STEP], address, rows[start], own)
-        elif mode != SUMS:
+            _dot(task[NUMBERS] + np.int32(keys[start]) * item, gradient, gradient, width, item)
+        start = ends[i]
+
+
+@_inlined
+def _by_bag(address: int, at: _Scratch) -> None:
+    """Adds each bag's rows to its sum, or takes each row's product with its bag's gradient."""
+    task, keys = _pointer(address, np.int64), _pointer(at.keys, np.int64)
+    is_singly = task[MODE] == DOTS or task[STEP] != 0
+    runs = _list_runs(task, at, keys, _select_bags(task, keys), at.bags, is_singly)
+    rows, bags = _pointer(at.rows, np.int32), _pointer(at.bags, np.int32)
+    ends, start = _pointer(at.ends, np.int32), 0
+    width, item, is_weighted = task[WIDTH], task[VALUE_BYTES], task[WEIGHTS] != 0
+    for i in range(runs):
+        if is_singly:
+            _prefetch_arrays(task, rows[ends[i + _AHEAD - 1]])
+        own = task[VALUES] + bags[start] * width * item
+        matrix, indices = task[FIRST_ARRAY], at.rows + 4 * start
+        row = matrix + rows[start] * width * item
+        if task[STEP]:  # the row that it gives is then a matrix of its own
+            _call(task[STEP], address, rows[start], at.spare)
+            row, matrix, indices = at.spare, at.spare, at.zeros
+        if task[MODE] == SUMS:
+            weights = (at.weights + start * item) * is_weighted
+            _sum_rows(own, own, matrix, indices, weights, ends[i] - start, width, item)
+        else:
             _dot(task[NUMBERS] + np.int32(keys[start]) * item, own, row, width, item)
         start = ends[i]
 
@@ -431,10 +476,13 @@ def _work(call_address: Any) -> None:
         if index >= call[TASK_COUNT]:
             return
         address = call[TASKS] + index * call[TASK_BYTES]
-        if _pointer(address, np.int64)[MODE] == LOOKS_UP:
+        task = _pointer(address, np.int64)
+        if task[MODE] == LOOKS_UP:
             _look_up(address, _pointer(spare, np.int64))
+        elif task[MODE] >= SUMS:
+            _by_bag(address, _laid_out(task, spare))
         else:
-            _run(address, spare)
+            _by_row(address, _laid_out(task, spare))
 
 
 _compile = functools.partial(numba.cfunc, numba.void(numba.int64), error_model="numpy")

@@ -9,7 +9,7 @@ from keras_sparse_opt.core import pooled
 from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.core.tensors import Tensor, dtype_of
 from keras_sparse_opt.runtime.bags import Bags
-from keras_sparse_opt.runtime.row_access import RowAccess, is_inside
+from keras_sparse_opt.runtime.row_access import RowAccess, are_inside, is_inside
 
 
 def check_shapes(ids: Any, weights: Any) -> None:
@@ -73,9 +73,13 @@ def masked(backend: Bags, rows: Rows, masks_zero: bool, size: int) -> Rows:
     ids, known = rows.ids, backend.known(rows.ids)
     if masks_zero and (known is None or not known.all()):
         return Rows(ops.where((ids > 0) & (ids < size), ids, -1), None, pooling=rows.pooling)
-    # Read as unsigned, a negative id is huge.
-    inside = known is not None and known.view(f"u{known.itemsize}").max(initial=0) < size
-    return Rows(ids, None, inside=bool(inside), pooling=rows.pooling)
+    inside = known is not None and are_inside(known, size)
+    return Rows(ids, None, inside=inside, pooling=rows.pooling)
+
+
+def divided_evenly(sums: Tensor, length: int, by_root: bool) -> Tensor:
+    """`divided`, for bags that each have `length` ids of weight 1."""
+    return sums / (math.sqrt(length) if by_root else length) if length > 1 else sums
 
 
 def divided(access: RowAccess, sums: Tensor, rows: Rows, table_size: int, by_root: bool) -> Tensor:
@@ -83,8 +87,7 @@ def divided(access: RowAccess, sums: Tensor, rows: Rows, table_size: int, by_roo
     assert rows.pooling
     (size, bags, weights, _), count = rows.pooling, ops.shape(rows.ids)[0]
     if rows.inside and bags is None and weights is None:
-        length = int(count) // max(int(size), 1)
-        return sums / (math.sqrt(length) if by_root else length) if length > 1 else sums
+        return divided_evenly(sums, int(count) // max(int(size), 1), by_root)
     is_real = is_inside(rows.ids, table_size)
     terms = ops.cast(is_real, dtype_of(sums)) if weights is None else ops.where(is_real, weights, 0)
     terms = terms * terms if by_root and weights is not None else terms

@@ -63,23 +63,20 @@ class EmbeddingBag(keras.layers.Embedding):
         self.combiner, self.supports_masking = combiner, False
 
     def call(self, ids: Tensor, weights: Tensor | None = None) -> Tensor:
-        return backend.current().control.uncompiled(self._where_it_is, ids, weights)
+        return backend.current().control.uncompiled(self._look_up, ids, weights)
 
-    def _where_it_is(self, ids: Tensor, weights: Tensor | None) -> Tensor:
-        """If the table is on another device, only the ids and the bags' vectors cross."""
+    def _look_up(self, ids: Tensor, weights: Tensor | None) -> Tensor:
         own, table = backend.current(), keras_internals.table_of(self)
         is_plain = weights is None and not (self.mask_zero or self.lora_enabled or lag_of(table))
-        if is_plain and (rows := own.bags.single_rows(table, ids)) is not None:
-            return own.storage.tensor(rows, self.compute_dtype)
+        if is_plain and (sums := own.bags.full_sums(table, ids)) is not None:
+            if self.combiner != "sum":
+                sums = batches.divided_evenly(sums, ids.shape[1], self.combiner == "sqrtn")
+            return own.storage.tensor(sums, self.compute_dtype)
         with keras_internals.no_autocast(), precision.keeping_float64([table]):
-            ids, weights = own.storage.moved(ids, table), own.storage.moved(weights, table)
-            if (device := own.storage.other_device(table)) is None:
-                return self._pooled(own, ids, weights)
-            with keras.device(device):
-                sums = self._pooled(own, ids, weights)
-            return ops.convert_to_tensor(sums)
+            return own.storage.call_on_device_of(table, self._pooled, ids, weights)
 
-    def _pooled(self, own: backend.Backend, ids: Tensor, weights: Tensor | None) -> Tensor:
+    def _pooled(self, ids: Tensor, weights: Tensor | None) -> Tensor:
+        own = backend.current()
         dtype = compute_dtype(keras_internals.table_of(self))
         rows, shape = batches.flattened(own.bags, ids, weights, dtype)
         rows = batches.masked(own.bags, rows, self.mask_zero, self.input_dim)

@@ -81,12 +81,12 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         probe = ops.zeros((), "float32")
         for gradient, variable in zip(gradients, variables, strict=True):
             if gradient is not None:
-                with backend.storage.beside(variable):
+                with backend.storage.on_device_of(variable):
                     own = _nan_unless_finite(gradient, variable)
                 probe = ops.add(probe, own)
 
         def step() -> None:
-            scale, moved = backend.storage.read(self.dynamic_scale), backend.storage.moved
+            scale, moved = backend.storage.read(self.dynamic_scale), backend.storage.to_device_of
             unscaled = [
                 with_values(g, g.values / moved(ops.cast(scale, dtype_of(g.values)), variable))
                 if isinstance(g, Rows | Dense)

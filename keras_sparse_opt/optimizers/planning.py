@@ -247,7 +247,7 @@ class Planning(RowOptimizer):
     def _on_each(self, plans: Sequence[Plan], function: Callable[[Plan], None]) -> None:
         def run() -> None:
             for plan in plans:
-                with self._backend.storage.beside(plan.variable):
+                with self._backend.storage.on_device_of(plan.variable):
                     function(plan)
 
         if variables := [plan.variable for plan in plans]:

@@ -7,8 +7,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from keras import ops
 
-from keras_sparse_opt.core.gradients import Rows
-from keras_sparse_opt.core.tensors import Tensor, Variable
+from keras_sparse_opt.core.gradients import Pooling, Rows
+from keras_sparse_opt.core.pooled import length_of
+from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype
 from keras_sparse_opt.rules.formula import Task
 from keras_sparse_opt.runtime.row_access import RowAccess
 
@@ -66,10 +67,10 @@ class Bags:
         storage = self.rows.storage
         return storage.awaited(tensor) if waits else storage.host_value(tensor)
 
-    def single_rows(self, table: Variable, ids: Tensor) -> Tensor | None:
-        """A short cut, if there is one, for bags of one id with no weights, mask or lagging rows.
+    def full_sums(self, table: Variable, ids: Tensor) -> Tensor | None:
+        """The bags' sums by a short cut, if there is one and no id in the matrix is left out.
 
-        It is for a backend that runs the layer's Python at every step.
+        It is for a backend that runs the layer's Python at every step. The table must not lag.
         """
         return None
 
@@ -82,3 +83,15 @@ class Bags:
             is_stored: `read` gives the table's rows as they are, and catches up nothing.
         """
         return read("sum", rows)
+
+    def plain_sums(self, table: Variable, rows: Rows) -> Tensor:
+        """`pool` in ops that any transform of the framework can take. It expands the rows."""
+        assert rows.pooling
+        access, (size, bags, weights, _) = RowAccess(self.rows.storage), rows.pooling
+        matrix, dtype = access.storage.read(table), compute_dtype(table)
+        if bags is not None:
+            return access.pool(matrix, rows.ids, rows.pooling, dtype)
+        # Keras's scatter works in place on torch, which a `vmap` refuses.
+        singly = Pooling(ops.shape(rows.ids)[0], None, weights, is_single=True)
+        each = access.pool(matrix, rows.ids, singly, dtype)
+        return ops.sum(ops.reshape(each, (size, length_of(rows.ids, size), table.shape[1])), axis=1)

@@ -18,6 +18,7 @@ from keras_sparse_opt.core.tensors import (
 )
 from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt.runtime.interface import Findings
+from keras_sparse_opt.runtime.row_access import are_inside
 
 _ON_THE_HOST = (np.ndarray, np.generic, list, tuple, numbers.Number)
 
@@ -28,7 +29,7 @@ def take_in(
     """Captures and checks one gradient, and casts it to the variable's compute dtype."""
     if gradient is None or isinstance(gradient, Rows | Dense):
         return gradient
-    with backend.storage.beside(variable):
+    with backend.storage.on_device_of(variable):
         return _taken(backend, gradient, variable, findings, forced)
 
 
@@ -44,7 +45,7 @@ def _taken(
         taken = backend.capture.find(gradient, variable, findings, forced != "dense")
     if taken.values is None:
         raise ValueError(f"The values for '{path_of(variable)}' must be a tensor. Received: None")
-    values = storage.moved(storage.tensor(_real(taken.values, variable), dtype), variable)
+    values = storage.to_device_of(storage.tensor(_real(taken.values, variable), dtype), variable)
     if isinstance(taken, Dense):
         _check_shape(values, tuple(variable.shape), variable, "The gradient")
         return with_values(taken, values)
@@ -85,7 +86,7 @@ def _checked_rows(backend: Backend, rows: Rows, values: Tensor, variable: Variab
     ids, inside = rows.ids, rows.inside
     if not hasattr(ids, "dtype"):
         ids = np.asarray(ids) if np.size(ids) else np.zeros(np.shape(ids), "int32")
-    ids = backend.storage.moved(_in_native_order(ids), variable)
+    ids = backend.storage.to_device_of(_in_native_order(ids), variable)
     dtype = ids.dtype.name if isinstance(ids, np.ndarray) else dtype_of(ids)
     if len(ids.shape) != 1 or dtype not in ("int32", "int64"):
         raise ValueError(
@@ -125,7 +126,7 @@ def _check_shape(values: Tensor, expected: tuple[Any, ...], variable: Variable, 
 
 def _check_range(ids: np.ndarray, variable: Variable) -> None:
     size = variable.shape[0]
-    if ids.size and ids.view(f"u{ids.itemsize}").max() >= size:  # a negative id reads as huge
+    if not are_inside(ids, size):
         bad = ids[(ids < 0) | (ids >= size)][0]
         raise ValueError(
             f"The indices for '{path_of(variable)}' must be in [0, {size}), as it has {size} rows. "

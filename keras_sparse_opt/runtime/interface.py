@@ -14,6 +14,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_sparse_opt.core import precision
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense, Gradient
 from keras_sparse_opt.core.tensors import Tensor, Variable
@@ -91,18 +92,30 @@ class Storage:
         """The variable's device, if `keras.ops` would move it away from there."""
         return None
 
-    def beside(self, variable: Variable) -> contextlib.AbstractContextManager[Any]:
+    def on_device_of(self, variable: Variable) -> contextlib.AbstractContextManager[Any]:
         """A scope in which `keras.ops` work where the variable is."""
         device = self.other_device(variable)
         return keras.device(device) if device else _NO_SCOPE
 
-    def moved(self, value: Any, variable: Variable) -> Any:
+    def to_device_of(self, value: Any, variable: Variable) -> Any:
         """A tensor on the variable's device. Anything else comes back as it is."""
         return value
 
+    def call_on_device_of(
+        self, variable: Variable, function: Callable[..., Tensor], *arguments: Any
+    ) -> Tensor:
+        """Only the arguments cross to the variable's device, and only the result comes back."""
+        moved = [self.to_device_of(argument, variable) for argument in arguments]
+        if (device := self.other_device(variable)) is None:
+            return function(*moved)
+        with keras.device(device):
+            result = function(*moved)
+        with precision.keeping_float64([result]):
+            return ops.convert_to_tensor(result)
+
     def scope_for_state_of(self, variable: Variable) -> contextlib.AbstractContextManager[Any]:
         """Variables that are made in this scope live on the same devices."""
-        return self.beside(variable)
+        return self.on_device_of(variable)
 
     def layout(self, variable: Variable, rank: int) -> Any:
         """The layout for state that has the first `rank` axes of a variable."""
@@ -127,7 +140,7 @@ class Storage:
 
     def assign(self, variable: Variable, value: Any) -> None:
         """Keras's own `assign`, outside a step, without a detour over another device."""
-        with self.beside(variable):
+        with self.on_device_of(variable):
             variable.assign(value)
 
     def increment(self, variable: Variable) -> None:

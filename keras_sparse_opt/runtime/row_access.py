@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 from keras import ops
 
 from keras_sparse_opt.core import pooled
@@ -86,6 +87,11 @@ class RowAccess:
     def named(self, rows: Rows, variable: Variable) -> Tensor:
         """For each of the variable's rows, whether it is among the ids."""
         return self.sum_into(ops.ones_like(rows.ids, "float32"), rows.ids, variable.shape[0]) > 0
+
+
+def are_inside(ids: np.ndarray, size: int) -> bool:
+    """Whether all are, in one pass: read as unsigned, a negative id is huge."""
+    return not ids.size or bool(ids.view(f"u{ids.itemsize}").max() < size)
 
 
 def is_inside(ids: Tensor, size: int) -> Tensor:

@@ -72,7 +72,14 @@ def opened(step: Step) -> Iterator[None]:
 
 
 class Steps:
-    """The answers here suit a backend whose variables hold their own values."""
+    """The answers here suit a backend whose variables hold their own values.
+
+    Attributes:
+        reuses_traces: A function that it has seen before isn't traced again, so it would go on
+            reading the tables of the first trace.
+    """
+
+    reuses_traces = False
 
     def as_step(self, function: Callable[..., Any], host: Host) -> Callable[..., Any]:
         """The function of `Optimizer.training_step`."""

@@ -63,7 +63,7 @@ class Accumulator:
             elif index in surely_present:
                 mask = None
             else:
-                with self.storage.beside(plan.variable):
+                with self.storage.on_device_of(plan.variable):
                     mask = ops.broadcast_to(self.was_present(index), tuple(seen.shape))
             used = seen if plan.moves_idle_rows and plan.formula.charges else None
             means[index] = Dense(self.storage.read(plan.extra[BUFFER]), mask, used=used)
@@ -78,7 +78,7 @@ class Accumulator:
         """Takes over buffers that a stock optimizer has filled with sums of dense gradients."""
         self.present.assign(ops.ones_like(self.present.value))
         for plan in self.plans:
-            with self.storage.beside(plan.variable):
+            with self.storage.on_device_of(plan.variable):
                 _adopt_sum(plan, steps)
 
 

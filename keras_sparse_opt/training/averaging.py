@@ -28,8 +28,8 @@ def update(backend: Backend, options: Options, plans: Sequence[Plan]) -> None:
         if not plan.coasts:  # or else its formula has done this
             average, dtype = plan.extra[AVERAGE], plan.formula.dtype
             weight = ops.cast(storage.read(plan.variable), dtype)
-            share = storage.moved(momentum(storage, options, dtype), average)
-            with storage.beside(average):
+            share = storage.to_device_of(momentum(storage, options, dtype), average)
+            with storage.on_device_of(average):
                 new = blend(storage.read(average), weight, share)
                 storage.write(average, plan.frozen.keep(weight, new) if plan.frozen else new)
     if options.ema_overwrite_frequency:
@@ -55,7 +55,7 @@ def overwrite_if(backend: Backend, flag: Tensor, plans: Sequence[Plan]) -> None:
         for plan in plans:
             if plan.lag:
                 plan.lag.catch_up()
-            with backend.storage.beside(plan.variable):
+            with backend.storage.on_device_of(plan.variable):
                 _overwrite(backend.storage, plan)
 
     variables = [v for plan in plans for v in (plan.variable, plan.extra[AVERAGE])]

@@ -42,7 +42,7 @@ class Clip(NamedTuple):
         storage, summed, given = backend.storage, [], []
         for variable, gradient in zip(variables, gradients, strict=True):
             is_spared = self._spares(storage, variable, gradient)
-            with storage.beside(variable):
+            with storage.on_device_of(variable):
                 if isinstance(gradient, Rows) and not (gradient.distinct or is_spared):
                     gradient = backend.rows_on(forced).merge(gradient, variable.shape[0])
                 value = gradient.values
@@ -57,8 +57,8 @@ class Clip(NamedTuple):
             variable, gradient, is_spared = own
             if after is not None and is_spared:
                 factor = ops.reshape(divide_or_zero(after, before), ())
-                after = gradient.values * storage.moved(factor, variable)
-            after = storage.moved(after, variable)
+                after = gradient.values * storage.to_device_of(factor, variable)
+            after = storage.to_device_of(after, variable)
             clipped.append(gradient if after is None else with_values(gradient, after))
         return clipped
 

@@ -36,7 +36,7 @@ def sit_out(storage: Storage, plan: Plan, flag: Tensor) -> None:
     if plan.formula.catches_up:
         counters = plan.state[LAST_STEP]
         old = storage.read(counters)
-        steps = storage.moved(ops.cast(flag, dtype_of(counters)), counters)
+        steps = storage.to_device_of(ops.cast(flag, dtype_of(counters)), counters)
         _set(storage, counters, old > STOPPED, old + steps)
 
 
@@ -56,7 +56,7 @@ def _decay(
     storage: Storage, plan: Plan, decays: Mapping[str, float], step: Tensor, where: Tensor
 ) -> None:
     last, dtype = storage.read(plan.state[LAST_STEP]), dtype_of(plan.state[LAST_STEP])
-    step = storage.moved(ops.cast(step, dtype), plan.variable)
+    step = storage.to_device_of(ops.cast(step, dtype), plan.variable)
     missed = (step - last) * ops.cast((last > STOPPED) & where, dtype)
     for slot in plan.formula.rule.slots:
         if slot.idle_decay:
@@ -67,6 +67,6 @@ def _decay(
 
 def _set(storage: Storage, counters: Variable, where: Tensor, value: Tensor) -> None:
     dtype = dtype_of(counters)
-    with storage.beside(counters):
+    with storage.on_device_of(counters):
         new = ops.where(where, ops.cast(value, dtype), storage.read(counters))
     storage.write(counters, ops.cast(new, dtype))

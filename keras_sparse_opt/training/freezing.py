@@ -39,7 +39,7 @@ class Frozen:
         flags = np.zeros((last - first) // 32 * 32 + 32, bool)
         flags[np.array(rows) - first] = True
         words = np.packbits(flags, bitorder="little").view("<i4").astype("int32")
-        with storage.beside(table):
+        with storage.on_device_of(table):
             return cls(rows, size, storage.constant(words))
 
     def holds(self, ids: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ class History:
 
     def moment(self, storage: Storage, scalars: Mapping[str, Tensor]) -> Moment:
         now, entries = ops.cast(storage.read(self.clock), "int32"), storage.read(self.entries)
-        with storage.beside(self.entries):
+        with storage.on_device_of(self.entries):
             return Moment(ops.copy(entries), {**scalars, NOW: now}, {**scalars, NOW: now + 1})
 
     def advance(self, moment: Moment) -> Update:

@@ -153,7 +153,7 @@ class Lag:
             self.may_lag = not backend.guard.is_eager
 
     def _catch_up_all(self) -> None:
-        with self.backend.storage.beside(self.table):
+        with self.backend.storage.on_device_of(self.table):
             update = self._update(self.formulas.catch_up, Dense(ops.zeros((0,))))
             dispatch.run(self.backend, [update], settings.forced_path())
         self.backend.storage.clear(self.flag)
@@ -169,7 +169,7 @@ class Lag:
         """Catches up the next share of the rows, so that none outlasts its entry in the history."""
         size, period = self.table.shape[0], self.history.coasting.longest_lag
         count = min(size, max(2, -(-size // period)))  # XLA would copy the table for a lone id
-        with self.backend.storage.beside(self.table):
+        with self.backend.storage.on_device_of(self.table):
             ids = (scalars[NOW] % period * count + ops.arange(count, dtype="int32")) % size
         rows = Rows(ids, entries[:0], distinct=True, inside=True)
         return Update(
@@ -183,7 +183,7 @@ class Lag:
             storage.write(self.flag, now)
             self.may_lag = True
         else:  # it is up to date, and must not miss the step that the others have
-            with storage.beside(stamps):
+            with storage.on_device_of(stamps):
                 new = ops.maximum(storage.read(stamps), now)
                 storage.write(stamps, ops.cast(new, dtype_of(stamps)))
 

@@ -50,6 +50,7 @@ class Pipeline:
             plan.decay_varies = decays is None and plan.formula.catches_up
 
     def step(self, options: Options, gradients: dict[int, Gradient]) -> None:
+        gradients = {i: self._with_idle_rows(self.plans[i], g) for i, g in gradients.items()}
         gradients = {i: self._unscaled(self.plans[i], g, options) for i, g in gradients.items()}
         for plan in self.plans:
             if plan.lag and not plan.coasts:
@@ -64,17 +65,18 @@ class Pipeline:
         if options.ema_momentum is not None:
             averaging.update(self.backend, options, self.plans)
 
+    def _with_idle_rows(self, plan: Plan, gradient: Gradient) -> Gradient:
+        if not (isinstance(gradient, Dense) and plan.table):
+            return gradient
+        with self.backend.storage.on_device_of(plan.variable):
+            return plan.with_idle_rows(gradient)
+
     def _unscaled(self, plan: Plan, gradient: Gradient, options: Options) -> Gradient:
-        """A dense one also has its idle rows marked."""
-        storage = self.backend.storage
-        if isinstance(gradient, Dense) and plan.table:
-            with storage.beside(plan.variable):
-                gradient = plan.with_idle_rows(gradient)
         if options.loss_scale is None:
             return gradient
-        dtype = dtype_of(gradient.values)
+        storage, dtype = self.backend.storage, dtype_of(gradient.values)
         scale = as_scalar(storage, "loss_scale_factor", options.loss_scale, dtype)
-        return with_values(gradient, gradient.values / storage.moved(scale, plan.variable))
+        return with_values(gradient, gradient.values / storage.to_device_of(scale, plan.variable))
 
     def _accumulate(
         self, options: Options, accumulator: Accumulator, steps: int, gradients: dict[int, Gradient]
@@ -114,7 +116,7 @@ class Pipeline:
                 updates.append(plan.lag.step(gradient, moment.entries, own))
             else:
                 if isinstance(gradient, Rows) and plan.moves_idle_rows:
-                    with storage.beside(plan.variable):
+                    with storage.on_device_of(plan.variable):
                         gradient = _on_all_rows(access, plan, gradient)
                 own = scalars[plan.formula.dtype]
                 first, *others = _updates(plan, gradient, own | penalty if penalty else own)
@@ -131,7 +133,7 @@ class Pipeline:
         for plan, gradient, path in zip(plans, stepped, paths, strict=True):
             plan.path = path
             if plan.variable.constraint is not None:
-                with storage.beside(plan.variable):
+                with storage.on_device_of(plan.variable):
                     constraints.constrain(access, plan.variable, gradient, plan.frozen)
         if moments:
             self._move_on(moments, options.forced)
@@ -177,7 +179,7 @@ class Pipeline:
     def _unfrozen(self, index: int, gradient: Gradient) -> Gradient:
         if not (frozen := self.plans[index].frozen):
             return gradient
-        with self.backend.storage.beside(self.plans[index].variable):
+        with self.backend.storage.on_device_of(self.plans[index].variable):
             return frozen.left_out_of(gradient)
 
 

@@ -81,7 +81,7 @@ def warm_start(
     }
     with precision.keeping_float64(model.weights):
         for move in moves:
-            with backend.current().storage.beside(move.new):
+            with backend.current().storage.on_device_of(move.new):
                 move.carry(counts.get(internals.key_of(new, move.new), 0))
         for leaf, elder in elders.items():
             _take_over(leaf, elder)

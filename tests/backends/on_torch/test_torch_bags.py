@@ -15,6 +15,13 @@ from keras_sparse_opt_torch import deferred
 IDS, FACTORS = ops.array([[1, 1, 3], [2, 9, 1]]).long(), ops.array([[1.0], [10.0]])
 GRADIENT = ops.array([[0.0], [12], [10], [1]])
 
+# With no id left out, the host's look-up is torch's own op, and has another autograd node.
+either_node = pytest.mark.parametrize(
+    ("ids", "gradient"),
+    [(IDS, GRADIENT), (IDS % 9, GRADIENT + ops.array([[10.0], [0], [0], [0]]))],
+    ids=["an id outside", "all inside"],
+)
+
 
 @pytest.fixture
 def bag():
@@ -23,7 +30,7 @@ def bag():
     return layer, layer.embeddings.value, optimizer
 
 
-def loss_of(layer, ids=IDS):
+def loss_of(layer, ids):
     return (layer(ids) * FACTORS).sum()
 
 
@@ -40,40 +47,61 @@ USES = {
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
 @pytest.mark.parametrize("use", USES)
-def test_any_use_sees_the_rows_and_is_seen_by_the_step(bag, use):
+@either_node
+def test_any_use_sees_the_rows_and_is_seen_by_the_step(bag, use, ids, gradient):
     layer, table, optimizer = bag
-    ids = IDS.clone()
+    ids = ids.clone()
     optimizer.scale_loss(loss_of(layer, ids)).backward()
     ids.zero_()
     assert deferred.rows_of(table.grad, table.shape).pooling
     USES[use][0](table)
     optimizer.apply([table.grad])
-    assert_close(table, -USES[use][1] * GRADIENT.numpy())
+    assert_close(table, -USES[use][1] * array(gradient))
     assert table.grad.is_sparse and type(table.grad) is torch.Tensor
     assert_close(table.grad.to_dense(), -array(table))
 
 
 @pytest.mark.parametrize("watched", ["both", "first", "second"])
-def test_two_backward_passes_add_up(bag, watched):
+@either_node
+def test_two_backward_passes_add_up(bag, watched, ids, gradient):
     layer, table, optimizer = bag
     for turn in ("first", "second"):
-        loss = loss_of(layer)
+        loss = loss_of(layer, ids)
         (optimizer.scale_loss(loss) if watched in (turn, "both") else loss).backward()
     optimizer.apply([table.grad])
-    assert_close(table, -2 * GRADIENT.numpy())
+    assert_close(table, -2 * array(gradient))
     table.grad = None
     assert not table._backward_hooks and not table._post_accumulate_grad_hooks
 
 
-def test_autograd_grad_and_a_graph_that_is_kept(bag):
+@either_node
+def test_autograd_grad_and_a_graph_that_is_kept(bag, ids, gradient):
     layer, table, optimizer = bag
-    loss = loss_of(layer)
+    loss = loss_of(layer, ids)
     (pooled,) = torch.autograd.grad(optimizer.scale_loss(loss), [table], retain_graph=True)
     assert table.grad is None and deferred.rows_of(pooled, table.shape)
-    assert_close(torch.autograd.grad(loss, [table])[0], GRADIENT.numpy())
-    assert_close(pooled.to_dense(), GRADIENT.numpy())
-    with pytest.raises(NotImplementedError, match="create_graph"):
-        torch.autograd.grad(loss_of(layer), [table], create_graph=True)
+    assert_close(torch.autograd.grad(loss, [table])[0], array(gradient))
+    assert_close(pooled.to_dense(), array(gradient))
+    with pytest.raises(NotImplementedError, match=r"create_graph|derivative"):
+        (first,) = torch.autograd.grad(loss_of(layer, ids) ** 2, [table], create_graph=True)
+        first.sum().backward()
+
+
+@either_node
+def test_ids_that_change_before_the_backward_pass_are_refused(bag, ids, gradient):
+    layer, _, optimizer = bag
+    loss = loss_of(layer, ids := ids.clone())
+    ids.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        optimizer.scale_loss(loss).backward()
+
+
+def test_a_users_own_embedding_bag_is_not_taken_for_ours(bag):
+    _, table, optimizer = bag
+    means = torch.nn.functional.embedding_bag(IDS % 9, table, mode="mean")
+    optimizer.scale_loss((3 * means * FACTORS).sum()).backward()
+    optimizer.apply([table.grad])
+    assert_close(table, [-10, -12, -10, -1])
 
 
 @pytest.mark.parametrize("where", ["rows", "rows, in place", "node"])

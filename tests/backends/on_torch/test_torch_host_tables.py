@@ -115,6 +115,19 @@ def test_it_is_saved_loaded_and_moved_in_without_crossing(tmp_path):
         assert_weights(model, on_the_cpu(lambda: make("AdamW", lazy=False)))
 
 
+@pytest.mark.parametrize("kind", [layers.Embedding, kso.layers.EmbeddingBag])
+def test_lora_is_added_where_the_table_is(kind):
+    def new():
+        keras.utils.set_random_seed(0)
+        return model_of(make("Adagrad"), kind, lora_rank=2)
+
+    with accelerator(), Recorder() as recorder:
+        model = fit(new(), X, Y)
+    assert max(recorder.crossed) < ROWS // 32
+    with keras.device("cpu"):
+        assert_weights(model, [array(v) for v in fit(new(), X, Y).weights])
+
+
 def test_a_stock_layer_that_is_not_attached_is_copied_whole_and_says_so():
     with accelerator(), pytest.warns(kso.DenseGradientWarning, match="copies all of it there"):
         model = fit(model_of(make("Adagrad"), attach=False), X, Y)
