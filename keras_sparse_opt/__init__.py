@@ -11,7 +11,7 @@ from keras_sparse_opt.distribute import exchange_rows
 from keras_sparse_opt.optimizers.adadelta import Adadelta
 from keras_sparse_opt.optimizers.adagrad import Adagrad, RowwiseAdagrad
 from keras_sparse_opt.optimizers.adagrad_da import AdagradDA
-from keras_sparse_opt.optimizers.adam import Adam, AdamW, RowwiseAdam
+from keras_sparse_opt.optimizers.adam import Adam, AdamW, LazyAdam, RowwiseAdam
 from keras_sparse_opt.optimizers.adamax import Adamax
 from keras_sparse_opt.optimizers.add_sign import AddSign
 from keras_sparse_opt.optimizers.base import Optimizer
@@ -30,9 +30,7 @@ from keras_sparse_opt.rules.declaration import Idle, Rule, State
 from keras_sparse_opt.training.report import DenseGradientWarning
 from keras_sparse_opt.transfer import warm_start
 
-__version__ = "0.2.0"
-
-LazyAdam = Adam
+__version__ = "0.3.0"
 
 released_names.register()
 

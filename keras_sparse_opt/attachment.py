@@ -11,14 +11,16 @@ import keras
 from keras import ops
 
 from keras_sparse_opt.convert import taken_over
+from keras_sparse_opt.core import causes, stock
 from keras_sparse_opt.core import keras_internals as internals
-from keras_sparse_opt.core.tensors import Tensor, dtype_of
+from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
+from keras_sparse_opt.deferred import deferred_table_of
 from keras_sparse_opt.distribute import exchange_rows
 from keras_sparse_opt.layers import EmbeddingBag
-from keras_sparse_opt.optimizers.row_optimizer import RowOptimizer
+from keras_sparse_opt.parts.interface import RowOptimizer, parts_of
 from keras_sparse_opt.runtime import backend
-from keras_sparse_opt.training.lag import lag_of
-from keras_sparse_opt.training.report import DenseGradientWarning
+from keras_sparse_opt.runtime.patches import Patches
+from keras_sparse_opt.training import report
 
 _ATTACHMENT = "_keras_sparse_opt_attachment"
 
@@ -26,9 +28,9 @@ _ATTACHMENT = "_keras_sparse_opt_attachment"
 def attach(model: keras.Model) -> None:
     """Gives the dense rule's results at the cost of the batch. Call it after `compile`.
 
-    A stock optimizer is replaced by ours with `lazy=False`, state and all. With one of ours, this
-    changes what a step costs and never its result. The idle steps of a row in an `Embedding` or
-    an `EmbeddingBag` are put off, and made up for before anything sees that row.
+    A stock optimizer becomes ours with `lazy=False`, in place and with all its state. With one of
+    ours, this changes what a step costs and never its result. The idle steps of a row in an
+    `Embedding` or an `EmbeddingBag` are deferred, and applied before anything sees that row.
 
     It also does what `exchange_rows` does, keeps look-ups on rows under `torch.compile`, and spares
     the cast of a whole table under a mixed policy, or its copy to another device. It lasts until
@@ -51,110 +53,119 @@ def attach(model: keras.Model) -> None:
             f"Expected a compiled `keras.Model`. Received: {model!r}, which has no optimizer. Call "
             "`kso.attach(model)` after `model.compile` or `load_model`."
         )
-    with backend.current().storage.scope_for_state_of(internals.step_variable(optimizer)):
-        ours = taken_over(optimizer)
-    if backend.current().replicas.needs_set_up():
-        _exchange_rows(model, ours)
-    if (earlier := vars(model).get(_ATTACHMENT)) and earlier.optimizer is ours:
+    own = backend.current()
+    with own.storage.scope_for_state_of(internals.step_variable(optimizer)), taken_over(optimizer):
+        if own.replicas.needs_set_up():
+            exchange_rows(model)
+    internals.record_optimizer(model)
+    if (earlier := vars(model).get(_ATTACHMENT)) and earlier.optimizer is optimizer:
         return earlier.refresh()
     if earlier:
         earlier.detach()
-    internals.swap_optimizer(model, ours)
-    vars(model)[_ATTACHMENT] = _Attachment(model, ours)
-    if model.train_function is not None:  # a callback may be calling, in the middle of `fit`
-        model.make_train_function(force=True)
-
-
-def _exchange_rows(model: keras.Model, ours: RowOptimizer) -> None:
-    """If that is refused, the model keeps its optimizer."""
-    before, model.optimizer = model.optimizer, ours
-    try:
-        exchange_rows(model)
-    finally:
-        model.optimizer = before
+    _Attachment(model, optimizer)
 
 
 class _Attachment:
-    """Replaces methods on the model and its layers themselves, and leaves their classes alone."""
+    """Patches one model and its layers, until `detach`."""
 
     def __init__(self, model: keras.Model, optimizer: RowOptimizer) -> None:
-        self.model, self.optimizer = model, optimizer
-        self.replaced: list[tuple[dict[str, Any], str, Any]] = []
-        backend.current().steps.hook_trainer(model, optimizer, self.replace)
-        self.replace("make_train_function", self.make_train_function)
-        self.replace("compile", self.compile)
-        self.replace("export", self.export)
-        optimizer._ledger.after_build[id(model)] = self.refresh
-        self.refresh()
+        self.model, self.optimizer, self.parts = model, optimizer, parts_of(optimizer)
+        self.backend, self.patches = backend.current(), Patches()
+        self.tables: dict[int, Variable] = {}
+        self.patches.set(model, _ATTACHMENT, self)
+        self.backend.steps.patch_trainer(model, self.parts.host, self.patches)
+        self.patches.wrap(model, "make_train_function", self.make_train_function)
+        self.patches.wrap(model, "compile", self.compile)
+        self.parts.after_build[id(model)] = self.refresh
+        self.refresh(is_first=True)
 
-    def replace(self, name: str, wrapper: Callable[..., Any]) -> None:
-        own = vars(self.model)
-        self.replaced.append((own, name, own.get(name)))
-        own[name] = functools.partial(wrapper, getattr(self.model, name))
-
-    def refresh(self) -> None:
+    def refresh(self, is_first: bool = False) -> None:
         """Finds the layers and tables, some of which may not have existed before."""
-        tables = set()
-        for layer in internals.layers_in(self.model):
-            if isinstance(layer, EmbeddingBag):  # it finds its table's lag by itself
-                tables.add(id(internals.table_of(layer)))
-            elif type(layer).call is keras.layers.Embedding.call:
-                call = vars(layer).setdefault("call", _LookUp(layer))
-                if isinstance(call, _LookUp):
-                    call.models.add(id(self.model))
-                    tables.add(id(internals.table_of(layer)))
-        if self.optimizer.built:
-            self.optimizer._serve(id(self.model), tables)
+        is_tracing = self.backend.control.is_tracing(internals.step_variable(self.optimizer))
+        layers = [] if is_tracing else internals.layers_in(self.model)
+        new = [table for table in map(self._patched, layers) if table is not None]
+        new = [table for table in new if id(table) not in self.tables]
+        stale = _drop_compiled_functions(self.model) if new or is_first else []
+        for table in new:
+            self.tables[id(table)] = table
+            self.backend.guard.watch(table, None, self.patches)
+        for updater in self.parts.stepper.updaters():
+            updater.deferred.attach(id(self.model), set(self.tables))
+        for make in stale:  # a callback may be calling, in the middle of `fit`
+            make()
+        self._warn_of_stock_optimizers()
+
+    def _patched(self, layer: keras.Layer) -> Variable | None:
+        """The layer's table, if its look-ups are ours to see from now on."""
+        if isinstance(layer, EmbeddingBag):  # it asks for its `DeferredTable` by itself
+            return internals.table_of(layer)
+        call = vars(layer).get("call")
+        if type(layer).call is not keras.layers.Embedding.call or not isinstance(
+            call, _LookUp | None
+        ):
+            return None
+        self.patches.share(layer, "call", lambda own: own.set(layer, "call", _LookUp(layer)))
+        return internals.table_of(layer)
+
+    def _warn_of_stock_optimizers(self) -> None:
+        for leaf in stock.leaves_of(self.optimizer):
+            if leaf.built and not isinstance(leaf, RowOptimizer):
+                for table in stock.trained_by(leaf, list(self.tables.values())):
+                    report.warn(table, causes.stock_inner(type(leaf).__name__))
 
     def detach(self) -> None:
-        del vars(self.model)[_ATTACHMENT], self.optimizer._ledger.after_build[id(self.model)]
-        if self.optimizer.built:
-            self.optimizer._serve(id(self.model), None)
-        for own, name, before in reversed(self.replaced):
-            own.pop(name, None)
-            own.update({} if before is None else {name: before})
-        for layer in internals.layers_in(self.model):
-            if isinstance(call := vars(layer).get("call"), _LookUp):
-                call.models.discard(id(self.model))
-                if not call.models:
-                    del vars(layer)["call"]
+        del self.parts.after_build[id(self.model)]
+        for updater in self.parts.stepper.updaters():
+            updater.deferred.attach(id(self.model), None)
+        self.patches.undo()
 
     def compile(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.detach()
-        return method(*args, **kwargs)
-
-    def export(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.optimizer.catch_up()
         return method(*args, **kwargs)
 
     def make_train_function(self, method: Callable[..., Any], force: bool = False) -> Any:
         model, optimizer = self.model, self.optimizer
         if model.train_function is not None and not force:
             return method()
+        model.train_function = None
         # TensorFlow's trainer builds in the first step, by when the look-ups have been traced.
         if not optimizer.built and all(layer.built for layer in internals.layers_in(model)):
             optimizer.build(model.trainable_variables)
         self.refresh()
         result = method(force=True)
         if not optimizer.built:
-            model.train_function = functools.partial(self.first_step, model.train_function)
+            model.train_function = functools.partial(self.first_step, [model.train_function])
         return result
 
-    def first_step(self, function: Callable[..., Any], *args: Any) -> Any:
-        """It builds the model and takes the whole pass. The second step is traced anew."""
-        with warnings.catch_warnings(action="ignore", category=DenseGradientWarning):
-            logs = function(*args)
+    def first_step(self, functions: list[Callable[..., Any]], *args: Any) -> Any:
+        """Runs the first step of an unbuilt model densely, then retraces so that later steps stay
+        on rows. The function comes in a list, so that its graph can be let go of."""
+        with warnings.catch_warnings(action="ignore", category=report.DenseGradientWarning):
+            logs = functions[0](*args)
         if self.optimizer.built:
-            self.optimizer._warn_again()
+            functions.clear()
+            for updater in self.parts.stepper.updaters():
+                updater.report.warn_again()
             self.model.make_train_function(force=True)
         return logs
 
 
+def _drop_compiled_functions(model: keras.Model) -> list[Callable[[], Any]]:
+    """Those of the models in this one, which read its tables unseen. Returns their makers."""
+    makers = []
+    for each in (layer for layer in internals.layers_in(model) if isinstance(layer, keras.Model)):
+        for kind in ("train", "test", "predict"):
+            if getattr(each, f"{kind}_function") is not None:
+                setattr(each, f"{kind}_function", None)
+                makers.append(getattr(each, f"make_{kind}_function"))
+    return makers
+
+
 class _LookUp:
-    """Stands in for the `call` of a stock `Embedding`, for as long as `models` are attached."""
+    """Stands in for the `call` of a stock `Embedding`, while its model is attached."""
 
     def __init__(self, layer: keras.layers.Embedding) -> None:
-        self.layer, self.models = layer, set[int]()
+        self.layer = layer
         self.control, self.storage = backend.current().control, backend.current().storage
         self.is_renewed = backend.current().steps.reuses_traces
 
@@ -172,7 +183,7 @@ class _LookUp:
 
     def rows_at(self, ids: Tensor) -> Tensor:
         layer = self.layer
-        if layer.lora_enabled or (lag := lag_of(layer.embeddings)) is None:
+        if layer.lora_enabled or (table := deferred_table_of(layer.embeddings)) is None:
             return type(layer).call(layer, ids)
         ids = ids if dtype_of(ids) in ("int32", "int64") else ops.cast(ids, "int32")
-        return ops.cast(lag.look_up(ids), layer.compute_dtype)
+        return ops.cast(table.look_up(ids), layer.compute_dtype)

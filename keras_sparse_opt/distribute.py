@@ -2,7 +2,7 @@
 
 import keras
 
-from keras_sparse_opt.optimizers.row_optimizer import RowOptimizer
+from keras_sparse_opt.parts.interface import RowOptimizer, parts_of
 from keras_sparse_opt.runtime import backend
 
 
@@ -25,4 +25,5 @@ def exchange_rows(model: keras.Model) -> None:
             "`model.compile` first."
         )
     optimizer.build(model.trainable_variables)
-    backend.current().replicas.exchange_rows(model, optimizer._tables())
+    states = [s for each in parts_of(optimizer).stepper.updaters() for s in each.states.values()]
+    backend.current().replicas.exchange_rows(model, [s.variable for s in states if s.plan.is_table])

@@ -8,7 +8,5 @@ from keras_sparse_opt.training import report
 
 
 def register() -> None:
-    package = sys.modules["keras_sparse_opt"]
     for name, module in {"gradients": gradients, "rule": declaration, "report": report}.items():
-        sys.modules[f"{package.__name__}.{name}"] = module
-        setattr(package, name, module)
+        sys.modules[f"keras_sparse_opt.{name}"] = module

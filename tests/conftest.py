@@ -69,7 +69,7 @@ def small_heap():
 @pytest.fixture(autouse=DEVICE != "cpu" and BACKEND == "torch")
 def no_quiet_fallback(request, monkeypatch):
     """A GPU kernel that fails leaves the step to the native path, and most tests would pass."""
-    from keras_sparse_opt_torch.gpu import trial
+    from keras_sparse_opt_torch.engines.gpu import trial
 
     def agrees(*arguments, real=trial.agrees):
         try:
@@ -125,4 +125,4 @@ def always_pooled(monkeypatch):
 @pytest.fixture
 def short_history(monkeypatch):
     """So that a few steps go round it."""
-    monkeypatch.setattr("keras_sparse_opt.training.history.LENGTH", 8)
+    monkeypatch.setattr("keras_sparse_opt.deferred.history.LENGTH", 8)

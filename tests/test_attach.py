@@ -26,7 +26,7 @@ from helpers import (
     fit,
     lines,
 )
-from twins import X, Y, adamw, attached, is_lagging, stock, twins
+from twins import X, Y, adamw, attached, is_pending, stock, twins
 
 LARGE = 20_000, 8
 
@@ -163,7 +163,7 @@ def test_a_saved_model_holds_nothing_of_it_and_resumes(tmp_path):
     for model in (ours, theirs, plain):
         for start in (0, 4, 8):
             model.train_on_batch(X[start : start + 4], Y[:4])
-    assert is_lagging(ours)
+    assert is_pending(ours)
     ours.save(tmp_path / "ours.keras")
     plain.save(tmp_path / "plain.keras")
     assert saved_names(tmp_path / "ours.keras") == saved_names(tmp_path / "plain.keras")

@@ -10,44 +10,25 @@ import keras
 import pytest
 
 import keras_sparse_opt as kso
-from helpers import BACKEND, DEVICE, ROOT, finish, start_python
+from examples import examples_of, run_examples, run_scripts
+from helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = [m.name for m in pkgutil.walk_packages(kso.__path__, "keras_sparse_opt.")]
 MODULES = [name for name in MODULES if ".gpu." not in name]  # those need Triton
 
-# A first line such as "# jax" limits an example to that backend. "# jax, a script" runs it in a
-# process of its own. The other examples of a page share their names.
-_EXAMPLE = re.compile(
-    r"^```python\n((?:# (jax|torch|tensorflow)(, a script)?\b)?.*?)^```", re.M | re.S
-)
 
-
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=lambda page: page.name)
 def test_a_pages_examples_run(page, tmp_path, monkeypatch, policy):
     monkeypatch.chdir(tmp_path)
-    names, examples = {"__name__": "example"}, _EXAMPLE.findall(page.read_text())
-    assert examples
-    for code, backend, is_script in examples:
-        if backend not in ("", BACKEND):
-            continue
-        if is_script and DEVICE == "gpu":  # those start several devices of their own
-            continue
-        if is_script:
-            (tmp_path / "train.py").write_text(code)
-            launcher = [
-                "-m",
-                "torch.distributed.run",
-                "--standalone",
-                "--local-addr=127.0.0.1",
-                "--nproc-per-node=2",
-            ]
-            output = finish(start_python(*launcher * (BACKEND == "torch"), "train.py"))
-            assert re.search(r"embeddings +│ rows", output)
-        else:
-            exec(compile(code, page.name, "exec"), names)
+    run_examples(page)
+
+
+@pytest.mark.heavy
+def test_the_scripts_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for page in PAGES:
+        run_scripts(page, tmp_path)
 
 
 def test_the_docstrings_examples_give_what_they_say():

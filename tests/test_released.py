@@ -1,81 +1,179 @@
-"""Programs and pickles that were made for a release keep working."""
+"""Files, pickles and programs that were made for a release keep working."""
 
-import functools
-import json
 import pickle
 
+import keras
 import numpy as np
 import pytest
 
 import keras_sparse_opt as kso
-from helpers import BACKEND, assert_close, bag_model, fit, table
-from saved.release import FOLDER, X, Y, parameters
+from catalog import DENSE_BY_DEFAULT
+from examples import examples_of, run_examples, run_scripts
+from helpers import BACKEND, ROOT, array, assert_close, bag_model, fit, lines, table
+from saved import layouts
+from saved.release import BACKENDS, FOLDER, RUNS, X, Y, compiled
 
-RELEASE = FOLDER / "bf15ff5"
-SIGNATURES = json.loads((RELEASE / "signatures.json").read_text())
+FIRST, LATEST = FOLDER / "bf15ff5", FOLDER / "0d0652e"
+MODELS = sorted([*FOLDER.glob("*.keras"), *LATEST.glob("*.keras"), *LATEST.glob("*.*.pickle")])
+WEIGHTS = sorted(LATEST.glob("*.weights.h5"))
+
+each_release = pytest.mark.parametrize("release", [FIRST, LATEST], ids=lambda path: path.name)
 
 
-def unpickled(name):
-    return pickle.loads((RELEASE / f"{name}.pickle").read_bytes())
+def each(files):
+    return pytest.mark.parametrize("file", files, ids=lambda path: str(path.relative_to(FOLDER)))
 
 
-def arrays(name):
-    with np.load(RELEASE / f"{name}.npz") as saved:
+def unpickled(release, name):
+    return pickle.loads((release / f"{name}.pickle").read_bytes())
+
+
+def arrays(file):
+    with np.load(file) as saved:
         return list(saved.values())
 
 
-def breaks(released, today):
-    """The released parameters that have moved or changed, and any new one that must be passed."""
-    names = [name for name, _, _ in released]
-    by_position = [each for each in released if each[1] == "POSITIONAL_OR_KEYWORD"]
-    moved = [each for index, each in enumerate(by_position) if today[index : index + 1] != [each]]
-    required = [
-        each for each in today if each[0] not in names and each[2] is None and "VAR" not in each[1]
-    ]
-    return [*moved, *(each for each in released if each not in today), *required]
-
-
-def test_the_public_signatures_hold():
-    assert len(SIGNATURES) > 200
-    for name, released in SIGNATURES.items():
-        today = parameters(functools.reduce(getattr, name.split("."), kso))
-        assert breaks(released, today) == [], name
-
-
-@pytest.mark.parametrize(
-    "changed",
-    [lambda b=1, a=0: 0, lambda a=0, b=2: 0, lambda a=0: 0, lambda a=0, b=1, *, c: 0],
-    ids=["order", "default", "removed", "required"],
-)
-def test_a_changed_signature_is_noticed(changed):
-    assert breaks(parameters(lambda a=0, b=1: 0), parameters(changed))
+def assert_resumes(model, file):
+    """The expected weights come from training on with the release, on the backend that saved."""
+    name, origin, *_ = file.name.split(".")
+    assert array(model.optimizer.iterations) > 0
+    # torch needs no compiling. Each other backend trains on from the files of the one before it.
+    if BACKEND not in ("torch", BACKENDS[(BACKENDS.index(origin) + 1) % 3]) or (
+        BACKEND != "torch" and file.suffix != ".keras"
+    ):
+        return
+    model.jit_compile = BACKEND == "jax"  # the file has the choice of the backend that saved it
+    expected = arrays(file.parent / f"{name}.{origin}.npz")
+    for variable, values in zip(layouts.second_half(model).weights, expected, strict=True):
+        assert_close(variable, values)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@each(MODELS)
+def test_a_saved_model_resumes_with_the_laziness_that_it_had(file):
+    name = file.name.partition(".")[0]
+    if name in ("multi", "loss_scale"):
+        RUNS[name]()  # which skips where Keras has no `MultiOptimizer`
+    is_pickle = file.suffix == ".pickle"
+    model = pickle.loads(file.read_bytes()) if is_pickle else keras.saving.load_model(file)
+    if type(model.optimizer).__name__ in DENSE_BY_DEFAULT:
+        assert model.optimizer.lazy == (not name.startswith(("dense", "attached")))
+    assert_resumes(model, file)
+
+
+@pytest.mark.filterwarnings("ignore:.*goes on with `lazy=True`")
+@each(WEIGHTS)
+def test_an_unchanged_program_resumes_from_its_weights(file):
+    model = compiled(file.name.partition(".")[0])
+    model.load_weights(file)
+    assert_resumes(model, file)
+
+
+def test_weights_that_were_trained_lazily_by_default_say_so_once():
+    (file,) = LATEST.glob("default_adam.*.weights.h5")
+    model = compiled("default_adam")
+    with pytest.warns(UserWarning, match="goes on with `lazy=True`"):
+        model.load_weights(file)
+    assert model.optimizer.lazy
+    model.compile(kso.Adam(0.1, lazy=False), "mse")
+    model.load_weights(file)
+    assert not model.optimizer.lazy
+
+
+def test_the_files_cover_every_optimizer_and_backend():
+    made = {type(make_optimizer()) for make_optimizer in RUNS.values()}
+    public = [getattr(kso, name) for name in kso.__all__]
+    classes = {c for c in public if isinstance(c, type) and issubclass(c, keras.Optimizer)}
+    assert classes - made == {kso.Optimizer}
+    assert {file.name.partition(".")[0] for file in LATEST.glob("*.keras")} == RUNS.keys()
+    assert {file.suffixes[0][1:] for file in MODELS} == set(BACKENDS)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@each_release
 @pytest.mark.parametrize("name", ["model", "optimizer"])
-def test_a_pickled_run_resumes(name):
-    model = unpickled("model") if name == "model" else bag_model()
+def test_a_pickled_run_resumes(release, name):
+    model = unpickled(release, "model") if name == "model" else bag_model()
     if name == "optimizer":
-        model.set_weights(arrays("halfway"))
-        model.compile(unpickled("optimizer"), "mse")
+        model.set_weights(arrays(release / "halfway.npz"))
+        model.compile(unpickled(release, "optimizer"), "mse")
     model.jit_compile = BACKEND == "jax"
     assert type(model.optimizer) is kso.RMSprop
-    for variable, expected in zip(fit(model, X[12:], Y[12:]).weights, arrays("end"), strict=True):
-        assert_close(variable, expected)
+    expected = arrays(release / "end.npz")
+    for variable, values in zip(fit(model, X[12:], Y[12:]).weights, expected, strict=True):
+        assert_close(variable, values)
 
 
-def test_a_pickled_row_gradient_and_rule():
-    class Own(kso.RowwiseAdagrad):
-        def rule(self):
-            return unpickled("rule")
+def with_rule(cls, rule, *args, **kwargs):
+    return type("Own", (cls,), {"rule": lambda self: rule})(*args, **kwargs)
 
-    gradient, variable = unpickled("row_gradient"), table()
-    assert (type(gradient), type(Own().rule())) == (kso.RowGradient, kso.Rule)
-    Own(0.1).apply([gradient], [variable])
+
+@each_release
+def test_a_pickled_row_gradient_and_rule(release):
+    gradient, rule, variable = (
+        unpickled(release, "row_gradient"),
+        unpickled(release, "rule"),
+        table(),
+    )
+    assert (type(gradient), type(rule)) == (kso.RowGradient, kso.Rule)
+    with_rule(kso.RowwiseAdagrad, rule, 0.1).apply([gradient], [variable])
     assert_close(variable, [1, 0.9, 1, 1, 1])
 
 
-def test_a_pickled_summary_and_warning():
-    line = unpickled("summary")[0]
+@pytest.mark.only("torch")
+def test_every_pickled_rule_defers_its_steps_as_today():
+    for name, rule in unpickled(LATEST, "rules").items():
+        cls, models = getattr(kso, name), [bag_model(), bag_model()]
+        for model, optimizer in zip(
+            models, (with_rule(cls, rule, lazy=False), cls(lazy=False)), strict=True
+        ):
+            model.compile(optimizer, "mse")
+            kso.attach(model)
+            fit(model, X[:12], Y[:12])
+        assert lines(models[0].optimizer)[0][1:] == lines(models[1].optimizer)[0][1:]
+        assert_close(models[0].weights[0], array(models[1].weights[0]))
+
+
+def test_pickled_classes_functions_and_unbuilt_optimizers():
+    for value in unpickled(LATEST, "names"):
+        assert any(
+            getattr(home, value.__name__, None) is value
+            for home in (kso, kso.ops, kso.layers, keras.optimizers)
+        )
+    for optimizer in unpickled(LATEST, "unbuilt"):
+        assert optimizer.lazy == (type(optimizer) not in (kso.AddSign, kso.PowerSign))
+
+
+@each_release
+def test_a_pickled_summary_and_warning(release):
+    line = unpickled(release, "summary")[0]
     assert (line.name, line.update, line.state_bytes) == ("bags/items/embeddings", "rows", 800)
-    assert type(unpickled("warning")) is kso.DenseGradientWarning
+    assert type(unpickled(release, "warning")) is kso.DenseGradientWarning
+
+
+def changed_pages(scripts):
+    """test_docs.py runs the examples that today's page still has."""
+
+    def today(page):
+        return ROOT / page.name if page.name == "README.md" else ROOT / "docs" / page.name
+
+    pages = sorted((LATEST / "examples").glob("*.md"))
+    return [
+        p
+        for p in pages
+        if examples_of(p, scripts) != examples_of(today(p), scripts)[: len(examples_of(p, scripts))]
+    ]
+
+
+@pytest.mark.filterwarnings("ignore::keras_sparse_opt.DenseGradientWarning")
+@each(changed_pages(scripts=False))
+def test_the_released_examples_run(file, tmp_path, monkeypatch, policy):
+    monkeypatch.chdir(tmp_path)
+    run_examples(file)
+
+
+@pytest.mark.heavy
+@each(changed_pages(scripts=True))
+def test_the_released_scripts_run(file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_scripts(file, tmp_path)

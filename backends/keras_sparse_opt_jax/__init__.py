@@ -15,6 +15,6 @@ from keras_sparse_opt_jax.storage import JaxStorage
 def create() -> Backend:
     rows = JaxRows(JaxStorage())
     native = JaxEngine(rows)
-    engines, guard = [JaxCpuEngine(native), native], JaxGuard(rows.storage)
+    engines, guard = [JaxCpuEngine(native), native], JaxGuard()
     parts = JaxCapture(), rows, JaxControl(), JaxReplicas()
     return Backend(*parts, engines, guard, JaxSteps(), JaxBags(rows))

@@ -1,19 +1,23 @@
 """Pooled look-ups on JAX."""
 
 import contextlib
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import keras
+import numpy as np
 from jax.experimental import sparse
 
 from keras_sparse_opt.core import pooled
 from keras_sparse_opt.core.gradients import Pooling, Rows
-from keras_sparse_opt.core.tensors import Tensor, Variable
-from keras_sparse_opt.rules.formula import Task
-from keras_sparse_opt.runtime.bags import Bags, Entries, Reader
+from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype
+from keras_sparse_opt.runtime.bags import Bags, Entries, LostIds, Reader
+from keras_sparse_opt.runtime.engine import ReadKind
 from keras_sparse_opt_jax.broadcasts import keras_sparse_opt_spread
+from keras_sparse_opt_jax.storage import is_exporting, is_traced
 
 
 class JaxBags(Bags):
@@ -26,17 +30,39 @@ class JaxBags(Bags):
         bags = jnp.where(is_real, matrix.indices[:, 0], 0).astype("int32") % matrix.shape[0]
         return Entries(matrix.data, bags, matrix.shape[0], matrix.indices, is_real)
 
-    def pool(self, table: Variable, rows: Rows, read: Reader, is_stored: bool) -> Tensor:
+    def after_check(self, value: Tensor, ids: Tensor, lost: LostIds) -> Tensor:
+        if not is_traced(ids):
+            return super().after_check(value, ids, lost)
+        # A branch would make the host wait for an accelerator, and a callback serves one device.
+        if jax.default_backend() != "cpu" or jax.device_count() > 1 or is_exporting():
+            return value
+
+        def warn(are_lost: np.ndarray) -> np.ndarray:
+            if are_lost:  # under `vmap` both branches run
+                lost.warn()
+            return np.zeros((), "int32")
+
+        are_lost, zero = lost.are_all_lost(ids), jnp.zeros((), "int32")
+        call = functools.partial(jax.pure_callback, warn, zero, vmap_method="sequential")
+        return value + jax.lax.cond(are_lost, call, lambda _: zero, are_lost)
+
+    def pool(
+        self, table: Variable, rows: Rows, read: Reader, others: Sequence[Variable] = ()
+    ) -> Tensor:
         """The table's gradient is the usual `scatter-add`, which XLA drops if we capture it."""
         assert rows.pooling
+        if is_exporting():
+            return self.plain_sums(table.value, rows, compute_dtype(table))
         size, _, _, is_single = rows.pooling
 
         # The backward pass may run in another trace, so it gets all its arrays as arguments.
-        def result(task: Task, values: Any, matrix: Any, weights: Any, ids: Any, bags: Any) -> Any:
-            scope = keras.StatelessScope([(table, matrix)]) if is_stored else None
+        def result(
+            kind: ReadKind, values: Any, matrix: Any, weights: Any, ids: Any, bags: Any
+        ) -> Any:
+            scope = None if others else keras.StatelessScope([(table, matrix)])
             with scope or contextlib.nullcontext():
                 return read(
-                    task, Rows(ids, values, pooling=Pooling(size, bags, weights, is_single))
+                    kind, Rows(ids, values, pooling=Pooling(size, bags, weights, is_single))
                 )
 
         @jax.custom_vjp

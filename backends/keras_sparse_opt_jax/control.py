@@ -1,14 +1,16 @@
 """Branches and compiled steps on JAX."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import keras
 
 from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.tensors import Tensor, Variable
-from keras_sparse_opt.runtime.interface import Control
+from keras_sparse_opt.runtime.interface import Control, Traces
 from keras_sparse_opt_jax.storage import is_traced
+from keras_sparse_opt_jax.traces import JaxTraces
 
 
 class JaxControl(Control):
@@ -29,32 +31,49 @@ class JaxControl(Control):
             )
         else:
             values = jax.lax.cond(flag, run, lambda same: same, values)
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)
+        _write(variables, values)
 
-    def in_place(
-        self, function: Callable[[], None], written: Sequence[Variable], read: Sequence[Variable]
-    ) -> Callable[[], None]:
-        def pure(own: list[jax.Array], others: list[jax.Array]) -> list[jax.Array]:
-            return run_on([*own, *others], [*written, *read], function)[: len(own)]
+    def repeat(
+        self, count: int, function: Callable[[Tensor], None], variables: Sequence[Variable]
+    ) -> None:
+        def body(index: jax.Array, values: list[jax.Array]) -> list[jax.Array]:
+            return run_on(values, variables, lambda: function(index))
 
-        def run() -> None:
+        _write(variables, jax.lax.fori_loop(0, count, body, [each.value for each in variables]))
+
+    def between_steps(
+        self,
+        function: Callable[..., None],
+        written: Sequence[Variable],
+        read: Sequence[Variable],
+        in_place: bool,
+    ) -> Callable[..., None]:
+        def pure(own: list[jax.Array], others: list[jax.Array], *arguments: Any) -> Any:
+            new = run_on([*own, *others], [*written, *read], lambda: function(*arguments))
+            return new[: len(own)]
+
+        def run(*arguments: Tensor) -> None:
             if keras_internals.stateless_scope() is not None:  # the values are the caller's
-                return function()
+                return function(*arguments)
             values = [[variable.value for variable in group] for group in (written, read)]
-            jitted = jax.jit(pure, donate_argnums=0, out_shardings=[v.sharding for v in values[0]])
+            # An array that no one has placed must stay so, or the step would be compiled again.
+            shardings = [each.sharding if each.committed else None for each in values[0]]
+            jitted = jax.jit(pure, donate_argnums=(0,) * in_place, out_shardings=shardings)
             # A compiled function runs at once, where a jitted one would join a trace around it.
-            new = jitted.lower(*values).compile()(*values)
-            for variable, value in zip(written, new, strict=True):
-                variable.assign(value)
+            _write(written, jitted.lower(*values, *arguments).compile()(*values, *arguments))
 
         return run
 
     def is_tracing(self, variable: Variable) -> bool:
         return keras_internals.stateless_scope() is not None and is_traced(variable.value)
 
-    def forget_traces(self, variables: Sequence[Variable]) -> None:
-        jax.clear_caches()  # nothing tells which jitted functions have used them
+    def new_traces(self) -> Traces:
+        return JaxTraces()
+
+
+def _write(variables: Sequence[Variable], values: Sequence[jax.Array]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        keras.Variable.assign(variable, value)  # past any patch of ours
 
 
 def run_on(

@@ -1,6 +1,5 @@
 """The engines on JAX: the CPU kernel behind a callback, and XLA's gather and scatter."""
 
-import inspect
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +9,10 @@ import numpy as np
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.tensors import dtype_of
 from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine, Result
-from keras_sparse_opt.runtime.engine import Job, Update
+from keras_sparse_opt.runtime.engine import Job, Read, Update, Work
 from keras_sparse_opt.runtime.tensor_engines import NativeEngine
 from keras_sparse_opt_jax.control import run_on
-from keras_sparse_opt_jax.storage import is_traced, mesh_of
+from keras_sparse_opt_jax.storage import is_exporting, is_traced, mesh_of
 
 if TYPE_CHECKING:
     from keras_sparse_opt.cpu.launch import Launch, Operands
@@ -37,9 +36,9 @@ _BFLOAT16 = Cause(
 
 
 class JaxEngine(NativeEngine):
-    def read(self, job: Job) -> jax.Array:
+    def read(self, job: Job[Read]) -> jax.Array:
         """As one call that takes the table, so that `ordering` finds the reads of its state too."""
-        variables, read = job.update.variables, super().read
+        variables, read = job.work.variables, super().read
         if not is_traced(variables[0].value):
             return read(job)
         return jax.jit(lambda table: read(job))(variables[0].value)
@@ -56,24 +55,24 @@ class JaxCpuEngine(CpuEngine):
     def __init__(self, native: JaxEngine) -> None:
         self.native = native
 
-    def out_of_reach(self, update: Update) -> Cause | None:
+    def out_of_reach(self, work: Work) -> Cause | None:
         if buffer_callback is None:
             return _NO_CALLBACK
         if jax.default_backend() != "cpu":
             return NOT_ON_CPU
-        if mesh_of(update.variables[0]) is not None:
+        if mesh_of(work.variables[0]) is not None:
             return _ON_A_MESH
-        if not is_traced(update.variables[0].value):
+        if not is_traced(work.variables[0].value):
             return _EAGER_WRITE
-        return _EXPORTING if update.formula.reads and _is_exporting() else None
+        return _EXPORTING if isinstance(work, Read) and is_exporting() else None
 
     def copy_cause(self, update: Update) -> Cause | None:
         scatters = update.variables[0].constraint is not None
         return self.native.copy_cause(update) if scatters else None
 
-    def run(self, jobs: Sequence[Job], forced: str) -> None:
+    def run(self, jobs: Sequence[Job[Update]], forced: str) -> None:
         """The choice falls at lowering, so a step that is exported for a GPU has no callback."""
-        variables = [variable for job in jobs for variable in job.update.variables]
+        variables = [variable for job in jobs for variable in job.work.variables]
         fused = super().run
         tables = jax.lax.platform_dependent(
             [variable.value for variable in variables],
@@ -83,7 +82,7 @@ class JaxCpuEngine(CpuEngine):
         for variable, table in zip(variables, tables, strict=True):
             variable.assign(table)
 
-    def read(self, job: Job) -> jax.Array:
+    def read(self, job: Job[Read]) -> jax.Array:
         fused, native = super().read, self.native.read
         return jax.lax.platform_dependent(cpu=lambda: fused(job), default=lambda: native(job))
 
@@ -109,12 +108,6 @@ class JaxCpuEngine(CpuEngine):
         like = jax.ShapeDtypeStruct(result.shape, result.dtype)
         call = buffer_callback(callback, like, vmap_method="sequential")
         return call(tables, operands.inputs, operands.scalars, operands.histories)
-
-
-def _is_exporting() -> bool:
-    """Nothing but the stack tells a trace that it is for `jax.export` or `jax2tf`."""
-    modules = (each.frame.f_globals.get("__name__", "") for each in inspect.stack(0))
-    return any(name.startswith(("jax._src.export.", "jax.experimental.jax2tf")) for name in modules)
 
 
 def _launch(launch: "Launch", *groups: Sequence[Any]) -> None:

@@ -11,9 +11,18 @@ from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.cpu import pages
 from keras_sparse_opt.runtime.interface import Storage
+from keras_sparse_opt_jax import guard
 
 
 class JaxStorage(Storage):
+    @property
+    def flushes_denormals(self) -> bool:  # type: ignore[override]
+        return jax.default_backend() == "cpu"
+
+    def assign(self, variable: Variable, value: Any) -> None:
+        with guard.accessing(variable):
+            super().assign(variable, value)
+
     def constant(self, value: np.ndarray) -> Tensor:
         return value  # an array that was made during one trace can't be used in the next
 
@@ -51,3 +60,8 @@ def mesh_of(variable: Variable) -> Any:
     if mesh.empty and (layout := keras_internals.stored_layout(variable)) is not None:
         mesh = getattr(layout, "backend_layout", layout).mesh
     return None if mesh.empty or mesh.size == 1 else mesh
+
+
+def is_exporting() -> bool:
+    """Nothing but the stack tells a trace that it is for another runtime."""
+    return keras_internals.is_called_from("jax._src.export.", "jax.experimental.jax2tf", "jax2onnx")

@@ -1,16 +1,26 @@
 """Pooled look-ups on TensorFlow."""
 
+import contextlib
 import dataclasses
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, cast
 
+import keras
 import tensorflow as tf
 
-from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.gradients import Rows
-from keras_sparse_opt.core.tensors import Tensor, Variable
-from keras_sparse_opt.runtime.bags import MISPLACED, Bags, Entries, Reader
-from keras_sparse_opt_tensorflow import broadcasts
-from keras_sparse_opt_tensorflow.internals import is_vectorized
+from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype, dtype_of
+from keras_sparse_opt.runtime.bags import MISPLACED, Bags, Entries, LostIds, Reader
+from keras_sparse_opt.runtime.engine import ReadKind
+from keras_sparse_opt_tensorflow import broadcasts, internals
+from keras_sparse_opt_tensorflow.graphs import current_notes
+from keras_sparse_opt_tensorflow.internals import is_in_xla, untaped, with_gradient
+
+_DROPPED = (
+    "Expected the gradient of an `EmbeddingBag`. Received: a copy of its ops that lacks it, as "
+    "`tf.vectorized_map` makes of a function that was traced earlier. Give it a new function."
+)
 
 
 class TensorFlowBags(Bags):
@@ -30,29 +40,96 @@ class TensorFlowBags(Bags):
         with tf.control_dependencies([tf.debugging.assert_equal(*counts, MISPLACED)]):
             is_aligned = tf.debugging.assert_equal(tf.identity(places), ids.places, MISPLACED)
         with tf.control_dependencies([is_aligned]):
-            return tf.identity(weights.values)
+            values = tf.identity(weights.values)
+        # XLA drops assertions.
+        return (
+            tf.where(tf.reduce_all(places == ids.places), values, math.nan)
+            if is_in_xla()
+            else values
+        )
 
-    def pool(self, table: Variable, rows: Rows, read: Reader, is_stored: bool) -> Tensor:
+    def after_check(self, value: Tensor, ids: Tensor, lost: LostIds) -> Tensor:
+        if (notes := current_notes()) is None:
+            return super().after_check(value, ids, lost)
+        if internals.is_in_keras_trainer() and not tf.distribute.has_strategy():
+            alarm = notes.after_call.get(notes) or notes.after_call.setdefault(notes, _Alarm())
+            cast(_Alarm, alarm).add(lost.are_all_lost(ids), lost)
+        return value
+
+    def pool(
+        self, table: Variable, rows: Rows, read: Reader, others: Sequence[Variable] = ()
+    ) -> Tensor:
         """The table's gradient has its repeats summed, as stock optimizers need.
 
         A graph drops that work if we capture the pooled rows behind it.
         """
         assert rows.pooling
-        if is_vectorized():
-            return self.plain_sums(table, rows)
-        scope, weights = keras_internals.stateless_scope(), rows.pooling.weights
-        matrix = tf.convert_to_tensor(table.value)
-        shape, dtype = matrix.shape, matrix.dtype
+        matrix, pooling = tf.convert_to_tensor(table.value), rows.pooling
+        if internals.is_vectorized():
+            return self.plain_sums(matrix, rows, compute_dtype(table))
+        is_for_here = (
+            tf.executing_eagerly() or internals.is_under_a_tape() or internals.is_in_keras_trainer()
+        )
+        # The weights' gradient needs the rows that were summed, however they have changed since.
+        kept = (
+            []
+            if pooling.weights is None
+            else [(table, matrix), *((v, tf.convert_to_tensor(v.value)) for v in others)]
+        )
 
-        def backward(gradient: tf.Tensor) -> Any:
-            own = dataclasses.replace(rows, values=tf.convert_to_tensor(gradient))
-            summed = self.rows.merge(own, shape[0])
-            ids, values = tf.identity(summed.ids), tf.identity(tf.cast(summed.values, dtype))
-            broadcasts.note(ids, values, own)
-            with keras_internals.back_in(scope):
-                dots = [] if weights is None else [read("dot", own)]
-            return None, tf.IndexedSlices(values, ids, tf.constant(shape.as_list())), *dots
+        def result(kind: ReadKind, own: Rows, is_first: bool = False) -> tf.Tensor:
+            with contextlib.nullcontext() if is_first else keras.StatelessScope(kept), untaped():
+                return tf.raw_ops.PreventGradient(input=read(kind, own), message=_DROPPED)
 
-        with_gradients = tf.custom_gradient(lambda sums, *others: (sums, backward))
-        sums = tf.stop_gradient(read("sum", rows))
-        return with_gradients(sums, matrix, *([] if weights is None else [weights]))
+        def at(values: Tensor, weights: Tensor) -> Rows:
+            return dataclasses.replace(
+                rows, values=values, pooling=pooling._replace(weights=weights)
+            )
+
+        def sums(value: tf.Tensor, matrix: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
+            if weights is None:
+                return with_gradient(value, [matrix], lambda g: [self._slices(at(g, None), table)])
+            return with_gradient(
+                value,
+                [matrix, weights],
+                lambda g: [self._slices(at(g, weights), table), dots(matrix, g)],
+            )
+
+        def dots(matrix: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
+            def backward(weights: tf.Tensor) -> list[Any]:
+                value = result("sum", at(None, weights))
+                return [self._slices(at(gradient, weights), table), sums(value, matrix, weights)]
+
+            return with_gradient(result("dot", at(gradient, None)), [matrix, gradient], backward)
+
+        if others or (is_for_here and not internals.is_saving()):
+            return sums(result("sum", rows, is_first=True), matrix, pooling.weights)
+        return sums(self.plain_sums(matrix, rows, compute_dtype(table)), matrix, pooling.weights)
+
+    def _slices(self, rows: Rows, table: Variable) -> tf.IndexedSlices:
+        size, summed = table.shape[0], self.rows.merge(rows, table.shape[0])
+        ids = summed.ids
+        if not summed.inside:  # XLA pads with zeros, at an id that must be in the table
+            ids = tf.where(
+                ids < size, ids, tf.reduce_min(tf.pad(ids, [[0, 1]], constant_values=size)) % size
+            )
+        ids, values = tf.identity(ids), tf.identity(tf.cast(summed.values, dtype_of(table)))
+        broadcasts.note(ids, values, rows)
+        return tf.IndexedSlices(values, ids, tf.constant(table.shape.as_list()))
+
+
+class _Alarm:
+    """Lets a graph's layers warn after its call, by way of one variable. XLA can't call Python."""
+
+    def __init__(self) -> None:
+        self.layers: list[LostIds] = []
+        with tf.init_scope():
+            self.number = tf.Variable(0, dtype=tf.int64, trainable=False)
+
+    def add(self, are_lost: tf.Tensor, layer: LostIds) -> None:
+        self.layers.append(layer)
+        self.number.assign(tf.where(are_lost, tf.constant(len(self.layers), tf.int64), self.number))
+
+    def __call__(self) -> None:
+        if number := int(self.number.numpy()):
+            self.layers[number - 1].warn()

@@ -9,10 +9,12 @@ import tensorflow as tf
 
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine, Result
-from keras_sparse_opt.runtime.engine import Update
+from keras_sparse_opt.runtime.engine import Read, Update, Work
+from keras_sparse_opt_tensorflow.graphs import KERNEL_CALL
 from keras_sparse_opt_tensorflow.internals import is_in_xla, is_saving, is_under_a_tape
 from keras_sparse_opt_tensorflow.storage import (
     buffer,
+    device_of,
     device_type,
     is_mirrored,
     owned_buffer,
@@ -32,18 +34,19 @@ _DISTRIBUTED = Cause("the CPU kernel doesn't run under `tf.distribute`")
 
 
 class TensorFlowCpuEngine(CpuEngine):
-    def out_of_reach(self, update: Update) -> Cause | None:
+    def out_of_reach(self, work: Work) -> Cause | None:
         if is_in_xla():
             return _UNDER_XLA
         if is_saving():
             return _SAVING
-        if tf.distribute.has_strategy() or any(map(is_mirrored, update.variables)):
+        if tf.distribute.has_strategy() or any(map(is_mirrored, work.variables)):
             return _DISTRIBUTED
-        if update.formula.task == "sum" and not (update.formula.coasting or is_under_a_tape()):
+        is_sum = isinstance(work, Read) and work.kind == "sum"
+        if is_sum and not (work.formula.deferred or is_under_a_tape()):
             return _INFERENCE
-        if not isinstance(tf_variable(update.variables[0]), tf.Variable):
+        if isinstance(work, Update) and not isinstance(tf_variable(work.variables[0]), tf.Variable):
             return _STATELESS
-        is_on_cpu = all(device_type(variable) == "CPU" for variable in update.variables)
+        is_on_cpu = all(device_type(variable) == "CPU" for variable in work.variables)
         return None if is_on_cpu else NOT_ON_CPU
 
     def call(self, launch: "Launch", operands: "Operands") -> None:
@@ -61,10 +64,12 @@ class TensorFlowCpuEngine(CpuEngine):
             return np.zeros((), "int32")
 
         done = _on_memory(run, tables, operands.inputs, operands, tf.int32)
-        # The graph can't see the write, so an op on each variable makes later reads wait for it.
+        # This copies nothing, and makes later reads wait for the write. A gather from another
+        # thread may also have moved the variable to a copy meanwhile, which lacks the step.
         with tf.control_dependencies([done]):
-            for variable in operands.variables:
+            for variable, table in zip(operands.variables, tables, strict=True):
                 stop_copying(variable)
+                tf.raw_ops.AssignVariableOp(resource=tf_variable(variable).handle, value=table)
 
     def fill(self, launch: "Launch", operands: "Operands", result: Result) -> tf.Tensor:
         size, dtype = operands.variables[0].shape[0], tf.as_dtype(result.dtype)
@@ -95,15 +100,21 @@ def _on_memory(
 ) -> tf.Tensor:
     """Calls `function(tables, inputs, scalars, histories)` on views of the tensors' memory."""
     groups = [tables, inputs, operands.scalars, operands.histories]
+    device = device_of(operands.variables[0])
     if tf.executing_eagerly():  # where `numpy_function` would hand us copies
+        with tf.device(device):  # a gradient may be on a GPU
+            groups = [
+                [t if t.backing_device == device else tf.identity(t) for t in own] for own in groups
+            ]
         return tf.constant(function(*([_view(tensor) for tensor in group] for group in groups)))
     ends = list(itertools.accumulate(map(len, groups), initial=0))
 
     def callback(*arrays: np.ndarray) -> np.ndarray:
         return function(*(arrays[start:end] for start, end in itertools.pairwise(ends)))
 
-    with tf.device(tf_variable(operands.variables[0]).device):
-        result = tf.numpy_function(callback, list(itertools.chain(*groups)), dtype)
+    with tf.device(device):
+        inputs = list(itertools.chain(*groups))
+        result = tf.numpy_function(callback, inputs, dtype, name=KERNEL_CALL)
     _refuse_saving(result.graph)
     return result
 

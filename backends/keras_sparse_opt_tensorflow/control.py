@@ -6,9 +6,11 @@ from typing import Any
 import tensorflow as tf
 
 from keras_sparse_opt.core.tensors import Tensor, Variable
-from keras_sparse_opt.runtime.interface import Control, Result
-from keras_sparse_opt_tensorflow import retracing
+from keras_sparse_opt.runtime.interface import Control, Result, Traces
+from keras_sparse_opt_tensorflow.graphs import TensorFlowTraces
 from keras_sparse_opt_tensorflow.internals import is_in_xla
+
+_MOST_EAGER_TRIPS = 50  # more take longer than to trace the loop
 
 
 class TensorFlowControl(Control):
@@ -23,8 +25,22 @@ class TensorFlowControl(Control):
     def is_tracing(self, variable: Variable) -> bool:
         return tf.inside_function()
 
-    def forget_traces(self, variables: Sequence[Variable]) -> None:
-        retracing.forget_traces_of(variables)
+    def new_traces(self) -> Traces:
+        return TensorFlowTraces()
+
+    def repeat(
+        self, count: int, function: Callable[[Tensor], None], variables: Sequence[Variable]
+    ) -> None:
+        def body(index: Tensor) -> list[Tensor]:
+            function(index)
+            return [index + 1]
+
+        def loop() -> None:
+            tf.while_loop(lambda index: index < count, body, [0], parallel_iterations=1)
+
+        if count == 1 or (tf.executing_eagerly() and count <= _MOST_EAGER_TRIPS):
+            return super().repeat(count, function, variables)
+        (tf.function(loop, autograph=False) if tf.executing_eagerly() else loop)()
 
     def locked(self, function: Callable[[], None]) -> None:
         if is_in_xla():  # an XLA program locks its variables while it runs

@@ -1,10 +1,14 @@
-"""The private TensorFlow API that we lean on. Each question has a safe default."""
+"""The private TensorFlow API that we lean on."""
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import record
+
+from keras_sparse_opt.core.keras_internals import is_called_from
 
 
 def is_in_xla() -> bool:
@@ -43,11 +47,46 @@ def is_deterministic() -> bool:
 
 
 def is_under_a_tape() -> bool:
-    try:
-        from tensorflow.python.eager.record import could_possibly_record
-    except ImportError:
-        return False
-    return could_possibly_record()
+    return record.could_possibly_record()
+
+
+def untaped() -> contextlib.AbstractContextManager[None]:
+    return record.stop_recording()
+
+
+def is_in_callback() -> bool:
+    """Whether a graph is calling the running Python code, as by `tf.py_function`."""
+    return is_called_from("tensorflow.python.ops.script_ops")
+
+
+def is_in_keras_trainer() -> bool:
+    """Whether the running code is for `fit`, `evaluate` or `predict`, and so for no export."""
+    return not is_saving() and is_called_from("keras.src.backend.tensorflow.trainer")
+
+
+def with_gradient(
+    value: tf.Tensor, inputs: list[tf.Tensor], backward: Callable[[tf.Tensor], list[Any]]
+) -> tf.Tensor:
+    """`value`, whose gradient goes to `inputs` as `backward` shares it out.
+
+    `tf.custom_gradient` would keep each graph, and so its tables, in a registry for good. Where a
+    transform copies the ops and drops this, the gradient goes to `value` itself.
+    """
+
+    def of_op(op: tf.Operation, gradient: Any, *others: Any) -> list[Any]:
+        return [None, *backward(tf.convert_to_tensor(gradient))]
+
+    graph = tf.compat.v1.get_default_graph()
+    with untaped():
+        if tf.executing_eagerly():
+            result = tf.identity(value)
+        else:
+            with graph._override_gradient_function({"IdentityN": of_op}):
+                result = tf.identity_n([value, *inputs])[0]
+    record.record_operation(
+        "WithGradient", [result], inputs, lambda g: backward(tf.convert_to_tensor(g))
+    )
+    return result
 
 
 @functools.cache

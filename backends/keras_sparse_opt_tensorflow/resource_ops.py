@@ -9,10 +9,11 @@ from keras_sparse_opt.core import checks
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import dtype_of
 from keras_sparse_opt.rules import adagrad, descent, rms, sign
+from keras_sparse_opt.rules.formula import Formula
 from keras_sparse_opt.runtime.engine import Update
 from keras_sparse_opt.runtime.tensor_engines import NativeEngine
 from keras_sparse_opt_tensorflow.internals import has_kernel, is_in_xla
-from keras_sparse_opt_tensorflow.rows import gather
+from keras_sparse_opt_tensorflow.rows import gather, wide
 from keras_sparse_opt_tensorflow.storage import device_type, stop_copying, tf_variable
 
 
@@ -63,10 +64,12 @@ class TensorFlowEngine(NativeEngine):
 
 def _run(update: Update, generic: Callable[[Update], None]) -> None:
     formula, gradient, variables = update.formula, update.gradient, update.variables
+    if not (isinstance(formula, Formula) and formula.is_plain):
+        return generic(update)
     op = _OPS.get(formula.rule.update)
     inputs = {**update.scalars, **dict(formula.flags)}
     is_sparse = isinstance(gradient, Rows)
-    if op is None or is_in_xla() or not formula.is_plain or not op.agrees(inputs):
+    if op is None or is_in_xla() or not op.agrees(inputs):
         return generic(update)
     name = f"Resource{'Sparse' * is_sparse}Apply{op.name}"
     dtype = tf.as_dtype(formula.dtype)
@@ -85,7 +88,7 @@ def _run(update: Update, generic: Callable[[Update], None]) -> None:
     handles = [tf_variable(variable).handle for variable in variables]
     arguments.update(zip(("var", *op.state), handles, strict=True), grad=gradient.values)
     if isinstance(gradient, Rows):
-        arguments["indices"] = gradient.ids
+        arguments["indices"] = wide(gradient.ids, variables[0])
 
     def apply() -> None:
         getattr(tf.raw_ops, name)(**arguments)

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.core.pooled import bags_of
-from keras_sparse_opt.core.tensors import Variable
+from keras_sparse_opt.core.tensors import Variable, size_of
 from keras_sparse_opt.runtime.row_access import RowAccess, is_inside
 from keras_sparse_opt_tensorflow import ordering
 from keras_sparse_opt_tensorflow.internals import has_kernel, is_deterministic, is_in_xla
@@ -80,7 +80,9 @@ class TensorFlowRows(RowAccess):
                 table = tf.raw_ops.InplaceUpdate(x=table, i=tf.cast(ids, tf.int32), v=values)
             self.storage.write(variable, table)
         else:
-            tf.raw_ops.ResourceScatterUpdate(resource=own.handle, indices=ids, updates=values)
+            tf.raw_ops.ResourceScatterUpdate(
+                resource=own.handle, indices=wide(ids, own), updates=values
+            )
             stop_copying(variable)
 
     def detour(self, variables: Iterable[Variable]) -> Cause | None:
@@ -97,15 +99,23 @@ def _is_on_a_bare_gpu(variable: Variable) -> bool:
 
 
 def _has_inplace_update(variable: Variable) -> bool:
-    fits = variable.shape[0] < 2**31
+    fits = size_of(variable) < 2**31
     return fits and has_kernel("InplaceUpdate", "GPU", tf_variable(variable).dtype)
 
 
 def gather(variable: Variable, rows: Rows) -> tf.Tensor:
     ids = rows.ids if rows.inside else tf.clip_by_value(rows.ids, 0, variable.shape[0] - 1)
-    own = tf_variable(variable)
+    if not isinstance(own := tf_variable(variable), tf.Variable):  # a stateless scope's value
+        return tf.gather(own, ids)
     # The ids are ready early, and a gather while the forward pass holds the table would copy it.
     with tf.control_dependencies([rows.values]):
-        values = tf.raw_ops.ResourceGather(resource=own.handle, indices=ids, dtype=own.dtype)
+        values = tf.raw_ops.ResourceGather(
+            resource=own.handle, indices=wide(ids, own), dtype=own.dtype
+        )
     values.set_shape(ids.shape.concatenate(own.shape[1:]))
     return values
+
+
+def wide(ids: tf.Tensor, variable: Variable) -> tf.Tensor:
+    """A GPU's ops work out an element's offset in the ids' own dtype."""
+    return tf.cast(ids, tf.int64) if size_of(variable) >= 2**31 else ids

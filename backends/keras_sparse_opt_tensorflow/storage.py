@@ -7,12 +7,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_sparse_opt.core.keras_internals import stored_value
 from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.runtime.interface import Storage
 from keras_sparse_opt_tensorflow.internals import is_in_xla
 
 
 class TensorFlowStorage(Storage):
+    flushes_denormals = True
+
     def tensor(self, value: Any, dtype: str | None = None) -> Tensor:
         if isinstance(value, tf.Tensor):
             return tf.cast(value, dtype) if dtype else value
@@ -47,8 +50,12 @@ def is_mirrored(variable: Variable) -> bool:
     return isinstance(tf_variable(variable), tf.distribute.DistributedValues)
 
 
+def device_of(variable: Variable) -> str:
+    return (stored_value(variable) if isinstance(variable, keras.Variable) else variable).device
+
+
 def device_type(variable: Variable) -> str:
-    return tf.DeviceSpec.from_string(tf_variable(variable).device).device_type or ""
+    return tf.DeviceSpec.from_string(device_of(variable)).device_type or ""
 
 
 def stop_copying(variable: Variable) -> None:
@@ -58,7 +65,8 @@ def stop_copying(variable: Variable) -> None:
 
 
 def buffer(variable: Variable) -> tf.Tensor:
-    own = tf_variable(variable)
+    if not isinstance(own := tf_variable(variable), tf.Variable):  # a stateless scope's value
+        return own
     return tf.raw_ops.ReadVariableOp(resource=own.handle, dtype=own.dtype)
 
 

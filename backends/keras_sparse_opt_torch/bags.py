@@ -1,6 +1,7 @@
 """Pooled look-ups on torch."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 
 from keras_sparse_opt.core import keras_internals, precision
 from keras_sparse_opt.core.gradients import Rows
-from keras_sparse_opt.core.tensors import Tensor, Variable
+from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype
 from keras_sparse_opt.runtime.bags import Bags, Entries, Reader
 from keras_sparse_opt.runtime.row_access import RowAccess, are_inside
 from keras_sparse_opt_torch.storage import is_on_host, needs_plain_ops, read
@@ -51,14 +52,15 @@ class TorchBags(Bags):
             node.metadata[_SHAPE] = ids.shape
         return sums
 
-    def pool(self, table: Variable, rows: Rows, read_rows: Reader, is_stored: bool) -> Tensor:
+    def pool(
+        self, table: Variable, rows: Rows, read_rows: Reader, others: Sequence[Variable] = ()
+    ) -> Tensor:
         assert rows.pooling
         if needs_plain_ops():
-            return self.plain_sums(table, rows)
+            return self.plain_sums(table.value, rows, compute_dtype(table))
         matrix, (_, bags, weights, _) = read(table), rows.pooling
-        is_padded = is_stored and rows.inside and bags is None and matrix.dtype in _FLOATS
-        parts = _Parts(self.rows, table, rows, read_rows, is_stored, is_padded)
-        return _Pool.apply(matrix, weights, parts)
+        is_padded = not others and rows.inside and bags is None and matrix.dtype in _FLOATS
+        return _Pool.apply(matrix, weights, _Parts(self.rows, table, rows, read_rows, is_padded))
 
 
 def _in_equal_runs(
@@ -81,7 +83,6 @@ class _Parts:
     table: Variable
     rows: Rows
     read: Reader
-    is_stored: bool
     is_padded: bool  # and fit for torch's own op
 
 
@@ -93,8 +94,7 @@ class _Pool(torch.autograd.Function):
         ids, pooling = parts.rows.ids, parts.rows.pooling
         ctx.parts, ctx.scope, ctx.taken = parts, keras_internals.stateless_scope(), None
         # So that autograd sees a change to any of them. Catching up is none.
-        is_read_again = parts.is_stored and ctx.needs_input_grad[1]
-        ctx.save_for_backward(ids, weights, matrix if is_read_again else None)
+        ctx.save_for_backward(ids, weights, matrix if ctx.needs_input_grad[1] else None)
         if not (parts.is_padded and pooling and len(ids)):
             return parts.read("sum", parts.rows)
         return _in_equal_runs(matrix.detach(), ids, len(ids) // pooling.size, weights)

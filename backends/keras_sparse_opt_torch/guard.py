@@ -1,79 +1,156 @@
-"""Guards the parameters themselves, which torch hands out freely. They call back from any op.
+"""Watches the parameters themselves, which torch hands out freely, while their steps are pending.
 
-Private API: `DisableTorchFunctionSubclass`, and the `CompileContext` of `torch.compile`.
+A parameter then has a class whose `__torch_function__` sees each Python-level use, and a dispatch
+key that sees the ops which skip that, such as `torch.tensor`'s and `torch.func`'s. A view that was
+taken earlier has neither, so a table that has one is exposed.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from keras import tree
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.utils._pytree import tree_leaves
 
+from keras_sparse_opt.core import keras_internals
+from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.keras_internals import stored_value
-from keras_sparse_opt.core.tensors import Variable
-from keras_sparse_opt.runtime.guard import Guard
-from keras_sparse_opt.runtime.steps import current_step
+from keras_sparse_opt.runtime.guard import Deferred, Guard
+from keras_sparse_opt.runtime.patches import Patches
+from keras_sparse_opt_torch.storage import is_plain
 
-_CALLBACK = "_keras_sparse_opt_callback"
+_VIEWED = Cause(
+    "another tensor or process shares its memory, as a `state_dict()` or a `.detach()` does, and "
+    "could read it at any time",
+    "Delete that view, or clone it",
+    "large",
+)
+
+_TABLE = "_keras_sparse_opt_table"
+_KEY_NAME = "TESTING_ONLY_GenericWrapper"  # the one key above autograd that torch leaves free
+_KEY = torch._C._dispatch_key_parse(_KEY_NAME)
+_KEYS = torch._C.DispatchKeySet(_KEY)
 
 # The functions and attributes that neither read nor write a tensor's values.
 _HARMLESS = frozenset(
     """
     grad _grad grad_fn backward requires_grad requires_grad_ is_leaf register_hook _backward_hooks
-    register_post_accumulate_grad_hook
-    _post_accumulate_grad_hooks shape size dim ndim numel nelement __len__ __hash__ dtype device
-    layout is_cpu is_cuda is_meta is_sparse is_floating_point is_complex element_size new_empty
+    register_post_accumulate_grad_hook _post_accumulate_grad_hooks shape size dim ndim numel
+    nelement __len__ __hash__ dtype device layout is_cpu is_cuda is_meta is_sparse
+    is_floating_point is_complex element_size new_empty
     """.split()  # noqa: SIM905
 )
 
 
 class TorchGuard(Guard):
-    def cover(self, variables: Sequence[Variable], callback: Callable[[], None]) -> None:
-        def outside_steps() -> None:
-            """A step asks for `variable.value` just to reach its `grad`."""
-            if not (torch.compiler.is_compiling() or current_step.get().lags):
-                callback()
+    blindness = None
 
-        super().cover(variables, outside_steps)
+    def __init__(self) -> None:
+        self._library = torch.library.Library("_", "IMPL")
+        self._library.fallback(_dispatch, _KEY_NAME)
 
-    def cover_tensors(
-        self, variables: Sequence[Variable], callback: Callable[[], None] | None
-    ) -> None:
-        for parameter in map(stored_value, variables):
-            if callback and type(parameter) is torch.nn.Parameter:
-                vars(parameter)[_CALLBACK], parameter.__class__ = callback, _Lagging
-            elif not callback and vars(parameter).pop(_CALLBACK, None):
-                parameter.__class__ = torch.nn.Parameter
+    def watch_pending(self, table: Deferred, patches: Patches) -> None:
+        for parameter in map(stored_value, table.guarded):
+            if is_plain(parameter):
+                _set_key(parameter, True)
+                patches.on_undo(_set_key, parameter, False)
+            patches.set(parameter, _TABLE, table)
+            patches.extend(parameter, _Pending)
+
+    def exposure(self, table: Deferred) -> Cause | None:
+        for parameter in map(stored_value, table.guarded):
+            memory = parameter.untyped_storage()  # which holds the memory too
+            is_shared = parameter.is_cpu and memory.is_shared()
+            if is_shared or torch._C._storage_Use_Count(memory._cdata) > 2:
+                return _VIEWED
+        return None
+
+    @contextlib.contextmanager
+    def catching_up(self, table: Deferred) -> Iterator[None]:
+        """No tracer or transform of the caller's sees it, and to autograd it is no change."""
+        tensors, recording = tuple(map(stored_value, table.guarded)), torch._C._get_tracing_state()
+        torch._C._set_tracing_state(None)
+        try:
+            with (
+                super().catching_up(table),
+                torch._C._DisableFuncTorch(),
+                unset_fake_temporarily(),
+                disable_proxy_modes_tracing(),
+                torch.autograd._unsafe_preserve_version_counter(tensors),
+            ):
+                yield
+        finally:
+            torch._C._set_tracing_state(recording)
+
+    def _unwatched(self) -> contextlib.AbstractContextManager[Any]:
+        return _unwatched()
+
+    @contextlib.contextmanager
+    def _watched_again(self) -> Iterator[None]:
+        with torch._C._EnableTorchFunction(), torch._C._SetExcludeDispatchKeyGuard(_KEY, False):
+            yield
 
 
-class _Lagging(torch.nn.Parameter):
-    """The class of a parameter while its rows lag. Once it has called back, it is a plain one."""
+@contextlib.contextmanager
+def _unwatched() -> Iterator[None]:
+    with torch._C.DisableTorchFunctionSubclass(), torch._C._ExcludeDispatchKeyGuard(_KEYS):
+        yield
+
+
+class _Pending:
+    """The mixin of a parameter whose steps are pending. A catch-up takes it off."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_attribute = getattr(func, "__name__", None) in ("__get__", "__set__")
         name = getattr(func.__self__ if is_attribute else func, "__name__", None)
-        if name not in _HARMLESS and not _is_dynamo_inspecting():
-            _call_back(tree.flatten((args, kwargs)))
-            if not any(isinstance(each, cls) for each in tree.flatten((args, kwargs))):
+        if name in _HARMLESS or _is_dynamo_inspecting():
+            with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
+        return _after_catching_up(func, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        _call_back([self])
-        return torch.nn.Parameter.__reduce_ex__(self, protocol)
+        _before_access(self)
+        return self.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        _call_back([self])
-        return torch.nn.Parameter.__deepcopy__(self, memo)
+        _before_access(self)
+        return self.__deepcopy__(memo)
 
 
-def _call_back(values: Sequence[Any]) -> None:
-    for value in values:
-        if isinstance(value, _Lagging):
-            vars(value)[_CALLBACK]()
+@torch.compiler.disable
+def _after_catching_up(func: Any, args: Any, kwargs: Any) -> Any:
+    _before_access(args, kwargs)
+    if any(isinstance(each, _Pending) for each in tree_leaves((args, kwargs))):
+        with _unwatched():  # another thread has taken a step since
+            return func(*args, **kwargs)
+    result = func(*args, **kwargs)
+    if func is torch.Tensor.detach and _is_making_a_parameter():
+        return torch.nn.Parameter(result)  # it insists on the type of its argument
+    return result
+
+
+def _is_making_a_parameter() -> bool:
+    frames = itertools.islice(keras_internals.frames(), 8)
+    return any(frame.f_code is torch.nn.Parameter.__new__.__code__ for frame in frames)
+
+
+@torch.compiler.disable
+def _dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
+    if op.overloadpacket.__name__ not in _HARMLESS and not _is_dynamo_inspecting():
+        _before_access(args, kwargs)
+    with _unwatched():
+        return op(*args, **kwargs)
+
+
+def _before_access(*values: Any) -> None:
+    for value in tree_leaves(values):
+        if isinstance(value, _Pending) and (table := vars(value).get(_TABLE)):
+            table.before_access()
 
 
 def _is_dynamo_inspecting() -> bool:
@@ -81,3 +158,26 @@ def _is_dynamo_inspecting() -> bool:
     if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
         return False  # the op is the model's own
     return torch._guards.CompileContext.try_get() is not None
+
+
+class _Keyed(torch.Tensor):
+    """Only a wrapper subclass can be made with an extra key, and only this makes it one."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+        return NotImplemented
+
+
+def _set_key(parameter: torch.Tensor, has_key: bool) -> None:
+    """A parameter takes its keys from the data that it is given, here its own memory."""
+    with _unwatched(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        kind = {"dtype": parameter.dtype, "device": parameter.device}
+        with torch.inference_mode(False), torch.no_grad():
+            data = torch.empty(0, **kind)
+            if has_key:
+                data = torch.Tensor._make_wrapper_subclass(
+                    _Keyed, (0,), _extra_dispatch_keys=_KEYS, **kind
+                )
+            place = parameter.storage_offset(), parameter.shape, parameter.stride()
+            data.set_(parameter.untyped_storage(), *place)
+            parameter.data = data

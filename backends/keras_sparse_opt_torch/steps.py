@@ -1,28 +1,18 @@
 """Look-ups that catch up on torch, where the rows can simply be overwritten."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-import keras
 import torch
 from keras import ops
 
-from keras_sparse_opt.core.keras_internals import LIST_TORCH_PARAMETERS
 from keras_sparse_opt.core.tensors import Tensor, Variable
-from keras_sparse_opt.runtime.steps import Host, Replace, Steps
+from keras_sparse_opt.runtime.steps import Steps
 from keras_sparse_opt_torch.storage import needs_plain_ops
 
 
 class TorchSteps(Steps):
-    def hook_trainer(self, model: keras.Model, host: Host, replace: Replace) -> None:
-        def list_parameters(method: Callable[[], None]) -> None:
-            with host._unguarded():  # it reads none of their values
-                method()
-
-        super().hook_trainer(model, host, replace)
-        replace(LIST_TORCH_PARAMETERS, list_parameters)
-
-    def can_look_up(self, ids: Tensor, in_step: bool) -> bool:
-        return not needs_plain_ops() and super().can_look_up(ids, in_step)
+    def can_look_up(self, operands: Sequence[Tensor], in_step: bool, is_pending: bool) -> bool:
+        return is_pending and not needs_plain_ops() and super().can_look_up(operands, in_step, True)
 
     def look_up(
         self, table: Variable, ids: Tensor, caught_up: Callable[[Tensor, Tensor], Tensor] | None

@@ -11,6 +11,9 @@ import torch
 from keras_sparse_opt.core.keras_internals import stateless_scope, stored_value, torch_device
 from keras_sparse_opt.core.tensors import Tensor, Variable, path_of
 from keras_sparse_opt.runtime.interface import Storage
+from keras_sparse_opt.runtime.patches import plain_class
+
+_PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 def read(variable: Variable) -> torch.Tensor:
@@ -27,7 +30,7 @@ def writable(variable: Variable) -> torch.Tensor:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """A subclass may have no memory of its own."""
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return type(tensor) in _PLAIN or plain_class(tensor) in _PLAIN
 
 
 def is_on_host(tensor: torch.Tensor) -> bool:

@@ -68,22 +68,28 @@ VARYING_DECAY = Cause(
 )
 
 NOT_ATTACHED = Cause(
-    "with `lazy=False`, its idle rows move too",
-    "Call `kso.attach(model)` after `compile`, for the same result at the cost of the batch",
+    "the rule moves its idle rows too",
+    "For the same numbers at the cost of the batch, call `kso.attach(model)` after `compile`. For "
+    "another algorithm, which leaves idle rows still, give the optimizer `lazy=True`",
     "large",
 )
-NOT_SERVED = Cause(
-    "with `lazy=False` its idle rows move too, and `kso.attach` sees none of its look-ups",
+NO_TABLE = Cause(
+    "the rule moves its idle rows too, and only a table's steps can be deferred",
+    "Name it in `tables=[...]`, or give the optimizer `lazy=True`, which leaves idle rows still",
+    "large",
+)
+NOT_LOOKED_UP = Cause(
+    "the rule moves its idle rows too, and `kso.attach` sees none of its look-ups",
     "Keep it in a stock `Embedding`, with no `call` of your own, of the model attached last",
     "large",
 )
 OUTSIDE_STEP = Cause(
-    "rows may lag behind only in a step that the optimizer knows of from its start",
+    "idle steps can be deferred only in a step that the optimizer knows of from its start",
     "In a loop of your own, build the optimizer and wrap the step in `optimizer.training_step`",
     "large",
 )
 READ_IN_STEP = Cause(
-    "the step uses it, or its state, outside the `Embedding`'s call, so no row may lag behind",
+    "the step uses it, or its state, other than by a look-up, so no step can be deferred",
     "Read it only by calling the layer",
     "large",
 )
@@ -121,12 +127,11 @@ def regularizer(replacement: str | None) -> Cause:
     )
 
 
-def not_lazy(reason: str, warns: bool) -> Cause:
-    """For idle rows that `kso.attach` can't serve."""
+def not_deferrable(reason: str) -> Cause:
     return Cause(
-        f"with `lazy=False` its idle rows move too, and that can't be put off: {reason}",
-        "`lazy=True` leaves them alone",
-        "large" if warns else "none",
+        f"the rule moves its idle rows too, and that can't be deferred: {reason}",
+        "`lazy=True` leaves them still",
+        "large",
     )
 
 

@@ -1,10 +1,12 @@
 """Every private member of Keras that we use, so that a change in Keras is mended in one place."""
 
 import contextlib
+import contextvars
 import functools
 import inspect
 import sys
 import threading
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -44,9 +46,32 @@ def stored_rate(optimizer: Optimizer) -> Any:
     return optimizer._learning_rate
 
 
+def config_with_live_rate(optimizer: Optimizer) -> dict[str, Any]:
+    """Its config, with any schedule or function as it is, since that needn't be serialisable."""
+    if isinstance(rate := optimizer._learning_rate, keras.Variable):
+        return optimizer.get_config()
+    vars(optimizer)["_learning_rate"] = None
+    try:
+        return {**optimizer.get_config(), "learning_rate": rate}
+    finally:
+        vars(optimizer)["_learning_rate"] = rate
+
+
 def adopt_rate(optimizer: Optimizer, variable: keras.Variable) -> None:
     untrack(optimizer, optimizer._learning_rate)
     optimizer._learning_rate = variable
+
+
+def adopt_own_variable(optimizer: Optimizer, old: keras.Variable, new: keras.Variable) -> None:
+    """Puts another variable wherever the optimizer has one of its scalars."""
+    place = [variable is old for variable in optimizer._variables].index(True)
+    later = list(optimizer._variables)[place + 1 :]
+    for variable in (old, *later):
+        untrack(optimizer, variable)
+    for name in [name for name, value in vars(optimizer).items() if value is old]:
+        setattr(optimizer, name, new)
+    for variable in (new, *later):
+        track(optimizer, variable)
 
 
 def own_variables(optimizer: Optimizer) -> list[keras.Variable]:
@@ -183,6 +208,11 @@ def stored_value(variable: keras.Variable) -> Any:
     return variable._value
 
 
+def set_stored_value(variable: keras.Variable, value: Any) -> None:
+    """On JAX, `assign` without its checks, which take longer than a small step."""
+    variable._value = value
+
+
 def stored_dtype(variable: Any) -> Any:
     """A variable's `dtype` is slow, and inside a mixed-precision layer it isn't the stored one."""
     return getattr(variable, "_dtype", None)
@@ -196,8 +226,15 @@ def stored_layout(variable: keras.Variable) -> Any:
 
 # The method by which JAX's trainer takes the values out of the variables.
 TAKE_JAX_STATE = "_get_jax_state"
-# The one by which torch's lists a model's parameters. Keras 3.13 calls it before every batch.
-LIST_TORCH_PARAMETERS = "_post_build"
+
+
+def holds_jax_state(model: keras.Model) -> bool:
+    """Whether the trainer has taken the values, and so will put them back."""
+    return not model._jax_state_synced
+
+
+def is_nnx_enabled() -> bool:
+    return config.is_nnx_enabled()
 
 
 def name_of_jax_state_sync(model: keras.Model) -> str:
@@ -226,10 +263,10 @@ def table_of(layer: keras.layers.Embedding) -> keras.Variable | None:
     return getattr(layer, "_embeddings", None)
 
 
-def swap_optimizer(model: keras.Model, optimizer: Optimizer) -> None:
-    """What is saved of a compiled model is its arguments to `compile`, and not its attributes."""
-    if optimizer is not model.optimizer:
-        model.optimizer = model._compile_config.config["optimizer"] = optimizer
+def record_optimizer(model: keras.Model) -> None:
+    """What is saved of a compiled model is its arguments to `compile`, which lack any wrapper."""
+    if compile_config := getattr(model, "_compile_config", None):
+        compile_config.config["optimizer"] = model.optimizer
 
 
 def ddp_model(model: keras.Model) -> Any:
@@ -261,35 +298,55 @@ def model_in_transit() -> keras.Model | None:
 
 
 def is_loading_model() -> bool:
-    return any(frame.function == "compile_from_config" for frame in inspect.stack(0))
+    return any(frame.f_code.co_name == "compile_from_config" for frame in frames())
+
+
+def frames() -> Iterator[types.FrameType]:
+    """The running functions, innermost first."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
+
+
+def is_called_from(*modules: str) -> bool:
+    """Whether a running function is from a module whose name starts with one of these."""
+    return any(frame.f_globals.get("__name__", "").startswith(modules) for frame in frames())
 
 
 def callers(name: str) -> Iterator[Any]:
     """The first argument of each running function that calls it `name`, innermost first."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == (name,):
-            yield frame.f_locals.get(name)
-        frame = frame.f_back
+    return (f.f_locals.get(name) for f in frames() if f.f_code.co_varnames[:1] == (name,))
 
 
-_x64_lock = threading.Lock()
-_x64_holders = 0
+class _ScopedMode(str):
+    """Keras's `x64_mode` of "off", except that inside `x64` it equals "explicit_x64"."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return other == ("explicit_x64" if _is_x64.get() else "off")
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+_is_x64 = contextvars.ContextVar("x64", default=False)
+_x64_lock, _x64_scopes = threading.Lock(), list[None]()
 
 
 @contextlib.contextmanager
 def x64() -> Iterator[None]:
-    """Turns Keras's `x64_mode` on. Its public setter would also change JAX's flags for good."""
-    global _x64_holders
+    """Turns Keras's `x64_mode` on for the running thread alone. Its setter would for all."""
     with _x64_lock:
-        holds = _x64_holders > 0 or getattr(config, "_X64_MODE", None) == "off"
-        if holds:
-            _x64_holders += 1
-            config._X64_MODE = "explicit_x64"
+        _x64_scopes.append(None)
+        if type(mode := getattr(config, "_X64_MODE", None)) is str and mode == "off":
+            config._X64_MODE = _ScopedMode(mode)
+    token = _is_x64.set(True)
     try:
         yield
     finally:
+        _is_x64.reset(token)
         with _x64_lock:
-            _x64_holders -= holds
-            if holds and not _x64_holders:
+            _x64_scopes.pop()
+            if not _x64_scopes and isinstance(getattr(config, "_X64_MODE", None), _ScopedMode):
                 config._X64_MODE = "off"

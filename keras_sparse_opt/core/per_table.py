@@ -60,14 +60,17 @@ def unmatched(name: str, argument: Any, tables: Sequence[Variable]) -> str:
     ) * bool(lone)
 
 
-def id_vector(name: str, value: Any, low: int) -> np.ndarray:
+def id_vector(name: str, value: Any, low: int, any_shape: bool = False) -> np.ndarray:
     given = ops.convert_to_numpy(value) if is_tensor_or_variable(value) else value
     ids = np.atleast_1d(sorted(given) if isinstance(given, set | frozenset) else given)
-    if ids.ndim != 1 or (ids.size and (ids.dtype.kind not in "iu" or ids.min() < low)):
+    if not (any_shape or ids.ndim == 1) or (
+        ids.size and (ids.dtype.kind not in "iu" or ids.min() < low)
+    ):
         raise ValueError(
             f"`{name}` must be a list of integers from {low} up. Received: {name}={ids!r}"
         )
-    return ids.astype("int64")
+    ids = np.minimum(ids, 2**62) if ids.dtype == "uint64" else ids  # it must not wrap round
+    return ids.ravel().astype("int64")
 
 
 def row_set(name: str, value: Any) -> range | tuple[int, ...]:

@@ -1,6 +1,6 @@
 """Facts about Keras's own optimizers and wrappers, which ours may hold or be held by."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -22,6 +22,7 @@ class _Absent(keras.optimizers.Optimizer):
 
 MultiOptimizer: Any = getattr(keras.optimizers, "MultiOptimizer", _Absent)
 OptimizerMap: Any = getattr(keras.optimizers, "OptimizerMap", _Absent)
+WRAPPERS = keras.optimizers.LossScaleOptimizer, MultiOptimizer
 
 
 def calling_wrapper() -> Cause | None:
@@ -62,3 +63,32 @@ def stock_state(optimizer: keras.optimizers.Optimizer, variable: Variable) -> di
     earlier = trained[: keras_internals.position_of(optimizer, variable)]
     turn = sum(prefix(each) == own for each in earlier)
     return {role: states[turn] for role, states in by_role.items() if turn < len(states)}
+
+
+def initial_values(optimizer: keras.optimizers.Optimizer, roles: Iterable[str]) -> dict[str, float]:
+    """What that state starts at. It is empty for a class that isn't Keras's, which doesn't say."""
+    if not type(optimizer).__module__.startswith("keras."):
+        return {}
+    accumulator = getattr(optimizer, "initial_accumulator_value", 0.0)
+    return {role: accumulator if role == "accumulator" else 0.0 for role in roles}
+
+
+def optimizers_in(optimizer: keras.optimizers.Optimizer) -> list[keras.optimizers.Optimizer]:
+    """The optimizer, and those inside it at any depth. Our wrappers are subclasses of Keras's."""
+    return [optimizer, *(each for inner in inner_of(optimizer) for each in optimizers_in(inner))]
+
+
+def inner_of(optimizer: keras.optimizers.Optimizer) -> list[keras.optimizers.Optimizer]:
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return [optimizer.inner_optimizer]
+    return list(optimizer.optimizers) if isinstance(optimizer, MultiOptimizer) else []
+
+
+def leaves_of(optimizer: keras.optimizers.Optimizer) -> list[keras.optimizers.Optimizer]:
+    """Those of `optimizers_in` that take the steps."""
+    return [each for each in optimizers_in(optimizer) if not isinstance(each, WRAPPERS)]
+
+
+def trained_by(leaf: keras.optimizers.Optimizer, variables: Sequence[Variable]) -> list[Variable]:
+    keys = {keras_internals.key_of(leaf, each) for each in keras_internals.trained_variables(leaf)}
+    return [variable for variable in variables if keras_internals.key_of(leaf, variable) in keys]

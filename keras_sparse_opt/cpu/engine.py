@@ -14,8 +14,8 @@ from keras_sparse_opt.core.causes import Cause, from_error
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, dtype_of, size_of
 from keras_sparse_opt.program.trace import trace
-from keras_sparse_opt.rules.formula import Formula
-from keras_sparse_opt.runtime.engine import Engine, Job, Update
+from keras_sparse_opt.rules.formula import AnyFormula
+from keras_sparse_opt.runtime.engine import Engine, Job, Read, Update, Work
 
 if TYPE_CHECKING:
     from keras_sparse_opt.cpu.launch import Launch, Operands
@@ -26,7 +26,7 @@ _TOO_SMALL = Cause("too small to gain from the CPU kernel")
 _EMPTY = Cause("the variable is empty")
 
 # Weak, since a rule may refer to its optimizer, and so to the tables.
-_row_steps: MutableMapping[Formula, dict[tuple[str, ...], Any]] = weakref.WeakKeyDictionary()
+_row_steps: MutableMapping[AnyFormula, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 class Result(NamedTuple):
@@ -50,8 +50,8 @@ class CpuEngine(Engine):
     smallest_matrix: float = math.inf
 
     @abc.abstractmethod
-    def out_of_reach(self, update: Update) -> Cause | None:
-        """Why the framework can't lend this update's memory to the kernel, if it can't."""
+    def out_of_reach(self, work: Work) -> Cause | None:
+        """Why the framework can't lend this work's memory to the kernel, if it can't."""
 
     @abc.abstractmethod
     def call(self, launch: "Launch", operands: "Operands") -> None:
@@ -61,74 +61,75 @@ class CpuEngine(Engine):
     def fill(self, launch: "Launch", operands: "Operands", result: Result) -> Tensor:
         """The same for a call that writes no variable, but a new tensor."""
 
-    def prepare(self, updates: Sequence[Update], forced: str) -> list[Job | Cause]:
-        sizes = [size_of(update.variables[0]) for update in updates]
-        wanted = [
-            update.table
-            or isinstance(update.gradient, Rows)
-            or (size >= self.smallest_matrix and len(update.variables[0].shape) > 1)
-            for update, size in zip(updates, sizes, strict=True)
-        ]
+    def prepare(self, works: Sequence[Work], forced: str) -> list[Job[Work] | Cause]:
+        wanted = [self._wants(work) for work in works]
         # One call serves all tables, so small ones ride along with a large one.
-        largest = max(map(_extent, itertools.compress(updates, wanted)), default=0)
+        largest = max(map(_extent, itertools.compress(works, wanted)), default=0)
         is_worthwhile = forced == self.path or largest >= self.smallest_table
 
-        def answer(update: Update) -> Job | Cause:
-            return (self.out_of_reach(update) or job_for(update)) if is_worthwhile else _TOO_SMALL
+        def answer(work: Work) -> Job[Work] | Cause:
+            return (self.out_of_reach(work) or job_for(work)) if is_worthwhile else _TOO_SMALL
 
-        return [answer(u) if wants else _NO_ROWS for u, wants in zip(updates, wanted, strict=True)]
+        return [answer(w) if wants else _NO_ROWS for w, wants in zip(works, wanted, strict=True)]
 
-    def run(self, jobs: Sequence[Job], forced: str) -> None:
+    def _wants(self, work: Work) -> bool:
+        if isinstance(work, Read) or work.table or isinstance(work.gradient, Rows):
+            return True
+        variable = work.variables[0]
+        return size_of(variable) >= self.smallest_matrix and len(variable.shape) > 1
+
+    def run(self, jobs: Sequence[Job[Update]], forced: str) -> None:
         from keras_sparse_opt.cpu.launch import plan
 
         self.call(*plan(jobs))
 
-    def read(self, job: Job) -> Tensor:
+    def read(self, job: Job[Read]) -> Tensor:
         from keras_sparse_opt.cpu.launch import plan
 
-        return self.fill(*plan([job]), _result_of(job.update))
+        return self.fill(*plan([job]), _result_of(job.work))
 
 
-def _extent(update: Update) -> int:
+def _extent(work: Work) -> int:
     """The elements that a call is weighed against: the table's, or a row's for each pooled id."""
-    table, rows, formula = update.variables[0], update.gradient, update.formula
+    table, rows = work.variables[0], work.batch
     if not (isinstance(rows, Rows) and rows.pooling):
         return size_of(table)
     count = 0 if rows.pooling.is_single else rows.ids.shape[0]
     expanded = (count if isinstance(count, int) else table.shape[0]) * table.shape[1]
     # Merely to read a few rows as they are stored, the framework's own ops are quicker.
-    return expanded if formula.reads and not formula.coasting else max(expanded, size_of(table))
+    is_plain_read = isinstance(work, Read) and not work.formula.deferred
+    return expanded if is_plain_read else max(expanded, size_of(table))
 
 
-def _result_of(update: Update) -> Result:
-    formula, table, rows = update.formula, update.variables[0], update.gradient
-    assert isinstance(rows, Rows)
+def _result_of(work: Read) -> Result:
+    table, rows = work.variables[0], work.batch
     count = ops.shape(rows.ids)[0]
     if rows.pooling is None:
         return Result((count, *table.shape[1:]), dtype_of(table), rows.values)
-    is_sum = formula.task == "sum"
-    return Result((rows.pooling.size, *table.shape[1:]) if is_sum else (count,), formula.dtype)
+    shape = (rows.pooling.size, *table.shape[1:]) if work.kind == "sum" else (count,)
+    return Result(shape, work.formula.dtype)
 
 
-def job_for(update: Update) -> Job | Cause:
+def job_for(work: Work) -> Job[Work] | Cause:
     """The job holds the compiled function that steps or reads one row."""
-    if size_of(update.variables[0]) == 0:
+    if size_of(work.variables[0]) == 0:
         return _EMPTY
-    known = _row_steps.setdefault(update.formula, {})
-    if (dtypes := tuple(map(dtype_of, update.variables))) not in known:
-        known[dtypes] = _compiled(update.formula, dtypes)
-    return known[dtypes] if isinstance(known[dtypes], Cause) else Job(update, known[dtypes])
+    known = _row_steps.setdefault(work.formula, {})
+    key = tuple(map(dtype_of, work.variables)), work.kind if isinstance(work, Read) else None
+    if key not in known:
+        known[key] = _compiled(work.formula, *key)
+    return known[key] if isinstance(known[key], Cause) else Job(work, known[key])
 
 
-def _compiled(formula: Formula, dtypes: tuple[str, ...]) -> Any:
+def _compiled(formula: AnyFormula, dtypes: tuple[str, ...], read: str | None) -> Any:
     try:
         emit = importlib.import_module("keras_sparse_opt.cpu.emit")
     except (ImportError, OSError) as error:
         return Cause(f"numba can't be imported ({error})")
     try:
-        if formula.task == "square" or (formula.reads and dtypes == (formula.dtype,)):
+        if read == "square" or (read and dtypes == (formula.dtype,)):
             return None  # the skeleton needs no help
-        result = formula.dtype if formula.task in ("sum", "dot") else None
+        result = formula.dtype if read in ("sum", "dot") else None
         return emit.row_step(trace(formula), dtypes, result)
     except Exception as error:  # a user's rule may raise anything on symbols
         return from_error("numba can't compile the rule", error)

@@ -13,7 +13,8 @@ from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import ITEM_BYTES, Tensor, Variable, dtype_of
 from keras_sparse_opt.cpu import pages, skeleton, threads
 from keras_sparse_opt.cpu.team import Team
-from keras_sparse_opt.runtime.engine import Job
+from keras_sparse_opt.rules.formula import Formula
+from keras_sparse_opt.runtime.engine import Job, Read, Work
 
 # The address and the bytes of contiguous memory, which the caller keeps alive during the call.
 Memory: TypeAlias = tuple[int, int]
@@ -155,14 +156,14 @@ def _check_pooling(count: int, bag_count: int, item: int, inputs: dict[str, Memo
         )
 
 
-def plan(jobs: Sequence[Job]) -> tuple[Launch, Operands]:
+def plan(jobs: Sequence[Job[Work]]) -> tuple[Launch, Operands]:
     launch, operands = Launch([], [], []), Operands([], [], [], [])
     offsets: dict[tuple[int, tuple[str, ...]], int] = {}
     histories: dict[int, int] = {}
     for job in jobs:
-        update, step = job.update, job.compiled.address if job.compiled else 0
-        formula, gradient = update.formula, update.gradient
-        rows, *row_shape = update.variables[0].shape
+        work, step = job.work, job.compiled.address if job.compiled else 0
+        formula, gradient = work.formula, work.batch
+        rows, *row_shape = work.variables[0].shape
         if isinstance(gradient, Rows):
             ids, distinct, pooling = gradient.ids, gradient.distinct, gradient.pooling
         else:
@@ -170,11 +171,11 @@ def plan(jobs: Sequence[Job]) -> tuple[Launch, Operands]:
             if gradient.mask is not None:
                 ids = ops.where(gradient.mask, ids, -1)
 
-        key = (id(update.scalars), formula.scalar_names)
+        key = (id(work.scalars), formula.scalar_names)
         if key not in offsets:
             offsets[key] = len(launch.constants)
             for name in formula.scalar_names:
-                value = update.scalars[name]
+                value = work.scalars[name]
                 if not isinstance(value, float | int):
                     launch.fills.append(len(launch.constants))
                     operands.scalars.append(value)
@@ -184,14 +185,15 @@ def plan(jobs: Sequence[Job]) -> tuple[Launch, Operands]:
         width = math.prod(row_shape)
         row_bytes = tuple(
             ITEM_BYTES[dtype_of(variable)] * (1 if array.per_row else width)
-            for variable, array in zip(update.variables, formula.arrays, strict=True)
+            for variable, array in zip(work.variables, formula.arrays, strict=True)
         )
-        if update.history is not None and id(update.history) not in histories:
-            histories[id(update.history)] = len(histories)
-            operands.histories.append(update.history)
-        mode = _MODES.get(formula.task, skeleton.WRITES)
-        kind = dtype_of(update.variables[0]) if mode == skeleton.LOOKS_UP else formula.dtype
-        value_bytes = ITEM_BYTES[kind] if formula.reads or formula.task == "step" else 0
+        if work.history is not None and id(work.history) not in histories:
+            histories[id(work.history)] = len(histories)
+            operands.histories.append(work.history)
+        mode = _MODES[work.kind] if isinstance(work, Read) else skeleton.WRITES
+        kind = dtype_of(work.variables[0]) if mode == skeleton.LOOKS_UP else formula.dtype
+        reads = mode != skeleton.WRITES
+        value_bytes = ITEM_BYTES[kind] if reads or isinstance(formula, Formula) else 0
 
         inputs = {"ids": ids}
         if pooling:
@@ -199,12 +201,12 @@ def plan(jobs: Sequence[Job]) -> tuple[Launch, Operands]:
             inputs.update({name: each for name, each in optional.items() if each is not None})
         if mode not in (skeleton.LOOKS_UP, skeleton.SUMS):
             inputs["values"] = gradient.values
-        result = ["numbers" if "values" in inputs else "values"] * formula.reads
+        result = ["numbers" if "values" in inputs else "values"] * reads
         # A look-up writes no row of the table, so repeats may go to any thread.
         distinct = (distinct and not pooling) or mode == skeleton.LOOKS_UP
         sizes = (rows, width, ITEM_BYTES[dtype_of(ids)], distinct, row_bytes)
-        rest = (histories.get(id(update.history)), mode, (*inputs, *result), pooling is not None)
-        launch.parts.append(_Part(step, value_bytes, update.salt, *sizes, offsets[key], *rest))
-        operands.variables.extend(update.variables)
+        rest = (histories.get(id(work.history)), mode, (*inputs, *result), pooling is not None)
+        launch.parts.append(_Part(step, value_bytes, work.salt, *sizes, offsets[key], *rest))
+        operands.variables.extend(work.variables)
         operands.inputs.extend(inputs.values())
     return launch, operands

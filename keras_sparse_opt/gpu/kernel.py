@@ -18,16 +18,23 @@ Mode: TypeAlias = Literal["sorted", "listed", "look_up", "sum", "dot", "square"]
 _TILE = 256
 _LONG = 100  # a program of more nodes needs twice the warps, or its registers spill
 # Each operation is rounded by itself and denormal numbers are kept, as on the other paths.
-_EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+# AMD's back end keeps them by itself, and refuses the option.
+_EXACT = {"enable_fp_fusion": False}
+_EXACT_ON_NVIDIA = {**_EXACT, "enable_reflect_ftz": False}
 
 
 class Launcher:
     """One of the skeleton's kernels, on one device. Its tensors must be aligned to 16 bytes."""
 
     def __init__(self, function: Any, warps: int, *constants: Any) -> None:
-        self.function, self.constants = function, constants
-        self.options = {"num_warps": warps, **_EXACT}
+        self.function, self.warps, self.constants = function, warps, constants
         self.compiled: Any = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        is_compiled = isinstance(self.function, triton.JITFunction)  # and not interpreted
+        target = triton.runtime.driver.active.get_current_target().backend if is_compiled else None
+        return {"num_warps": self.warps, **(_EXACT_ON_NVIDIA if target == "cuda" else _EXACT)}
 
     def __call__(self, programs: int, *arguments: Any, across: int = 1) -> None:
         grid, arguments = (programs, across, 1), (*arguments, *self.constants)

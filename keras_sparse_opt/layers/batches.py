@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import keras
+import numpy as np
 from keras import ops
 
 from keras_sparse_opt.core import pooled
@@ -27,6 +29,21 @@ def check_shapes(ids: Any, weights: Any) -> None:
         raise ValueError(
             f"Expected one weight for each id, in shape {shape}. Received: shape {own}. Reshape or "
             "broadcast the weights."
+        )
+
+
+def check_width(ids: Any) -> None:
+    """On JAX and torch, Keras is about to cut NumPy's integers to 32 bits."""
+    if not isinstance(ids, np.ndarray) or ids.dtype.kind not in "iu" or ids.dtype.itemsize < 8:
+        return
+    if (
+        ids.size
+        and keras.backend.backend() != "tensorflow"
+        and not -(2**31) <= ids.min() <= ids.max() < 2**31
+    ):
+        raise ValueError(
+            "Expected ids that fit in 32 bits, to which Keras cuts an array on this backend. "
+            f"Received: ids from {ids.min()} to {ids.max()}. Give -1 for those outside the table."
         )
 
 

@@ -9,9 +9,10 @@ from keras import ops
 from keras_sparse_opt.core import keras_internals, precision, settings
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, compute_dtype
+from keras_sparse_opt.deferred import deferred_table_of
 from keras_sparse_opt.layers import batches
 from keras_sparse_opt.runtime import backend, dispatch
-from keras_sparse_opt.training.lag import lag_of
+from keras_sparse_opt.runtime.bags import LostIds
 
 _COMBINERS = ("sum", "mean", "sqrtn")
 
@@ -61,25 +62,36 @@ class EmbeddingBag(keras.layers.Embedding):
         if self.quantization_mode or kwargs.get("quantization_config"):
             EmbeddingBag.quantize(self)  # Keras wraps the instance's method in checks of its own
         self.combiner, self.supports_masking = combiner, False
+        self._lost_ids = LostIds(self.name, input_dim, mask_zero)
 
-    def call(self, ids: Tensor, weights: Tensor | None = None) -> Tensor:
-        return backend.current().control.uncompiled(self._look_up, ids, weights)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        batches.check_width(args[0] if args else kwargs.get("ids"))
+        return super().__call__(*args, **kwargs)
 
-    def _look_up(self, ids: Tensor, weights: Tensor | None) -> Tensor:
+    def call(self, ids: Tensor, weights: Tensor | None = None, training: bool = False) -> Tensor:
+        return backend.current().control.uncompiled(self._look_up, ids, weights, training)
+
+    def _look_up(self, ids: Tensor, weights: Tensor | None, training: bool) -> Tensor:
         own, table = backend.current(), keras_internals.table_of(self)
-        is_plain = weights is None and not (self.mask_zero or self.lora_enabled or lag_of(table))
-        if is_plain and (sums := own.bags.full_sums(table, ids)) is not None:
+        is_plain = weights is None and not (self.mask_zero or self.lora_enabled)
+        if (
+            is_plain
+            and not deferred_table_of(table)
+            and (sums := own.bags.full_sums(table, ids)) is not None
+        ):
             if self.combiner != "sum":
                 sums = batches.divided_evenly(sums, ids.shape[1], self.combiner == "sqrtn")
             return own.storage.tensor(sums, self.compute_dtype)
         with keras_internals.no_autocast(), precision.keeping_float64([table]):
-            return own.storage.call_on_device_of(table, self._pooled, ids, weights)
+            return own.storage.call_on_device_of(table, self._pooled, ids, weights, training)
 
-    def _pooled(self, ids: Tensor, weights: Tensor | None) -> Tensor:
+    def _pooled(self, ids: Tensor, weights: Tensor | None, training: bool) -> Tensor:
         own = backend.current()
         dtype = compute_dtype(keras_internals.table_of(self))
-        rows, shape = batches.flattened(own.bags, ids, weights, dtype)
-        rows = batches.masked(own.bags, rows, self.mask_zero, self.input_dim)
+        given, shape = batches.flattened(own.bags, ids, weights, dtype)
+        rows = batches.masked(own.bags, given, self.mask_zero, self.input_dim)
+        if training is True and not rows.inside:
+            rows.ids = own.bags.after_check(rows.ids, given.ids, self._lost_ids)
         sums = self._sums(own, rows)
         if self.combiner != "sum":
             sums = batches.divided(own.rows, sums, rows, self.input_dim, self.combiner == "sqrtn")
@@ -87,14 +99,15 @@ class EmbeddingBag(keras.layers.Embedding):
         return own.storage.tensor(sums, self.compute_dtype)
 
     def _sums(self, own: backend.Backend, rows: Rows) -> Tensor:
+        assert rows.pooling
         table = keras_internals.table_of(self)
         if self.lora_enabled:
-            assert rows.pooling
-            return own.rows.pool(self.embeddings, rows.ids, rows.pooling, compute_dtype(table))
-        if (lag := lag_of(table)) and lag.serves(rows.ids):
-            return lag.pool(rows)
+            return own.bags.plain_sums(self.embeddings, rows, compute_dtype(table))
+        deferred = deferred_table_of(table)
+        if deferred and deferred.can_look_up(rows.ids, rows.pooling.weights):
+            return deferred.pool(rows)
         read = functools.partial(dispatch.read_stored, own, table, settings.forced_path())
-        return own.bags.pool(table, rows, read, is_stored=True)
+        return own.bags.pool(table, rows, read)
 
     def compute_mask(self, inputs: Tensor, mask: Any = None) -> None:
         return None
@@ -102,7 +115,9 @@ class EmbeddingBag(keras.layers.Embedding):
     def compute_output_shape(self, input_shape: tuple[Any, ...]) -> tuple[Any, ...]:
         return (*input_shape[:-1], self.output_dim)
 
-    def compute_output_spec(self, ids: Any, weights: Any = None) -> keras.KerasTensor:
+    def compute_output_spec(
+        self, ids: Any, weights: Any = None, training: bool = False
+    ) -> keras.KerasTensor:
         batches.check_shapes(ids, weights)
         return keras.KerasTensor(self.compute_output_shape(ids.shape), self.compute_dtype)
 

@@ -16,7 +16,7 @@ from keras_sparse_opt.runtime import backend, dispatch
 from keras_sparse_opt.runtime.engine import Update
 from keras_sparse_opt.runtime.intake import take_in
 from keras_sparse_opt.runtime.interface import Findings
-from keras_sparse_opt.training.scalars import as_scalar
+from keras_sparse_opt.state.hyperparameters import as_scalar
 
 ABSENT = object()  # an argument that an op lacks, as opposed to a `None` passed by mistake
 

@@ -3,12 +3,12 @@
 from typing import Any
 
 from keras_sparse_opt.core import checks
-from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
-from keras_sparse_opt.optimizers.config import register
+from keras_sparse_opt.parts.arguments import declared
 from keras_sparse_opt.rules.adagrad import adagrad_da
 from keras_sparse_opt.rules.declaration import Rule, State
 from keras_sparse_opt.rules.descent import strengths
+from keras_sparse_opt.saving.config import register
 
 
 @register

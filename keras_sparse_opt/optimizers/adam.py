@@ -3,25 +3,24 @@
 from typing import Any, Literal
 
 from keras_sparse_opt.core import checks
-from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
-from keras_sparse_opt.optimizers.config import register
+from keras_sparse_opt.parts.arguments import declared
 from keras_sparse_opt.rules.adam import adam, adam_idle, adam_scalars, rowwise_adam
 from keras_sparse_opt.rules.common import square
 from keras_sparse_opt.rules.declaration import Idle, Rule, State
+from keras_sparse_opt.saving.config import register
 
 
 @register
 class Adam(Optimizer):
-    """Adam, lazy by default. `kso.LazyAdam` is another name for it.
+    """Adam, with Keras's numbers.
 
         m' = beta_1 * m + (1 - beta_1) * g
         v' = beta_2 * v + (1 - beta_2) * g**2
         w' = w - lr * sqrt(1 - beta_2**t) / (1 - beta_1**t) * m' / (sqrt(v') + epsilon)
 
-    t is the optimizer's step, not the row's. This is not dense Adam: idle rows keep their weight
-    and moments, where dense Adam lets them coast. With `lazy=False` they move as in the dense rule,
-    which takes a pass over the table unless you call `kso.attach`. State: two numbers an element.
+    Idle rows move as in the dense rule, at a pass over the table unless you call `kso.attach`. With
+    `lazy=True` they stay, which is another algorithm. State: two numbers an element.
 
     Args:
         learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.
@@ -48,6 +47,7 @@ class Adam(Optimizer):
         epsilon=checks.live(checks.non_negative),
         amsgrad=checks.flag,
     )
+    _is_lazy_by_default = False
 
     def __init__(
         self,
@@ -78,13 +78,35 @@ class Adam(Optimizer):
 
 
 @register
+class LazyAdam(Adam):
+    """`Adam` on the rows that a batch looked up, and on no others. It takes the same arguments.
+
+    Idle rows keep their weight and moments, where dense Adam lets them drift on, so this is another
+    algorithm. t is the optimizer's step, not the row's. State: two numbers an element.
+
+    Example:
+
+    >>> table = keras.Variable([1.0, 1.0], name="embeddings")
+    >>> optimizer = kso.LazyAdam(0.1)
+    >>> optimizer.apply([kso.RowGradient([1, 1], [3.0, 4.0])], [table])
+    >>> optimizer.apply([kso.RowGradient([0], [0.0])], [table])
+    >>> print(table.numpy().round(3))
+    [1.  0.9]
+
+    Reference: TensorFlow Addons' `LazyAdam`.
+    """
+
+    _is_lazy_by_default = True
+
+
+@register
 class AdamW(Adam):
     """`Adam` with decoupled weight decay by default.
 
         w <- w - lr * weight_decay * w, then Adam's step
 
-    Idle rows neither decay nor move. With `lazy=False` they move as in the dense rule, which takes
-    a pass over the table unless you call `kso.attach`. State: two numbers an element.
+    Idle rows move as in the dense rule, at a pass over the table unless you call `kso.attach`. With
+    `lazy=True` they stay, which is another algorithm. State: two numbers an element.
 
     Args:
         learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.
@@ -146,6 +168,8 @@ class RowwiseAdam(Adam):
 
     Reference: FBGEMM's `PARTIAL_ROWWISE_ADAM`.
     """
+
+    _is_lazy_by_default = True
 
     def rule(self) -> Rule:
         return Rule(rowwise_adam, self._state("row"), adam_scalars, square, idle=self._idle())

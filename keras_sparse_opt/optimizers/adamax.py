@@ -3,11 +3,11 @@
 from typing import Any
 
 from keras_sparse_opt.core import checks
-from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
-from keras_sparse_opt.optimizers.config import register
+from keras_sparse_opt.parts.arguments import declared
 from keras_sparse_opt.rules.adam import adamax, adamax_idle, adamax_scalars
 from keras_sparse_opt.rules.declaration import Rule, State
+from keras_sparse_opt.saving.config import register
 
 
 @register
@@ -18,8 +18,8 @@ class Adamax(Optimizer):
         v' = max(beta_2 * v, |g|)
         w' = w - lr * m' / ((1 - beta_1**t) * (v' + epsilon))
 
-    t is the optimizer's step. Idle rows stay. With `lazy=False` they move as in the dense rule,
-    which takes a pass over the table unless you call `kso.attach`. State: two numbers an element.
+    Idle rows move as in the dense rule, at a pass over the table unless you call `kso.attach`. With
+    `lazy=True` they stay, which is another algorithm. State: two numbers an element.
 
     Args:
         learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.
@@ -44,6 +44,7 @@ class Adamax(Optimizer):
         beta_2=checks.live(checks.fraction),
         epsilon=checks.live(checks.non_negative),
     )
+    _is_lazy_by_default = False
 
     def __init__(
         self,

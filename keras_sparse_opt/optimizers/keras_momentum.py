@@ -3,11 +3,11 @@
 from typing import Any
 
 from keras_sparse_opt.core import checks
-from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
-from keras_sparse_opt.optimizers.config import register
+from keras_sparse_opt.parts.arguments import declared
 from keras_sparse_opt.rules.declaration import Rule, State
 from keras_sparse_opt.rules.descent import KERAS_MOMENTUM_IDLE, gradient_descent, keras_momentum
+from keras_sparse_opt.saving.config import register
 
 
 @register
@@ -91,6 +91,6 @@ class SGD(KerasMomentum):
         super().__init__(learning_rate, momentum, nesterov, **kwargs)
 
     def rule(self) -> Rule:
-        if checks.is_zero(self.momentum) and not self._keeps("momentum"):
+        if checks.is_zero(self.momentum) and not self._has_state("momentum"):
             return Rule(gradient_descent, still_when_idle=True)
         return super().rule()

@@ -3,11 +3,12 @@
 from typing import Any
 
 from keras_sparse_opt.core import checks
-from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
-from keras_sparse_opt.optimizers.config import register
+from keras_sparse_opt.parts.arguments import declared
 from keras_sparse_opt.rules.declaration import Rule, State
-from keras_sparse_opt.rules.sign import LION_IDLE, lion
+from keras_sparse_opt.rules.sign import LION_IDLE, LION_IDLE_UNTIL_UNDERFLOW, lion
+from keras_sparse_opt.runtime import backend
+from keras_sparse_opt.saving.config import register
 
 
 @register
@@ -17,8 +18,8 @@ class Lion(Optimizer):
         w' = w - lr * sign(beta_1 * m + (1 - beta_1) * g)
         m' = beta_2 * m + (1 - beta_2) * g
 
-    Idle rows stay. With `lazy=False` they move as in the dense rule, which takes a pass over the
-    table unless you call `kso.attach`. State: one number an element.
+    Idle rows move as in the dense rule, at a pass over the table unless you call `kso.attach`. With
+    `lazy=True` they stay, which is another algorithm. State: one number an element.
 
     Args:
         learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.
@@ -38,6 +39,7 @@ class Lion(Optimizer):
     """
 
     _checks = declared(beta_1=checks.live(checks.fraction), beta_2=checks.live(checks.fraction))
+    _is_lazy_by_default = False
 
     def __init__(
         self, learning_rate: Rate = 0.001, beta_1: float = 0.9, beta_2: float = 0.99, **kwargs: Any
@@ -47,4 +49,7 @@ class Lion(Optimizer):
         self.beta_2 = beta_2
 
     def rule(self) -> Rule:
-        return Rule(lion, [State("momentum", inertia="beta_1")], idle=LION_IDLE)
+        idle = (
+            LION_IDLE_UNTIL_UNDERFLOW if backend.current().storage.flushes_denormals else LION_IDLE
+        )
+        return Rule(lion, [State("momentum", inertia="beta_1")], idle=idle)

@@ -3,11 +3,11 @@
 from typing import Any
 
 from keras_sparse_opt.core import checks
-from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
-from keras_sparse_opt.optimizers.config import register
+from keras_sparse_opt.parts.arguments import declared
 from keras_sparse_opt.rules.adam import nadam, nadam_idle, nadam_scalars
 from keras_sparse_opt.rules.declaration import Rule, State
+from keras_sparse_opt.saving.config import register
 
 
 @register
@@ -19,9 +19,8 @@ class Nadam(Optimizer):
         d = u(t + 1) * m' / (1 - U(t + 1)) + (1 - u(t)) * g / (1 - U(t))
         w' = w - lr * d / (sqrt(v' / (1 - beta_2**t)) + epsilon)
 
-    t is the optimizer's step. Idle rows stay. With `lazy=False` they move as in the dense rule,
-    which takes a pass over the table unless you call `kso.attach`. State: two numbers an element,
-    and U.
+    Idle rows move as in the dense rule, at a pass over the table unless you call `kso.attach`. With
+    `lazy=True` they stay, which is another algorithm. State: two numbers an element, and U.
 
     Args:
         learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.
@@ -46,6 +45,7 @@ class Nadam(Optimizer):
         beta_2=checks.live(checks.below_one),
         epsilon=checks.live(checks.non_negative),
     )
+    _is_lazy_by_default = False
 
     def __init__(
         self,

@@ -3,11 +3,11 @@
 from typing import Any
 
 from keras_sparse_opt.core import checks
-from keras_sparse_opt.optimizers.arguments import declared
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
-from keras_sparse_opt.optimizers.config import register
+from keras_sparse_opt.parts.arguments import declared
 from keras_sparse_opt.rules.declaration import Rule, State
 from keras_sparse_opt.rules.rms import RMSPROP_MOMENTUM_IDLE, rmsprop
+from keras_sparse_opt.saving.config import register
 
 
 @register
@@ -66,11 +66,11 @@ class RMSprop(Optimizer):
         self.centered = centered
 
     def rule(self) -> Rule:
-        coasts = not checks.is_zero(self.momentum) or self._keeps("momentum")
+        has_momentum = not checks.is_zero(self.momentum) or self._has_state("momentum")
         state = [
             State("velocity", idle_decay="rho"),
-            State("momentum", inertia="momentum") if coasts else None,
+            State("momentum", inertia="momentum") if has_momentum else None,
             State("average_gradient", idle_decay="rho") if self.centered else None,
         ]
-        idle = RMSPROP_MOMENTUM_IDLE if coasts else None
-        return Rule(rmsprop, state, still_when_idle=not coasts, idle=idle)
+        idle = RMSPROP_MOMENTUM_IDLE if has_momentum else None
+        return Rule(rmsprop, state, still_when_idle=not has_momentum, idle=idle)

@@ -12,7 +12,7 @@ from typing import Any
 from keras_sparse_opt.program.builder import Builder, Operand, Ref
 from keras_sparse_opt.program.nodes import Op, Program
 from keras_sparse_opt.program.rebinding import Rebinder
-from keras_sparse_opt.rules.formula import COUNT, NOW, Context, Formula, evaluate
+from keras_sparse_opt.rules.formula import COUNT, NOW, AnyFormula, Context, CurrentWeight
 
 # The `keras.ops` that are one operation of the same name.
 _DIRECT = (
@@ -88,7 +88,7 @@ def _operations(builder: Builder) -> dict[str, Callable[..., Any]]:
     }
 
 
-def trace(formula: Formula) -> Program:
+def trace(formula: AnyFormula) -> Program:
     """Raises if the rule does anything that a program can't hold."""
     builder = Builder(formula.dtype)
     rebind, symbol = Rebinder(_operations(builder)), functools.partial(_Symbol, builder)
@@ -101,7 +101,7 @@ def trace(formula: Formula) -> Program:
         return symbol(builder.cast(value, "int32") if name in (COUNT, NOW) else value)
 
     def recall(index: _Symbol) -> list[_Symbol]:
-        count = len(formula.coasting.start) if formula.coasting else 0
+        count = len(formula.deferred.start) if formula.deferred else 0
         return [symbol(builder.recall(_operand(index * count + i))) for i in range(count)]
 
     def place() -> list[_Symbol]:
@@ -112,7 +112,7 @@ def trace(formula: Formula) -> Program:
         builder.input(Op.LOAD, array.dtype, array.per_row, index)
         for index, array in enumerate(formula.arrays)
     ]
-    results = rebind(evaluate)(
+    results = rebind(type(formula).evaluate)(
         formula,
         Context(rebind, row_mean, place, recall),
         [symbol(load) for load in loads],
@@ -120,4 +120,4 @@ def trace(formula: Formula) -> Program:
         {name: scalar(index, name) for index, name in enumerate(formula.scalar_names)},
     )
     operands = [_operand(result) for result in results]
-    return builder.program(operands, loads[: len(results)], not formula.reads)
+    return builder.program(operands, loads[: len(results)], not isinstance(formula, CurrentWeight))

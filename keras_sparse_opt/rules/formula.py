@@ -1,31 +1,33 @@
-"""Everything that happens to one element in a step: catch-up, decay, penalty, rule and rounding."""
+"""The formulas that engines evaluate on a row: a step, and the three that serve deferred steps."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from keras import ops
 
 from keras_sparse_opt.core.tensors import Tensor
-from keras_sparse_opt.rules.coasting import AVERAGE_MOMENTUM, Coasting, advance, as_values, catch_up
+from keras_sparse_opt.rules import idle_steps
 from keras_sparse_opt.rules.common import blend
 from keras_sparse_opt.rules.declaration import Rule
+from keras_sparse_opt.rules.idle_steps import AVERAGE_MOMENTUM, IdleSteps, as_values
 from keras_sparse_opt.rules.penalty import first_share, inertia_names, step_with_charge
 from keras_sparse_opt.rules.rounding import round_stochastically
 
+# The arrays that a table may have beside its rule's state. The first two and the last hold a time.
 COUNTERS = LAST_STEP, LAST_CHARGED = "last_step", "last_charged"
+AVERAGE, STAMP = "average", "stamp"
+FROZEN = -1  # the time of a frozen row, which misses no step and owes nothing
+
 # Two scalars are int32: the optimizer's step, and the history's time once this formula has run.
 COUNT, NOW = "count", "history: now"
 L2 = "table: l2"  # a scalar that each table has for itself
 LIMIT = "gradient: limit"
-FROZEN = 2**31 - 1  # the stamp of a row that misses no step, as it takes none
 
-# What a formula is for. Those of the second line write no variable, and give a tensor instead.
-Task: TypeAlias = Literal[
-    "step", "catch_up", "advance",
-    "look_up", "sum", "dot", "square",
-]  # fmt: skip
+_NEGLIGIBLE = 1e-30  # a number of the history fades no further, as denormal ones are slow
+
+Scalars: TypeAlias = Mapping[str, Tensor]
 
 
 class Array(NamedTuple):
@@ -40,104 +42,6 @@ class Array(NamedTuple):
     dtype: str
     per_row: bool = False
     initial: float = 0
-
-
-_NEGLIGIBLE = 1e-30  # a number of the history fades no further, as denormal ones are slow
-_STAMP = Array("stamp", "int32", per_row=True)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Formula:
-    """A rule with the options that act element by element. Every engine evaluates this.
-
-    Attributes:
-        dtype: The dtype of the arithmetic.
-        flags: The rule's bool, string and `None` arguments.
-        row_wise: Per-row state and `row_mean` span a row, and not one element.
-        decays: Weight decay comes before the rule.
-        catches_up: A counter holds the step at which each row was last updated.
-        rounding: The 16-bit dtype to round to stochastically, if any.
-        coasting: Idle rows change too. A *stamp* holds the history's time when each row was last
-            written, and the formula first makes up for the steps since.
-        task: With `coasting`, "catch_up" takes no step after that, and "advance" steps the history
-            and no table. One that `reads` gives the weight alone, for `Engine.read` to use.
-        charges: The gradient gains an L2 penalty for the steps since a second counter's.
-        freezes: With `coasting`, some stamps are `FROZEN`. No step is ever asked of those rows.
-        clips: Each element of the gradient is clipped to a limit.
-    """
-
-    rule: Rule
-    dtype: str
-    flags: tuple[tuple[str, Any], ...] = ()
-    row_wise: bool = False
-    decays: bool = False
-    catches_up: bool = False
-    rounding: str | None = None
-    coasting: Coasting | None = None
-    task: Task = "step"
-    charges: bool = False
-    freezes: bool = False
-    clips: bool = False
-
-    @property
-    def reads(self) -> bool:
-        return self.task not in ("step", "catch_up", "advance")
-
-    @property
-    def counters(self) -> list[str]:
-        return [LAST_STEP] * self.catches_up + [LAST_CHARGED] * self.charges
-
-    @functools.cached_property
-    def arrays(self) -> tuple[Array, ...]:
-        """What the formula reads: the weight, its state, then any counters, average and stamp."""
-        if self.task == "advance":
-            return (Array("entries", self.dtype),)
-        slots = [
-            Array(slot.name, self.dtype, self.row_wise and slot.per == "row", slot.initial)
-            for slot in self.rule.slots
-        ]
-        counters = [Array(name, "int32", per_row=True) for name in self.counters]
-        arrays = [Array("weight", self.dtype), *slots, *counters]
-        if self.coasting:
-            arrays += [*[Array("average", self.dtype)] * self.coasting.averages, _STAMP]
-        return tuple(arrays)
-
-    @functools.cached_property
-    def scalar_names(self) -> tuple[str, ...]:
-        """The scalars that `evaluate` reads."""
-        names = [COUNT] if self.rounding else []
-        if self.task == "step":
-            names += [*self.rule.inputs, *[LIMIT] * self.clips]
-            if self.decays:
-                names += ["learning_rate", "weight_decay"]
-            if self.catches_up:
-                names += [COUNT, *(slot.idle_decay for slot in self.rule.slots if slot.idle_decay)]
-            if self.charges:
-                names += [COUNT, L2, *inertia_names(self.rule)]
-            if self.coasting and self.coasting.averages:
-                names.append(AVERAGE_MOMENTUM)
-        if self.coasting and not self.reads:
-            names += [NOW, *(self.coasting.scalar_names if self.task == "advance" else ())]
-        return tuple(name for name in dict.fromkeys(names) if name not in dict(self.flags))
-
-    @functools.cached_property
-    def uncharged(self) -> "Formula":
-        return dataclasses.replace(self, charges=False)
-
-    @functools.cached_property
-    def clipping(self) -> "Formula":
-        return dataclasses.replace(self, clips=True)
-
-    @property
-    def is_plain(self) -> bool:
-        options = self.decays, self.catches_up, self.charges, self.clips
-        return not any((*options, self.rounding, self.coasting))
-
-
-@functools.cache
-def as_stored(dtype: str, task: Task) -> Formula:
-    """The formula that reads a table whose rows are up to date."""
-    return Formula(Rule(lambda weight, gradient: weight), dtype, task=task)
 
 
 class Context(NamedTuple):
@@ -156,64 +60,252 @@ class Context(NamedTuple):
     recall: Callable[[Tensor], Sequence[Tensor]]
 
 
-def after_idling(state: Tensor, decay: Tensor, missed: Tensor, formula: Formula) -> Tensor:
-    return state * decay ** ops.cast(ops.maximum(missed, 0), formula.dtype)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Formula:
+    """One step of a rule, with the options that act element by element.
+
+    Attributes:
+        dtype: The dtype of the arithmetic.
+        flags: The rule's bool, string and `None` arguments.
+        row_wise: Per-row state and `row_mean` span a row, and not one element.
+        has_weight_decay: That comes before the rule.
+        has_last_step: A counter holds the step at which each row's state last decayed.
+        has_l2: The gradient gains an L2 penalty for the steps since a second counter's.
+        has_limit: Each element of the gradient is clipped.
+        has_frozen_rows: No step is ever asked of those, but a catch-up must leave them alone.
+        rounding: The 16-bit dtype to round to stochastically, if any.
+        deferred: The steps that idle rows put off. A *stamp* holds the history's time when each
+            row was last written, and the formula first makes up for the steps since.
+    """
+
+    rule: Rule
+    dtype: str
+    flags: tuple[tuple[str, Any], ...] = ()
+    row_wise: bool = False
+    has_weight_decay: bool = False
+    has_last_step: bool = False
+    has_l2: bool = False
+    has_limit: bool = False
+    has_frozen_rows: bool = False
+    rounding: str | None = None
+    deferred: IdleSteps | None = None
+
+    @property
+    def counters(self) -> list[str]:
+        return [LAST_STEP] * self.has_last_step + [LAST_CHARGED] * self.has_l2
+
+    @functools.cached_property
+    def arrays(self) -> tuple[Array, ...]:
+        """What the formula reads: the weight, its state, then any counters, average and stamp."""
+        arrays = [Array("weight", self.dtype)]
+        arrays += [
+            Array(slot.name, self.dtype, self.row_wise and slot.per == "row", slot.initial)
+            for slot in self.rule.slots
+        ]
+        arrays += [Array(name, "int32", per_row=True) for name in self.counters]
+        if self.deferred:
+            arrays += [Array(AVERAGE, self.dtype)] * self.deferred.averages
+            arrays.append(Array(STAMP, "int32", per_row=True))
+        return tuple(arrays)
+
+    @functools.cached_property
+    def scalar_names(self) -> tuple[str, ...]:
+        """The scalars that `evaluate` reads."""
+        names = [*[COUNT] * bool(self.rounding), *self.rule.inputs, *[LIMIT] * self.has_limit]
+        if self.has_weight_decay:
+            names += ["learning_rate", "weight_decay"]
+        if self.has_last_step:
+            names += [COUNT, *(slot.idle_decay for slot in self.rule.slots if slot.idle_decay)]
+        if self.has_l2:
+            names += [COUNT, L2, *inertia_names(self.rule)]
+        if self.deferred:
+            names += [*[AVERAGE_MOMENTUM] * self.deferred.averages, NOW]
+        return _without(self.flags, names)
+
+    @functools.cached_property
+    def without_l2(self) -> "Formula":
+        return dataclasses.replace(self, has_l2=False)
+
+    @functools.cached_property
+    def with_limit(self) -> "Formula":
+        return dataclasses.replace(self, has_limit=True)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is the rule and nothing else."""
+        options = self.has_weight_decay, self.has_last_step, self.has_l2, self.has_limit
+        return not any((*options, self.rounding, self.deferred))
+
+    def evaluate(
+        self, context: Context, old: Sequence[Tensor], gradient: Tensor, scalars: Scalars
+    ) -> list[Tensor]:
+        """Returns the new values of `arrays`."""
+        row = _caught_up(self, context, _Row.of(self, old))
+        weight, *state = _step(self, context, row, gradient, scalars)
+        weight = _rounded(self, context, weight, scalars)
+        # Unless a counter's write depends on its read, XLA copies the array to keep the two apart.
+        counters = {name: ops.maximum(last, scalars[COUNT]) for name, last in row.counters.items()}
+        average, stamp = row.average, row.stamp
+        if average is not None:
+            average = blend(average, weight, scalars[AVERAGE_MOMENTUM])
+        if stamp is not None:
+            stamp = ops.maximum(stamp, scalars[NOW])
+        return _Row(weight, state, counters, average, stamp).arrays(self)
 
 
-def evaluate(
-    formula: Formula,
-    context: Context,
-    old: Sequence[Tensor],
-    gradient: Tensor,
-    scalars: Mapping[str, Tensor],
-) -> list[Tensor]:
-    """Returns the new values of the formula's `arrays`."""
-    if formula.task == "advance":
-        return [_advanced(formula, context, scalars)]
-    coasting, arguments, given = formula.coasting, formula.rule.arguments, iter(old)
-    values: Sequence[Tensor] = [next(given), *(next(given) if slot else None for slot in arguments)]
-    counters = {name: next(given) for name in formula.counters}
-    average = next(given) if coasting and coasting.averages else None
-    stamp: Tensor = next(given, None)
+@dataclasses.dataclass(frozen=True, eq=False)
+class _OnArraysOf:
+    """A formula that works on the arrays of `step`, and takes no gradient."""
 
-    stored = values
-    if coasting:
-        entry = dict(zip(coasting.start, context.recall(stamp & coasting.length - 1), strict=True))
-        values, average = catch_up(coasting, context.bind, entry, values, average)
-    if formula.task == "step":
-        values = _step(formula, context, values, counters, gradient, scalars)
-    weight, *state = values
-    if formula.rounding:
-        salt, row, column = context.place()
-        weight = round_stochastically(weight, formula.rounding, scalars[COUNT] + salt, row, column)
-    if formula.freezes and formula.task != "step":
-        weight, *state, average = (
-            None if new is None else ops.where(ops.equal(stamp, FROZEN), before, new)
-            for before, new in zip([*stored, stored[0]], [weight, *state, average], strict=True)
+    step: Formula
+
+    dtype = property(lambda self: self.step.dtype)
+    arrays = property(lambda self: self.step.arrays)
+    rounding = property(lambda self: self.step.rounding)
+    deferred = property(lambda self: self.step.deferred)
+
+
+class CatchUp(_OnArraysOf):
+    """Applies the steps that a row has put off."""
+
+    @property
+    def scalar_names(self) -> tuple[str, ...]:
+        return (COUNT, NOW) if self.rounding else (NOW,)
+
+    def evaluate(
+        self, context: Context, old: Sequence[Tensor], gradient: None, scalars: Scalars
+    ) -> list[Tensor]:
+        row = _current(self.step, context, old, scalars)
+        # A sweep comes after its step's update, whose rows are ahead of it.
+        stamp = ops.maximum(row.stamp, scalars[NOW])
+        stamp = ops.where(ops.equal(row.stamp, FROZEN), row.stamp, stamp)
+        return row._replace(stamp=stamp).arrays(self.step)
+
+
+class CurrentWeight(_OnArraysOf):
+    """Gives the weight that `CatchUp` would write, and writes nothing."""
+
+    @property
+    def scalar_names(self) -> tuple[str, ...]:
+        return (COUNT,) if self.rounding else ()
+
+    def evaluate(
+        self, context: Context, old: Sequence[Tensor], gradient: None, scalars: Scalars
+    ) -> list[Tensor]:
+        return [_current(self.step, context, old, scalars).weight]
+
+
+@functools.cache
+def stored_weight(dtype: str) -> CurrentWeight:
+    """The formula that reads a table which defers nothing."""
+    return CurrentWeight(Formula(Rule(lambda weight, gradient: weight), dtype))
+
+
+class Advance(_OnArraysOf):
+    """Adds one idle step to the history of the tables of `step`. Each row is one entry."""
+
+    arrays = property(lambda self: (Array("entries", self.dtype),))
+    rounding = property(lambda self: None)
+
+    @functools.cached_property
+    def scalar_names(self) -> tuple[str, ...]:
+        return _without(self.step.flags, [NOW, *self.deferred.scalar_names])
+
+    def evaluate(
+        self, context: Context, old: Sequence[Tensor], gradient: None, scalars: Scalars
+    ) -> list[Tensor]:
+        steps, (_, row, column) = self.deferred, context.place()
+        past = dict(zip(steps.start, context.recall(row), strict=True))
+        new = idle_steps.advance(steps, context.bind, past, {**scalars, **dict(self.step.flags)})
+        starts = (row - scalars[NOW] & steps.length - 1) < steps.length - steps.most_pending
+        entries = zero = ops.cast(row * 0, self.dtype)  # it gives a bare scalar a dtype and rows
+        for index, (name, first) in enumerate(steps.start.items()):
+            value = ops.where(starts, first, new[name] + zero)
+            entries = ops.where(column == index, value, entries)
+        return [ops.where(ops.abs(entries) < _NEGLIGIBLE, 0.0, entries)]
+
+
+AnyFormula: TypeAlias = Formula | CatchUp | Advance | CurrentWeight
+
+
+class _Row(NamedTuple):
+    """The values of a formula's arrays. `state` has a `None` for each slot that is switched off."""
+
+    weight: Tensor
+    state: Sequence[Tensor | None]
+    counters: Mapping[str, Tensor]
+    average: Tensor | None
+    stamp: Tensor | None
+
+    @classmethod
+    def of(cls, formula: Formula, values: Sequence[Tensor]) -> "_Row":
+        given = iter(values)
+        return cls(
+            next(given),
+            [next(given) if slot else None for slot in formula.rule.arguments],
+            {name: next(given) for name in formula.counters},
+            next(given) if formula.deferred and formula.deferred.averages else None,
+            next(given, None),
         )
-    if formula.reads:
-        return [weight]
 
-    # Unless a counter's write depends on its read, XLA copies the counters to keep the two apart.
-    if formula.task == "step":
-        counters = {name: ops.maximum(last, scalars[COUNT]) for name, last in counters.items()}
-    if formula.task == "step" and average is not None:
-        average = blend(average, weight, scalars[AVERAGE_MOMENTUM])
-    if coasting:
-        stamp = ops.maximum(stamp, scalars[NOW])
-    kept = [value for slot, value in zip(arguments, state, strict=True) if slot]
-    return [weight, *kept, *counters.values(), *(v for v in (average, stamp) if v is not None)]
+    def arrays(self, formula: Formula) -> list[Tensor]:
+        slots = zip(formula.rule.arguments, self.state, strict=True)
+        others = [value for value in (self.average, self.stamp) if value is not None]
+        return [self.weight, *(v for slot, v in slots if slot), *self.counters.values(), *others]
+
+
+def _without(flags: Sequence[tuple[str, Any]], names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(name for name in dict.fromkeys(names) if name not in dict(flags))
+
+
+def _caught_up(formula: Formula, context: Context, row: _Row) -> _Row:
+    if not (steps := formula.deferred):
+        return row
+    stamp: Tensor = row.stamp
+    entry = dict(zip(steps.start, context.recall(stamp & steps.length - 1), strict=True))
+    values = [row.weight, *row.state]
+    (weight, *state), average = idle_steps.catch_up(steps, context.bind, entry, values, row.average)
+    return row._replace(weight=weight, state=state, average=average)
+
+
+def _rounded(formula: Formula, context: Context, weight: Tensor, scalars: Scalars) -> Tensor:
+    if not formula.rounding:
+        return weight
+    salt, row, column = context.place()
+    return round_stochastically(weight, formula.rounding, scalars[COUNT] + salt, row, column)
+
+
+def _current(formula: Formula, context: Context, old: Sequence[Tensor], scalars: Scalars) -> _Row:
+    """The row caught up and rounded, unless it is frozen."""
+    stored = _Row.of(formula, old)
+    row = _caught_up(formula, context, stored)
+    row = row._replace(weight=_rounded(formula, context, row.weight, scalars))
+    if not formula.has_frozen_rows:
+        return row
+    weight, *state, average = (
+        None if new is None else ops.where(ops.equal(row.stamp, FROZEN), before, new)
+        for before, new in zip(
+            [stored.weight, *stored.state, stored.weight],
+            [row.weight, *row.state, row.average],
+            strict=True,
+        )
+    )
+    return row._replace(weight=weight, state=state, average=average)
+
+
+def steps_since(last: Tensor, step: Tensor) -> Tensor:
+    """The steps from a counter's time up to `step`. A row that was frozen has missed none."""
+    return ops.where(ops.equal(last, FROZEN), step - step, ops.maximum(step - last, 0))
+
+
+def after_idling(state: Tensor, decay: Tensor, missed: Tensor, dtype: str) -> Tensor:
+    return state * decay ** ops.cast(missed, dtype)
 
 
 def _step(
-    formula: Formula,
-    context: Context,
-    values: Sequence[Tensor],
-    counters: Mapping[str, Tensor],
-    gradient: Tensor,
-    scalars: Mapping[str, Tensor],
+    formula: Formula, context: Context, row: _Row, gradient: Tensor, scalars: Scalars
 ) -> Sequence[Tensor]:
-    rule, (weight, *state), flags = formula.rule, values, dict(formula.flags)
+    rule, weight, state, flags = formula.rule, row.weight, row.state, dict(formula.flags)
     inputs = {name: flags[name] if name in flags else scalars[name] for name in rule.inputs}
 
     def step(values: Sequence[Tensor], gradient: Tensor) -> Sequence[Tensor]:
@@ -223,35 +315,21 @@ def _step(
         result = context.bind(rule.update)(*values, gradient, **inputs)
         return as_values(result, len(state), "update")
 
-    if formula.clips:
+    if formula.has_limit:
         gradient = ops.clip(gradient, -scalars[LIMIT], scalars[LIMIT])
-    if formula.catches_up:
-        missed = scalars[COUNT] - 1 - counters[LAST_STEP]
+    if formula.has_last_step:
+        missed = steps_since(row.counters[LAST_STEP], scalars[COUNT] - 1)
         state = [
-            after_idling(value, scalars[slot.idle_decay], missed, formula)
+            after_idling(value, scalars[slot.idle_decay], missed, formula.dtype)
             if slot and slot.idle_decay
             else value
             for slot, value in zip(rule.arguments, state, strict=True)
         ]
-    if formula.decays:
+    if formula.has_weight_decay:
         weight = weight - weight * (scalars["weight_decay"] * scalars["learning_rate"])
-    if not formula.charges:
+    if not formula.has_l2:
         return step([weight, *state], gradient)
-    owed = ops.maximum(scalars[COUNT] - counters[LAST_CHARGED], 1)
-    charge = 2 * scalars[L2] * ops.cast(owed, formula.dtype) * values[0]
+    owed = ops.maximum(steps_since(row.counters[LAST_CHARGED], scalars[COUNT]), 1)
+    charge = 2 * scalars[L2] * ops.cast(owed, formula.dtype) * row.weight
     share = first_share(rule, scalars)
     return step_with_charge(rule, step, [weight, *state], gradient, charge, owed > 1, share)
-
-
-def _advanced(formula: Formula, context: Context, scalars: Mapping[str, Tensor]) -> Tensor:
-    """The history one step later, with an entry a row."""
-    coasting, (_, row, column) = formula.coasting, context.place()
-    assert coasting
-    past = dict(zip(coasting.start, context.recall(row), strict=True))
-    new = advance(coasting, context.bind, past, {**scalars, **dict(formula.flags)})
-    starts = (row - scalars[NOW] & coasting.length - 1) < coasting.length - coasting.longest_lag
-    entries = zero = ops.cast(row * 0, formula.dtype)  # it gives a bare scalar a dtype and rows
-    for index, (name, first) in enumerate(coasting.start.items()):
-        value = ops.where(starts, first, new[name] + zero)
-        entries = ops.where(column == index, value, entries)
-    return ops.where(ops.abs(entries) < _NEGLIGIBLE, 0.0, entries)

@@ -1,10 +1,14 @@
 """The rules that act on the sign of a running mean of the gradient."""
 
+import math
+
 from keras import ops
 
 from keras_sparse_opt.core.tensors import Tensor
 from keras_sparse_opt.rules.common import Past, Step, blend
 from keras_sparse_opt.rules.declaration import Idle
+
+_LEAST_NORMAL = {"float32": 2.0**-126, "float64": 2.0**-1022}
 
 
 def add_sign(
@@ -64,7 +68,7 @@ def _lion_advance(
 
 def _lion_catch_up(weight: Tensor, m: Tensor, past: Past) -> Step:
     direction, size = ops.sign(m), ops.abs(m)
-    # If the mean could underflow, where the row stops would depend on when it was caught up.
+    # Where denormal numbers are kept, the mean sticks at the least of them and never gets to zero.
     least = ops.minimum(size, 1e-30) * past["alive"]
     return weight - past["distance"] * direction, direction * ops.maximum(
         size * past["left"], least
@@ -73,4 +77,32 @@ def _lion_catch_up(weight: Tensor, m: Tensor, past: Past) -> Step:
 
 LION_IDLE = Idle(
     {"left": 1.0, "alive": 1.0, "distance": 0.0}, _lion_advance, _lion_catch_up, is_linear=True
+)
+
+
+def _underflowing_advance(
+    past: Past, kept: Tensor, learning_rate: Tensor, beta_1: Tensor, beta_2: Tensor
+) -> Past:
+    """The same with logarithms, which a long gap doesn't take to zero."""
+    one = ops.ones_like(past["alive"])
+    new = dict(_lion_advance({**past, "left": one}, kept, learning_rate, beta_1, beta_2))
+    log_left = past["log left"] + ops.log(ops.maximum(new.pop("left"), 1e-30))
+    return {**new, "log left": log_left, "log beta_1": ops.log(ops.maximum(one * beta_1, 1e-30))}
+
+
+def _underflowing_catch_up(weight: Tensor, m: Tensor, past: Past) -> Step:
+    """An element stops once beta_1 times its mean underflows. That is exact at a steady rate."""
+    least = _LEAST_NORMAL["float64" if "float64" in str(m.dtype) else "float32"]
+    room = ops.log(ops.maximum(ops.abs(m), least)) + past["log beta_1"] - math.log(least)
+    fall = -past["log left"]
+    share = ops.where(room >= fall, 1.0, ops.maximum(room, 0.0) / ops.maximum(fall, 1e-30))
+    half = ops.exp(past["log left"] / 2)  # the whole factor may underflow where the mean doesn't
+    return weight - past["distance"] * share * ops.sign(m), m * half * half * past["alive"]
+
+
+LION_IDLE_UNTIL_UNDERFLOW = Idle(
+    {"log left": 0.0, "log beta_1": 0.0, "alive": 1.0, "distance": 0.0},
+    _underflowing_advance,
+    _underflowing_catch_up,
+    is_linear=True,
 )

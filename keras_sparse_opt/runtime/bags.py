@@ -1,20 +1,21 @@
 """What differs between frameworks in a pooled look-up: its kinds of ids, and its gradient."""
 
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from keras import ops
 
-from keras_sparse_opt.core.gradients import Pooling, Rows
+from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.pooled import length_of
-from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype
-from keras_sparse_opt.rules.formula import Task
+from keras_sparse_opt.core.tensors import Tensor, Variable
+from keras_sparse_opt.runtime.engine import ReadKind
 from keras_sparse_opt.runtime.row_access import RowAccess
 
 # `Engine.read` on the table, for "sum" and "dot".
-Reader: TypeAlias = Callable[[Task, Rows], Tensor]
+Reader: TypeAlias = Callable[[ReadKind, Rows], Tensor]
 
 MISPLACED = (
     "Expected a weight wherever there is an id. Received: ragged or sparse weights whose entries "
@@ -37,6 +38,34 @@ class Entries(NamedTuple):
     size: Tensor
     places: Tensor
     is_real: Tensor | None = None
+
+
+class LostIds:
+    """Warns once if a layer trains on a batch that has ids outside its table, and none inside.
+
+    Attributes:
+        is_checked: A batch has been looked at on the host.
+    """
+
+    def __init__(self, name: str, size: int, masks_zero: bool) -> None:
+        self.name, self.size, self.least = name, size, int(masks_zero)
+        self.is_checked = self._has_warned = False
+
+    def are_all_lost(self, ids: Tensor) -> Tensor:
+        """Padding alone doesn't count."""
+        any_of = np.any if isinstance(ids, np.ndarray) else ops.any
+        is_found = any_of((ids >= self.least) & (ids < self.size))
+        return ~is_found & any_of((ids < -1) | (ids >= self.size))
+
+    def warn(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"Expected ids in [0, {self.size}) for `EmbeddingBag` '{self.name}'. Received: a "
+                "training batch whose ids are all outside, so no row trains. Map the ids to rows, "
+                "and pad with -1.",
+                stacklevel=2,
+            )
 
 
 class Bags:
@@ -67,31 +96,42 @@ class Bags:
         storage = self.rows.storage
         return storage.awaited(tensor) if waits else storage.host_value(tensor)
 
+    def after_check(self, value: Tensor, ids: Tensor, lost: LostIds) -> Tensor:
+        """`value`, once the ids have been checked. It waits for a device the first time alone."""
+        if (known := self.known(ids, waits=not lost.is_checked)) is not None:
+            lost.is_checked = True
+            if lost.are_all_lost(known):
+                lost.warn()
+        return value
+
     def full_sums(self, table: Variable, ids: Tensor) -> Tensor | None:
         """The bags' sums by a short cut, if there is one and no id in the matrix is left out.
 
-        It is for a backend that runs the layer's Python at every step. The table must not lag.
+        It is for a backend that runs the layer's Python at every step. No step may be pending.
         """
         return None
 
-    def pool(self, table: Variable, rows: Rows, read: Reader, is_stored: bool) -> Tensor:
+    def pool(
+        self, table: Variable, rows: Rows, read: Reader, others: Sequence[Variable] = ()
+    ) -> Tensor:
         """`read("sum", rows)`, with gradients for the table and for the ids' weights.
 
         The table's must be right for any optimizer, and `Capture` must find it pooled.
 
         Args:
-            is_stored: `read` gives the table's rows as they are, and catches up nothing.
+            others: The variables that `read` uses beside the table, if it catches rows up.
         """
         return read("sum", rows)
 
-    def plain_sums(self, table: Variable, rows: Rows) -> Tensor:
-        """`pool` in ops that any transform of the framework can take. It expands the rows."""
+    def plain_sums(self, matrix: Tensor, rows: Rows, dtype: str) -> Tensor:
+        """`pool` in ops that any transform or export can take. It expands the rows."""
         assert rows.pooling
-        access, (size, bags, weights, _) = RowAccess(self.rows.storage), rows.pooling
-        matrix, dtype = access.storage.read(table), compute_dtype(table)
+        size, bags, weights, _ = rows.pooling
+        ids = ops.clip(rows.ids, 0, matrix.shape[0] - 1)
+        each = ops.cast(ops.take(matrix, ops.cast(ids, "int32"), axis=0), dtype)
+        each = each if weights is None else each * weights[:, None]
+        each = ops.where(ops.equal(ids, rows.ids)[:, None], each, 0.0)
         if bags is not None:
-            return access.pool(matrix, rows.ids, rows.pooling, dtype)
-        # Keras's scatter works in place on torch, which a `vmap` refuses.
-        singly = Pooling(ops.shape(rows.ids)[0], None, weights, is_single=True)
-        each = access.pool(matrix, rows.ids, singly, dtype)
-        return ops.sum(ops.reshape(each, (size, length_of(rows.ids, size), table.shape[1])), axis=1)
+            return self.rows.sum_into(each, bags, size)
+        length = length_of(rows.ids, size)
+        return ops.sum(ops.reshape(each, (size, length, matrix.shape[1])), axis=1)

@@ -1,14 +1,14 @@
 """Offers each update to the backend's engines in turn, and runs it on the first that takes it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import SMALL_TABLE, Tensor, Variable, compute_dtype, size_of
-from keras_sparse_opt.rules.formula import Task, as_stored
+from keras_sparse_opt.rules.formula import stored_weight
 from keras_sparse_opt.runtime.backend import Backend
-from keras_sparse_opt.runtime.engine import Engine, Job, Update
+from keras_sparse_opt.runtime.engine import Engine, Job, Read, ReadKind, Update, Work
 
 # For a forced path, the faster ones that get no offer.
 _PASSED_OVER = {"native": ("fused",), "portable": ("fused", "native")}
@@ -33,7 +33,7 @@ def run(backend: Backend, updates: Sequence[Update], forced: str) -> list[Path]:
     waiting = dict(enumerate(updates))
     paths: dict[int, Path] = {}
     declined: dict[int, Cause] = {}
-    work: list[tuple[Engine, list[Job]]] = []
+    work: list[tuple[Engine, list[Job[Update]]]] = []
     for engine in _engines(backend, forced):
         if not waiting:
             break
@@ -53,16 +53,21 @@ def run(backend: Backend, updates: Sequence[Update], forced: str) -> list[Path]:
     return [paths[index] for index in range(len(updates))]
 
 
-def read(backend: Backend, update: Update, forced: str) -> Tensor:
-    """`Engine.read`, on the first engine that takes the update."""
-    answers = ((each, each.prepare([update], forced)[0]) for each in _engines(backend, forced))
-    return next(engine.read(job) for engine, job in answers if isinstance(job, Job))
+def first_taker(backend: Backend, work: Work, forced: str) -> tuple[Engine, Job[Any]]:
+    answers = ((each, each.prepare([work], forced)[0]) for each in _engines(backend, forced))
+    return next((engine, job) for engine, job in answers if isinstance(job, Job))
 
 
-def read_stored(backend: Backend, table: Variable, forced: str, task: Task, rows: Rows) -> Tensor:
-    """The same for a table whose rows are up to date."""
-    formula = as_stored(compute_dtype(table), task)
-    return read(backend, Update(formula, [table], rows, {}, table=True), forced)
+def read(backend: Backend, work: Read, forced: str) -> Tensor:
+    engine, job = first_taker(backend, work, forced)
+    return engine.read(job)
+
+
+def read_stored(
+    backend: Backend, table: Variable, forced: str, kind: ReadKind, rows: Rows
+) -> Tensor:
+    """Reads a table that has no step pending."""
+    return read(backend, Read(kind, stored_weight(compute_dtype(table)), [table], rows), forced)
 
 
 def _engines(backend: Backend, forced: str) -> list[Engine]:

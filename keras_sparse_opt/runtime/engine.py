@@ -1,30 +1,31 @@
-"""An update, and the interface of the things that run one."""
+"""Updates and reads, and the interface of the engines that run them."""
 
 import abc
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from keras_sparse_opt.core.causes import Cause
-from keras_sparse_opt.core.gradients import Gradient
+from keras_sparse_opt.core.gradients import Gradient, Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable
-from keras_sparse_opt.rules.formula import Formula
+from keras_sparse_opt.rules.formula import Advance, CatchUp, CurrentWeight, Formula
+
+ReadKind: TypeAlias = Literal["look_up", "sum", "dot", "square"]
 
 
 @dataclasses.dataclass(slots=True)
 class Update:
-    """One variable's step, ready for any engine.
+    """Writes some rows of a variable and of its state.
 
     Attributes:
         variables: One for each of the formula's `arrays`: the weight, then its state.
-        gradient: To catch up, advance or sum, it names the rows and has no values. To look up,
-            the ids may be negative, and the values are the rows as they are stored.
+        gradient: Unless the formula is a step, it only names the rows.
         salt: Sets this variable's rounding noise apart from the others'.
         table: The variable is a table.
-        history: For a formula that is `coasting`, its entries. No update may write to it.
+        history: For a formula with deferred steps, their entries. No update may write to it.
     """
 
-    formula: Formula
+    formula: Formula | CatchUp | Advance
     variables: Sequence[Variable]
     gradient: Gradient
     scalars: Mapping[str, Tensor]
@@ -32,21 +33,53 @@ class Update:
     table: bool = False
     history: Tensor | None = None
 
+    @property
+    def batch(self) -> Gradient:
+        return self.gradient
+
 
 @dataclasses.dataclass(slots=True)
-class Job:
-    """An update that an engine has agreed to run.
+class Read:
+    """Computes a tensor from some rows of a table, and writes no variable. See `Update`.
 
     Attributes:
-        compiled: Whatever the engine has made in order to run it.
+        kind: What it gives. All but the first take pooled rows, leave out ids outside the table,
+            and give the formula's dtype.
+
+            - "look_up": a row for each id, which may be negative. The batch's values are the rows
+              as they are stored, and the engine may overwrite and return them.
+            - "sum": for each bag, the weighted sum of its rows.
+            - "dot": for each id, the dot product of its row and its bag's values.
+            - "square": a vector whose sum is the squared norm of the batch, with repeats summed.
     """
 
-    update: Update
+    kind: ReadKind
+    formula: CurrentWeight
+    variables: Sequence[Variable]
+    batch: Rows
+    scalars: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+    salt: int = 0
+    history: Tensor | None = None
+
+
+Work: TypeAlias = Update | Read
+Kind = TypeVar("Kind", bound=Work, covariant=True)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Job(Generic[Kind]):
+    """Work that an engine has agreed to do.
+
+    Attributes:
+        compiled: Whatever the engine has made in order to do it.
+    """
+
+    work: Kind
     compiled: Any = None
 
 
 class Engine(abc.ABC):
-    """One way to run updates. `forced` is the value of `settings.forced_path()` for this step.
+    """One way to run updates and reads. `forced` is this step's `settings.forced_path()`.
 
     Attributes:
         path: Its name in `summary()` and in `KERAS_SPARSE_OPT_PATH`.
@@ -55,29 +88,20 @@ class Engine(abc.ABC):
     path: str
 
     @abc.abstractmethod
-    def prepare(self, updates: Sequence[Update], forced: str) -> Sequence[Job | Cause | None]:
-        """For each update, a job or the cause for declining it. It writes nothing.
+    def prepare(self, works: Sequence[Work], forced: str) -> Sequence[Job[Any] | Cause | None]:
+        """For each piece of work, a job or the cause for declining it. It writes nothing.
 
         `None` declines one that is on another kind of device, and leaves the cause to that one's
-        engine. It sees the updates together, since one may be worth running only beside another.
+        engine. It sees them together, since one may be worth running only beside another.
         """
 
     @abc.abstractmethod
-    def run(self, jobs: Sequence[Job], forced: str) -> None:
-        """Runs one or more of the jobs that it prepared."""
+    def run(self, jobs: Sequence[Job[Update]], forced: str) -> None:
+        """Runs one or more of the updates that it prepared."""
 
     @abc.abstractmethod
-    def read(self, job: Job) -> Tensor:
-        """The result of a job whose formula `reads`. By its task, that is:
-
-        - "look_up": a row for each id. It may overwrite and return those that it got.
-        - "sum": for each bag, the weighted sum of its rows.
-        - "dot": for each id, the dot product of its row and its bag's gradient.
-        - "square": a vector whose sum is the squared norm of the gradient, with repeats summed.
-
-        The last three take pooled rows, leave out ids outside the table, and give the formula's
-        dtype.
-        """
+    def read(self, job: Job[Read]) -> Tensor:
+        """The result of a read that it prepared."""
 
     def copy_cause(self, update: Update) -> Cause | None:
         """Why the whole table is copied when this engine writes some of its rows, if it is."""

@@ -1,92 +1,115 @@
-"""Tells us before anyone else reads or writes a variable whose rows may lag behind."""
+"""Learns of each access to a table whose steps are deferred, or that one could go unseen."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextvars
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
 
 from keras_sparse_opt.core import keras_internals
+from keras_sparse_opt.core.causes import READ_IN_STEP, Cause, not_deferrable
 from keras_sparse_opt.core.tensors import Tensor, Variable
+from keras_sparse_opt.runtime.interface import Traces
+from keras_sparse_opt.runtime.patches import Patches
 
-_CALLBACK = "_keras_sparse_opt_callback"
+
+class Deferred(Protocol):
+    """What a backend needs of a `deferred.DeferredTable`, where each member is described."""
+
+    variable: Variable
+    guarded: list[Variable]
+    flag: Variable
+    clock: Variable
+    lock: threading.RLock
+    traces: Traces
+    was_read: bool
+    exposure: Cause | None
+
+    @property
+    def is_in_step(self) -> bool: ...
+
+    def before_access(self) -> None: ...
+
+    def catch_up(self) -> None: ...
+
+    def trace_catch_up(self) -> None: ...
+
+    def fresh_bookkeeping(self) -> list[tuple[Variable, Tensor]]: ...
+
+    def running_step(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def set_exposure(self, cause: Cause | None) -> None: ...
+
+    def end_step(self) -> None: ...
+
+
+_stored = contextvars.ContextVar[frozenset[Deferred]]("stored", default=frozenset())
+
+
+def is_stored(table: Deferred) -> bool:
+    """Whether the running code is ours, and sees the table as it is stored."""
+    return table in _stored.get()
 
 
 class Guard:
-    """A covered variable calls back first. To that end it gets a subclass of its own class.
+    """Watches variables, and says what it can't see.
 
     Attributes:
-        is_eager: Python runs at every step, so it knows by itself whether rows may lag.
+        blindness: Why no table can be watched at all, if none can. No table then defers.
     """
 
-    is_eager = True
+    blindness: Cause | None = not_deferrable("this backend doesn't tell of a read")
 
-    def cover(self, variables: Sequence[Variable], callback: Callable[[], None]) -> None:
-        for variable in variables:
-            variable.__dict__[_CALLBACK] = callback
-            object.__setattr__(variable, "__class__", self.covered(type(variable)))
+    def watch(self, variable: Variable, table: Deferred | None, patches: Patches) -> None:
+        """Makes any access to the variable call `table.before_access` first.
 
-    def uncover(self, variables: Sequence[Variable]) -> None:
-        for variable in variables:
-            _uncover(variable)
+        `table` is `None` for a variable that may come to defer its steps later.
+        """
 
-    def covered(self, cls: type) -> type:
-        return covered(cls)
+    def watch_pending(self, table: Deferred, patches: Patches) -> None:
+        """The same, with patches that last only as long as any step is pending."""
 
-    def cover_tensors(
-        self, variables: Sequence[Variable], callback: Callable[[], None] | None
-    ) -> None:
-        """Covers the tensors inside the variables too, where it can. `None` uncovers them."""
+    def exposure(self, table: Deferred) -> Cause | None:
+        """What could read the table without our being told, if anything."""
+        return None
 
-    def serve(self, table: Variable, catch_up: Callable[[], None], in_step: bool) -> None:
-        """Sees to it that `catch_up` has run by the time of the access that has called back."""
-        catch_up()
+    def obstacle(self, table: Deferred) -> Cause | None:
+        """Why the update that is being run or traced can't defer. If it can, it then does."""
+        return None if keras_internals.stateless_scope() is None else READ_IN_STEP
 
-    def catching_up(self) -> contextlib.AbstractContextManager[Any]:
-        """The scope in which a whole table is caught up."""
+    def make_current(self, table: Deferred) -> None:
+        """Sees to it that no step is pending when the code that is being run or traced runs."""
+        table.catch_up()
+
+    def catching_up(self, table: Deferred) -> contextlib.AbstractContextManager[Any]:
+        """The scope in which a table is caught up at once, whatever the caller is doing."""
         return keras_internals.outside_stateless_scope()
 
-    def may_lag(self, table: Variable) -> bool:
-        """Whether the update that is being run or traced may leave rows behind."""
-        return keras_internals.stateless_scope() is None
+    @contextlib.contextmanager
+    def stored(self, tables: Iterable[Deferred]) -> Iterator[None]:
+        """Lets our own code, in this thread, at the tables as they are stored."""
+        token = _stored.set(stored := _stored.get().union(tables))
+        try:
+            with self._unwatched() if stored else contextlib.nullcontext():
+                yield
+        finally:
+            _stored.reset(token)
 
-    def forget_readers(self, tables: Sequence[Variable]) -> None:
-        """Makes compiled code that reaches the tables' memory by itself trace again."""
+    @contextlib.contextmanager
+    def foreign(self) -> Iterator[None]:
+        """Leaves `stored`, to call a function of the user's: a constraint or a schedule."""
+        if not _stored.get():
+            yield
+            return
+        token = _stored.set(frozenset())
+        try:
+            with self._watched_again():
+                yield
+        finally:
+            _stored.reset(token)
 
+    def _unwatched(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
 
-def call_back(variable: Variable) -> None:
-    """Does nothing for a variable that isn't covered, or whose value a stateless scope supplies."""
-    scope, callback = keras_internals.stateless_scope(), vars(variable).get(_CALLBACK)
-    if callback and (scope is None or scope.get_current_value(variable) is None):
-        callback()
-
-
-@functools.cache
-def covered(cls: type) -> type:
-    class Covered(cls):
-        @property
-        def value(self) -> Tensor:
-            call_back(self)
-            return super().value
-
-        def assign(self, value: Any) -> Tensor:
-            call_back(self)
-            return super().assign(value)
-
-        def __repr__(self) -> str:
-            call_back(self)
-            return super().__repr__()
-
-        def __reduce_ex__(self, protocol: Any) -> Any:
-            """A copy or a pickle is of the plain class."""
-            call_back(self)
-            state = {name: value for name, value in vars(self).items() if name != _CALLBACK}
-            return object.__new__, (cls,), state
-
-    Covered.__name__ = Covered.__qualname__ = cls.__name__
-    return Covered
-
-
-def _uncover(variable: Variable) -> None:
-    del variable.__dict__[_CALLBACK]
-    plain = next(cls for cls in type(variable).__mro__ if "keras_sparse_opt" not in cls.__module__)
-    object.__setattr__(variable, "__class__", plain)
+    def _watched_again(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()

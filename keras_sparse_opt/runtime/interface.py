@@ -1,4 +1,4 @@
-"""What differs between frameworks, in four groups. The answers here serve any Keras backend.
+"""What differs between frameworks, in five groups. The answers here serve any Keras backend.
 
 A framework's package overrides what it can do better. None of it holds optimizer maths, nor
 anything that belongs to one optimizer.
@@ -20,6 +20,12 @@ from keras_sparse_opt.core.gradients import Dense, Gradient
 from keras_sparse_opt.core.tensors import Tensor, Variable
 
 Result = TypeVar("Result")
+
+OUTDATED_TRACE = (
+    "Expected a step that was traced with the optimizer as it is now. Received: one from before a "
+    "change of its arguments, a `compile` or a `kso.attach`. Trace the step again, from a new "
+    "function."
+)
 
 _LOCK = threading.RLock()
 _NO_SCOPE = contextlib.nullcontext()
@@ -65,7 +71,13 @@ class Capture:
 
 
 class Storage:
-    """Makes tensors, and places, reads and writes variables."""
+    """Makes tensors, and places, reads and writes variables.
+
+    Attributes:
+        flushes_denormals: The framework's arithmetic turns a denormal number into zero.
+    """
+
+    flushes_denormals = False
 
     def tensor(self, value: Any, dtype: str | None = None) -> Tensor:
         if dtype and ops.is_tensor(value):
@@ -136,18 +148,32 @@ class Storage:
         return variable.value
 
     def write(self, variable: Variable, value: Tensor) -> None:
-        variable.assign(value)
+        keras.Variable.assign(variable, value)  # past any patch of ours
 
     def assign(self, variable: Variable, value: Any) -> None:
-        """Keras's own `assign`, outside a step, without a detour over another device."""
+        """Sets a whole variable outside a step, without a detour over another device."""
         with self.on_device_of(variable):
-            variable.assign(value)
+            keras.Variable.assign(variable, value)
 
     def increment(self, variable: Variable) -> None:
         self.write(variable, self.read(variable) + 1)
 
     def clear(self, variable: Variable) -> None:
         self.write(variable, ops.zeros(tuple(variable.shape), variable.dtype))
+
+
+class Traces:
+    """The compiled steps that hold one optimizer's Python values. An eager backend has none."""
+
+    def note(self) -> None:
+        """Adds the step that is being traced, if one is."""
+
+    def mark(self, step: Variable) -> None:
+        """Ends a step, and marks any program that holds it by way of the step count."""
+
+    def forget(self) -> bool:
+        """Makes them trace again at their next call, or else raise. Returns whether any will."""
+        return False
 
 
 class Control:
@@ -160,10 +186,25 @@ class Control:
         if flag:
             function()
 
-    def in_place(
-        self, function: Callable[[], None], written: Sequence[Variable], read: Sequence[Variable]
-    ) -> Callable[[], None]:
-        """The function, in a form that copies none of `written` outside a compiled step either."""
+    def repeat(
+        self, count: int, function: Callable[[Tensor], None], variables: Sequence[Variable]
+    ) -> None:
+        """Calls a function on 0, 1 and so on, in a loop that a compiler doesn't unroll."""
+        for index in range(count):
+            function(index)
+
+    def between_steps(
+        self,
+        function: Callable[..., None],
+        written: Sequence[Variable],
+        read: Sequence[Variable],
+        in_place: bool,
+    ) -> Callable[..., None]:
+        """A function of tensors, in the form that is quickest outside a compiled step.
+
+        Args:
+            in_place: It must copy none of `written`, even if that deletes their old values.
+        """
         return function
 
     def locked(self, function: Callable[[], None]) -> None:
@@ -179,8 +220,8 @@ class Control:
         """Whether uses of the variable are being compiled, along with any Python values."""
         return False
 
-    def forget_traces(self, variables: Sequence[Variable]) -> None:
-        """Makes the compiled steps that use the variables trace again at their next call."""
+    def new_traces(self) -> Traces:
+        return Traces()
 
 
 class Replicas:
@@ -191,6 +232,10 @@ class Replicas:
     ) -> Sequence[Gradient | None]:
         """Combines the replicas' gradients, so that each holds the same ones."""
         return gradients
+
+    def reaches_all_copies(self) -> bool:
+        """False inside one replica's code, where `on_each` writes that replica's copy alone."""
+        return True
 
     def on_each(self, function: Callable[[], None], variables: Sequence[Variable]) -> None:
         """Calls a function once for each copy of the variables."""

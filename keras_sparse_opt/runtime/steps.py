@@ -1,74 +1,65 @@
-"""Training steps in which rows may lag behind, and the look-ups inside them."""
+"""Training steps that may defer their idle rows, and the look-ups inside them."""
 
 import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
 
 from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.tensors import Tensor, Variable
+from keras_sparse_opt.runtime.guard import Deferred
+from keras_sparse_opt.runtime.patches import Patches
 
 
-class Lagging(Protocol):
-    """A table whose idle rows may lag behind.
+class Host(NamedTuple):
+    """The optimizer that takes the steps, and a function that lists its deferred tables."""
 
-    Attributes:
-        variables: The table, then all else that lags with it.
-        was_read: In the latest step, something other than a look-up has used one of them.
-    """
+    optimizer: keras.optimizers.Optimizer
+    tables: Callable[[], Sequence[Deferred]]
 
-    variables: list[Variable]
-    was_read: bool
-
-    def catch_up(self) -> None: ...
-
-    def end_step(self) -> None: ...
-
-
-class Host(Protocol):
-    """The optimizer that takes the steps."""
-
-    @property
-    def variables(self) -> list[Variable]: ...
-
-    def _lags(self) -> Sequence[Lagging]: ...
-
-    def _unguarded(self) -> contextlib.AbstractContextManager[None]: ...
+    def check_values(self, weights: Sequence[Any], state: Sequence[Any]) -> None:
+        counts = (
+            len(keras_internals.trained_variables(self.optimizer)),
+            len(self.optimizer.variables),
+        )
+        if (len(weights), len(state)) != counts:
+            raise ValueError(
+                f"Expected the values of {counts[0]} trainable variables and of the optimizer's "
+                f"{counts[1]}. Received: {len(weights)} and {len(state)} values. Read them after "
+                "`kso.attach` and `optimizer.build`."
+            )
 
 
 class Step(NamedTuple):
     """The training step that is being run or traced.
 
     Attributes:
-        lags: Those whose look-ups catch up by themselves, and whose update may leave rows behind.
+        tables: Those whose look-ups catch up by themselves, and whose update may be deferred.
         values: On a stateless backend, the variables' values when the step began.
     """
 
-    lags: Sequence[Lagging] = ()
+    tables: Sequence[Deferred] = ()
     values: Sequence[tuple[Variable, Tensor]] = ()
 
-
-# Puts `wrapper(method, *args, **kwargs)` in the place of the model's method of that name.
-Replace: TypeAlias = Callable[[str, Callable[..., Any]], None]
 
 current_step = contextvars.ContextVar("current_step", default=Step())  # noqa: B039
 
 
 @contextlib.contextmanager
 def opened(step: Step) -> Iterator[None]:
-    for lag in step.lags:
-        lag.was_read = False
+    for table in step.tables:
+        table.was_read = False
     token = current_step.set(step)
     try:
         yield
     finally:
         current_step.reset(token)
-    for lag in step.lags:
-        lag.end_step()
+    for table in step.tables:
+        table.end_step()
 
 
 class Steps:
@@ -86,29 +77,35 @@ class Steps:
 
         @functools.wraps(function)
         def step(*args: Any, **kwargs: Any) -> Any:
-            with opened(Step(host._lags())):
+            with opened(Step(host.tables())):
                 return function(*args, **kwargs)
 
         return step
 
-    def hook_trainer(self, model: keras.Model, host: Host, replace: Replace) -> None:
+    def caught_up(
+        self, host: Host, weights: Sequence[Any], state: Sequence[Any]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The values of `Optimizer.stateless_catch_up`."""
+        return list(weights), list(state)
+
+    def carries(self, table: Deferred) -> bool:
+        """Whether `optimizer.variables` must now list its bookkeeping, to get it through a step."""
+        return False
+
+    def patch_trainer(self, model: keras.Model, host: Host, patches: Patches) -> None:
         """Makes each of the model's own training steps a `Step`."""
 
         def train_step(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             return self.as_step(method, host)(*args, **kwargs)
 
-        replace("train_step", train_step)
+        patches.wrap(model, "train_step", train_step)
 
-    def ours(self) -> contextlib.AbstractContextManager[Any]:
-        """The scope of our own work on the variables as they are stored."""
-        return contextlib.nullcontext()
+    def can_look_up(self, operands: Sequence[Tensor], in_step: bool, is_pending: bool) -> bool:
+        """Whether a look-up should catch up its own rows. If not, it reads as others do."""
+        return (in_step or is_pending) and keras_internals.stateless_scope() is None
 
-    def can_look_up(self, ids: Tensor, in_step: bool) -> bool:
-        """Whether a look-up may catch up its own rows. If not, it reads the table as others do."""
-        return keras_internals.stateless_scope() is None
-
-    def looking_up(self) -> contextlib.AbstractContextManager[Any]:
-        """The scope of a look-up that catches up, within that of `ours`."""
+    def looking_up(self, table: Deferred) -> contextlib.AbstractContextManager[Any]:
+        """The scope of a look-up that catches up, within that of `Guard.stored`."""
         return contextlib.nullcontext()
 
     def note_look_up(self, table: Variable) -> None:

@@ -8,7 +8,7 @@ from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense
 from keras_sparse_opt.core.tensors import SMALL_TABLE, Tensor, size_of
 from keras_sparse_opt.runtime import tensor_step
-from keras_sparse_opt.runtime.engine import Engine, Job, Update
+from keras_sparse_opt.runtime.engine import Engine, Job, Read, Update, Work
 from keras_sparse_opt.runtime.row_access import RowAccess
 
 
@@ -20,14 +20,14 @@ class NativeEngine(Engine):
     def __init__(self, rows: RowAccess) -> None:
         self.rows = rows
 
-    def prepare(self, updates: Sequence[Update], forced: str) -> list[Job | Cause]:
-        return [Job(update) for update in updates]
+    def prepare(self, works: Sequence[Work], forced: str) -> list[Job[Work]]:
+        return [Job(work) for work in works]
 
-    def run(self, jobs: Sequence[Job], forced: str) -> None:
-        self.step_all([self._summed(job.update, forced) for job in jobs])
+    def run(self, jobs: Sequence[Job[Update]], forced: str) -> None:
+        self.step_all([self._summed(job.work, forced) for job in jobs])
 
-    def read(self, job: Job) -> Tensor:
-        return tensor_step.read(self.rows, job.update)
+    def read(self, job: Job[Read]) -> Tensor:
+        return tensor_step.read(self.rows, job.work)
 
     def step_all(self, updates: Sequence[Update]) -> None:
         """Their repeats have been summed. A framework overrides this with what it does better."""

@@ -8,8 +8,8 @@ from keras import ops
 from keras_sparse_opt.core import pooled
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, as_column, dtype_of, path_of
-from keras_sparse_opt.rules.formula import Context, evaluate
-from keras_sparse_opt.runtime.engine import Update
+from keras_sparse_opt.rules.formula import Context
+from keras_sparse_opt.runtime.engine import Read, Update, Work
 from keras_sparse_opt.runtime.row_access import RowAccess, is_inside
 
 
@@ -19,7 +19,7 @@ def step(access: RowAccess, update: Update) -> None:
     if isinstance(gradient, Rows):
         old = [access.gather(variable, gradient) for variable in variables]
         new = new_values(update, old, gradient.values, gradient.ids)
-        if update.formula.coasting:  # XLA would copy the stamps, to write them before a late read
+        if update.formula.deferred:  # XLA would copy the stamps, to write them before a late read
             new[-1] = access.after(new[-1], new[:-1])
         for variable, value in zip(variables, new, strict=True):
             access.scatter(variable, gradient, value)
@@ -32,46 +32,41 @@ def step(access: RowAccess, update: Update) -> None:
         storage.write(variable, after)
 
 
-def read(access: RowAccess, update: Update) -> Tensor:
-    """`Engine.read`."""
-    formula, table, rows = update.formula, update.variables[0], update.gradient
-    assert isinstance(rows, Rows)
-    if formula.task == "look_up":
-        return _caught_up(access, update, rows.ids, rows.values)
-    if formula.task == "square":
+def read(access: RowAccess, work: Read) -> Tensor:
+    formula, table, rows = work.formula, work.variables[0], work.batch
+    if work.kind == "look_up":
+        return _caught_up(access, work, rows.ids, rows.values)
+    if work.kind == "square":
         return ops.sum(ops.square(access.merge(rows, table.shape[0]).values), axis=1)
     assert rows.pooling
-    if formula.task == "sum" and not formula.coasting:
+    if work.kind == "sum" and not formula.deferred:
         return access.pool(access.storage.read(table), rows.ids, rows.pooling, formula.dtype)
     ids = ops.clip(rows.ids, 0, table.shape[0] - 1)
     found = ops.take(access.storage.read(table), ids, axis=0)
-    found = _caught_up(access, update, ids, found) if formula.coasting else found
+    found = _caught_up(access, work, ids, found) if formula.deferred else found
     inside, found = is_inside(rows.ids, table.shape[0]), ops.cast(found, formula.dtype)
-    if formula.task == "sum":
+    if work.kind == "sum":
         places = ops.where(inside, pooled.positions(ids), -1)
         return access.pool(found, places, rows.pooling, formula.dtype)
     gradients = pooled.expanded(rows.ids, rows.values, rows.pooling._replace(weights=None))
     return ops.where(inside, ops.sum(found * gradients, axis=1), 0.0)
 
 
-def _caught_up(access: RowAccess, update: Update, ids: Tensor, stored: Tensor) -> Tensor:
-    """What the framework gave for an id outside the table stays."""
-    table, *state = update.variables
+def _caught_up(access: RowAccess, work: Read, ids: Tensor, stored: Tensor) -> Tensor:
+    """The rows with their pending steps. What the framework gave for an id outside stays."""
+    table, *state = work.variables
     rows = Rows(ops.where(ids < 0, ids + table.shape[0], ids), stored)
     old = [stored, *(access.gather(variable, rows) for variable in state)]
-    (new,) = new_values(update, old, None, rows.ids)
+    (new,) = new_values(work, old, None, rows.ids)
     return ops.where(as_column(is_inside(rows.ids, table.shape[0]), len(table.shape)), new, stored)
 
 
 def new_values(
-    update: Update,
-    old: Sequence[Tensor],
-    gradient: Tensor,
-    ids: Tensor | None = None,
+    work: Work, old: Sequence[Tensor], gradient: Tensor, ids: Tensor | None = None
 ) -> list[Tensor]:
     """The formula's results, with the shapes and dtypes of `old`."""
-    formula, rank = update.formula, len(old[0].shape)
-    shape = tuple(update.variables[0].shape)
+    formula, rank = work.formula, len(old[0].shape)
+    shape = tuple(work.variables[0].shape)
     values = [
         ops.cast(as_column(value, rank) if array.per_row else value, array.dtype)
         for value, array in zip(old, formula.arrays, strict=True)
@@ -81,28 +76,28 @@ def new_values(
         return ops.mean(term, tuple(range(1, rank)), keepdims=True) if rank > 1 else term
 
     def recall(index: Tensor) -> list[Tensor]:
-        entries = ops.take(update.history, ops.reshape(index, (-1,)), axis=0)
+        entries = ops.take(work.history, ops.reshape(index, (-1,)), axis=0)
         return [as_column(numbers, rank) for numbers in ops.unstack(entries, axis=1)]
 
     def place() -> tuple[Tensor, Tensor, Tensor]:
         row = ops.arange(shape[0], dtype="int32") if ids is None else ops.cast(ids, "int32")
         column = ops.reshape(ops.arange(math.prod(shape[1:]), dtype="int32"), (1, *shape[1:]))
-        return update.salt, as_column(row, rank), column
+        return work.salt, as_column(row, rank), column
 
     context = Context(lambda function: function, row_mean, place, recall)
-    new = evaluate(formula, context, values, gradient, update.scalars)
+    new = formula.evaluate(context, values, gradient, work.scalars)
     # A rule may keep the old weight as state, and torch is about to overwrite that very tensor.
     new = [
         ops.copy(after) if any(after is v for v in values if v is not own) else after
         for after, own in zip(new, values, strict=False)
     ]
     return [
-        _fitted(after, before, array.per_row, update)
+        _fitted(after, before, array.per_row, work)
         for after, before, array in zip(new, old, formula.arrays, strict=False)
     ]
 
 
-def _fitted(value: Tensor, like: Tensor, per_row: bool, update: Update) -> Tensor:
+def _fitted(value: Tensor, like: Tensor, per_row: bool, work: Work) -> Tensor:
     if not ops.is_tensor(value):
         value = ops.convert_to_tensor(value, dtype_of(like))
     if len(value.shape) == 0 and len(like.shape) > 0:
@@ -111,7 +106,7 @@ def _fitted(value: Tensor, like: Tensor, per_row: bool, update: Update) -> Tenso
         if math.prod(value.shape[1:]) != 1:
             raise ValueError(
                 "Per-row state must be computed from per-row values alone. Received: one value "
-                f"for each element of '{path_of(update.variables[0])}'. Use the rule's `row_mean`."
+                f"for each element of '{path_of(work.variables[0])}'. Use the rule's `row_mean`."
             )
         value = ops.reshape(value, ops.shape(like))
     elif tuple(value.shape[1:]) != tuple(like.shape[1:]):

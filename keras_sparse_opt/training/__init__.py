@@ -1,1 +1,1 @@
-"""An optimizer's step and state, apart from its class: plans, options, saving and the report."""
+"""One step of an optimizer, its options, and the report on what it cost."""

@@ -1,7 +1,8 @@
 """Gradient accumulation: a micro-step adds its rows to a buffer, and marks them as seen."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 
+import numpy as np
 from keras import ops
 
 from keras_sparse_opt.core.gradients import Dense, Gradient
@@ -11,9 +12,10 @@ from keras_sparse_opt.rules.formula import Formula
 from keras_sparse_opt.runtime import dispatch
 from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt.runtime.engine import Update
-from keras_sparse_opt.training.plans import Plan
+from keras_sparse_opt.state.table import BUFFER, SEEN, TableState
+from keras_sparse_opt.training.idle_rows import with_idle_rows
 
-BUFFER, SEEN, PRESENT = "gradient_accumulator", "seen", "present"
+PRESENT = "present"
 
 
 def _add(mean: Tensor, seen: Tensor, gradient: Tensor, steps: Tensor) -> tuple[Tensor, float]:
@@ -26,65 +28,64 @@ _FORMULAS = {dtype: Formula(_RULE, dtype, row_wise=True) for dtype in ("float32"
 
 
 class Accumulator:
-    """`present` holds a 1 for each of `plans` that has had a gradient since the last update."""
+    """`present` holds a 1 for each of `states` that has had a gradient since the last update."""
 
-    def __init__(self, backend: Backend, plans: Sequence[Plan], present: Variable) -> None:
-        self.backend, self.plans, self.present = backend, plans, present
+    def __init__(self, backend: Backend, states: Sequence[TableState], present: Variable) -> None:
+        self.backend, self.states, self.present = backend, states, present
         self.storage = backend.storage
 
-    def add(self, gradients: dict[int, Gradient], steps: int, forced: str) -> None:
-        """`gradients` is keyed by position in `plans`."""
-        scalars = {"steps": float(steps)}
-        updates = []
-        for index, gradient in gradients.items():
-            plan = self.plans[index]
-            formula = _FORMULAS[plan.formula.dtype]
-            variables = [plan.extra[BUFFER], plan.extra[SEEN]]
+    def add(
+        self, gradients: Mapping[TableState, Gradient], steps: int, forced: str
+    ) -> list[dispatch.Path]:
+        scalars, updates = {"steps": float(steps)}, []
+        for state, gradient in gradients.items():
+            formula = _FORMULAS[state.plan.formula.dtype]
+            variables = [state.arrays[BUFFER], state.arrays[SEEN]]
             if isinstance(gradient, Dense) and gradient.used is not None:
                 gradient = Dense(gradient.values, gradient.used)
-            updates.append(Update(formula, variables, gradient, scalars, table=plan.table))
+            updates.append(Update(formula, variables, gradient, scalars, table=state.plan.is_table))
         paths = dispatch.run(self.backend, updates, forced)
-        for index, path in zip(gradients, paths, strict=True):
-            self.plans[index].path = path
-        present = ops.convert_to_tensor([float(i in gradients) for i in range(len(self.plans))])
+        present = ops.convert_to_tensor([float(state in gradients) for state in self.states])
         present = ops.cast(present, dtype_of(self.present))
         self.storage.write(self.present, ops.maximum(self.storage.read(self.present), present))
+        return paths
 
-    def was_present(self, index: int) -> Tensor:
-        return self.storage.read(self.present)[index] > 0
+    def was_present(self, state: TableState) -> Tensor:
+        return self.storage.read(self.present)[self.states.index(state)] > 0
 
-    def means(self, surely_present: Sequence[int]) -> dict[int, Gradient]:
+    def means(self, surely_present: Container[TableState]) -> dict[TableState, Gradient]:
         """The averaged gradients, masked to the rows that take a step."""
-        means: dict[int, Gradient] = {}
-        for index, plan in enumerate(self.plans):
-            seen = self.storage.read(plan.extra[SEEN]) > 0
-            if not plan.moves_idle_rows:
+        means: dict[TableState, Gradient] = {}
+        for state in self.states:
+            seen = self.storage.read(state.arrays[SEEN]) > 0
+            if not state.moves_idle_rows:
                 mask = seen
-            elif index in surely_present:
+            elif state in surely_present:
                 mask = None
             else:
-                with self.storage.on_device_of(plan.variable):
-                    mask = ops.broadcast_to(self.was_present(index), tuple(seen.shape))
-            used = seen if plan.moves_idle_rows and plan.formula.charges else None
-            means[index] = Dense(self.storage.read(plan.extra[BUFFER]), mask, used=used)
+                with self.storage.on_device_of(state.variable):
+                    mask = ops.broadcast_to(self.was_present(state), tuple(seen.shape))
+            used = seen if state.moves_idle_rows and state.plan.formula.has_l2 else None
+            means[state] = Dense(self.storage.read(state.arrays[BUFFER]), mask, used=used)
         return means
 
     def reset(self) -> None:
-        buffers = [plan.extra[name] for plan in self.plans for name in (BUFFER, SEEN)]
+        buffers = [state.arrays[role] for state in self.states for role in (BUFFER, SEEN)]
         for variable in (*buffers, self.present):
             self.storage.clear(variable)
 
-    def adopt_sums(self, steps: int) -> None:
+    def resume(self, is_under_way: bool) -> None:
+        """Follows buffers that have come from another optimizer, which may have filled them."""
+        self.storage.assign(self.present, np.full(self.present.shape, float(is_under_way)))
+
+    def adopt_sums(self, steps: int, is_under_way: bool) -> None:
         """Takes over buffers that a stock optimizer has filled with sums of dense gradients."""
-        self.present.assign(ops.ones_like(self.present.value))
-        for plan in self.plans:
-            with self.storage.on_device_of(plan.variable):
-                _adopt_sum(plan, steps)
-
-
-def _adopt_sum(plan: Plan, steps: int) -> None:
-    buffer, seen = plan.extra[BUFFER], plan.extra[SEEN]
-    buffer.assign(buffer / steps)
-    marked = plan.with_idle_rows(Dense(buffer.value))
-    mask = marked.mask if marked.used is None else marked.used
-    seen.assign(ops.ones_like(seen.value) if mask is None else ops.cast(mask, dtype_of(seen)))
+        self.resume(is_under_way)
+        for state in self.states:
+            buffer, seen = state.arrays[BUFFER], state.arrays[SEEN]
+            with self.storage.on_device_of(state.variable):
+                buffer.assign(buffer / steps)
+                marked = with_idle_rows(state, Dense(buffer.value))
+                mask = marked.mask if marked.used is None else marked.used
+                mask = ops.ones_like(seen) if mask is None else ops.cast(mask, dtype_of(seen))
+                seen.assign(mask * float(is_under_way))

@@ -1,5 +1,6 @@
 """Keras's clipping, on rows. Summed rows hold all that is not zero in the dense gradient."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -52,8 +53,9 @@ class Clip(NamedTuple):
                 value = ops.convert_to_tensor(value)
             summed.append((variable, gradient, is_spared))
             given.append(value)
-        clipped = []
-        for own, before, after in zip(summed, given, self.function(given), strict=True):
+        with contextlib.nullcontext() if self.is_stock else backend.guard.foreign():
+            clipped, results = [], self.function(given)
+        for own, before, after in zip(summed, given, results, strict=True):
             variable, gradient, is_spared = own
             if after is not None and is_spared:
                 factor = ops.reshape(divide_or_zero(after, before), ())

@@ -13,9 +13,10 @@ from keras_sparse_opt.core.tensors import (
     dtype_of,
     path_of,
 )
+from keras_sparse_opt.runtime.guard import Guard
 from keras_sparse_opt.runtime.interface import Storage
 from keras_sparse_opt.runtime.row_access import RowAccess
-from keras_sparse_opt.training.freezing import Frozen
+from keras_sparse_opt.state.table import TableState
 
 _NORMS = (keras.constraints.MaxNorm, keras.constraints.MinMaxNorm, keras.constraints.UnitNorm)
 
@@ -55,11 +56,12 @@ def check_claim(storage: Storage, variable: Variable) -> None:
         )
 
 
-def constrain(
-    access: RowAccess, variable: Variable, gradient: Gradient, frozen: Frozen | None
-) -> None:
+def constrain(guard: Guard, access: RowAccess, state: TableState, gradient: Gradient) -> None:
+    variable, frozen = state.variable, state.plan.frozen
+
     def constrained(value: Tensor) -> Tensor:
-        value = variable.constraint(ops.cast(value, compute_dtype(variable)))
+        with guard.foreign():
+            value = variable.constraint(ops.cast(value, compute_dtype(variable)))
         return ops.cast(value, dtype_of(variable))
 
     by_row = not couples_rows(variable)

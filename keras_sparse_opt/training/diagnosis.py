@@ -1,7 +1,7 @@
 """Works out why a step passes over the whole of a variable, the likeliest cause first."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -10,46 +10,50 @@ from keras_sparse_opt.core import causes, keras_internals
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense, Gradient
 from keras_sparse_opt.core.tensors import Variable, is_large, path_of
+from keras_sparse_opt.state.plan import Plan
+from keras_sparse_opt.state.table import TableState
 from keras_sparse_opt.training import constraints
-from keras_sparse_opt.training.plans import Plan
 
 
 def diagnose(
-    plan: Plan,
-    plans: Sequence[Plan],
+    state: TableState,
+    states: Sequence[TableState],
     gradient: Gradient,
+    obstacle: Cause | None,
     idling: Cause | None,
     wrapper: Cause | None,
-    probe: Callable[[], Cause | None],
+    previous: Cause | None,
 ) -> Cause | None:
     """`None` if the step is on rows, or if the variable has no rows to be on.
 
     Args:
-        plans: All of the optimizer's.
-        idling: Why the idle rows take this step now, though they could be put off.
+        states: All of the optimizer's.
+        obstacle: Why the steps of its idle rows can never be deferred.
+        idling: Why they aren't in this step.
         wrapper: The cause for the stock wrapper that is calling the optimizer, if one is.
-        probe: Tells whether capture has stopped working altogether.
+        previous: The result for the step before.
     """
-    is_dense = isinstance(gradient, Dense)
-    is_wide = is_dense and not plan.table
+    plan, backend, is_dense = state.plan, state.backend, isinstance(gradient, Dense)
+    is_wide = is_dense and not plan.is_table
     if is_wide and not _is_behind_a_sparse_input(plan.variable, gradient):
         return None
-    if plan.moves_idle_rows and plan.obstacle:
-        return plan.obstacle
+    if obstacle and not is_dense:
+        return obstacle
     if constraints.couples_rows(plan.variable):
         return causes.CONSTRAINT
     if not is_dense:
-        return wrapper if wrapper is causes.STOCK_LOSS_SCALE else gradient.cause or idling
+        cause = wrapper if wrapper is causes.STOCK_LOSS_SCALE else gradient.cause or idling
+        return cause or backend.rows.detour([plan.variable, *state.arrays.values()])
     if _regularizer(plan) is not None:
-        return causes.regularizer(_replacement(plan, plans))
+        return causes.regularizer(_replacement(plan, [each.plan for each in states]))
     if is_wide:
         return causes.TURNED_OFF if gradient.cause is causes.TURNED_OFF else causes.SPARSE_INPUT
     if wrapper is causes.STOCK_LOSS_SCALE or gradient.cause is causes.NO_SCALE_LOSS:
         return wrapper or gradient.cause
     if gradient.cause not in (None, causes.USED_WHOLE):
         return gradient.cause
-    is_known = plan.dense_cause is causes.USED_WHOLE  # so the probe doesn't run at each step
-    return causes.USED_WHOLE if is_known else probe() or causes.USED_WHOLE
+    is_known = previous is causes.USED_WHOLE  # so that capture isn't tried out at each step
+    return causes.USED_WHOLE if is_known else backend.capture.failure() or causes.USED_WHOLE
 
 
 def _is_behind_a_sparse_input(variable: Variable, gradient: Gradient) -> bool:
@@ -84,9 +88,9 @@ def _replacement(plan: Plan, plans: Sequence[Plan]) -> str | None:
         f"(^|/){re.escape('/'.join(path_of(each.variable).split('/')[-2:]))}": (
             each.l2 if each.l2 is not None else _strength(_regularizer(each))
         )
-        for each in [*(other for other in plans if other.table and other is not plan), plan]
+        for each in [*(other for other in plans if other.is_table and other is not plan), plan]
     }
     values, own = set(strengths.values()), list(strengths)[-1]
     by_table = {pattern: value for pattern, value in strengths.items() if value is not None}
     line = f"table_l2={values.pop() if len(values) == 1 else by_table}"
-    return line if plan.table else f"tables={[own]}, {line}"
+    return line if plan.is_table else f"tables={[own]}, {line}"

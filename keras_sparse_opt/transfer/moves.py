@@ -6,11 +6,10 @@ import keras
 import numpy as np
 
 from keras_sparse_opt.core.tensors import Variable, dtype_of, path_of
-from keras_sparse_opt.rules.formula import COUNTERS, LAST_STEP
-from keras_sparse_opt.training.accumulation import BUFFER, SEEN
-from keras_sparse_opt.training.averaging import AVERAGE
-from keras_sparse_opt.training.counters import STOPPED
-from keras_sparse_opt.transfer.holdings import Holding
+from keras_sparse_opt.rules.formula import AVERAGE, COUNTERS, FROZEN, LAST_STEP
+from keras_sparse_opt.runtime import backend
+from keras_sparse_opt.state.table import BUFFER, SEEN
+from keras_sparse_opt.transfer.states import VariableState
 
 _MAY_DIFFER = (*COUNTERS, BUFFER, SEEN)  # they only keep track, and can start at any step
 
@@ -26,8 +25,8 @@ class Move(NamedTuple):
     old: Variable
     new: Variable
     rows: np.ndarray | None
-    had: Holding | None
-    has: Holding | None
+    had: VariableState | None
+    has: VariableState | None
 
     def check(self) -> None:
         own, theirs = (f"{dtype_of(v)} of shape {tuple(v.shape)}" for v in (self.new, self.old))
@@ -37,13 +36,13 @@ class Move(NamedTuple):
         if not (self.had and self.has):
             return
         fix = "Compile with the same rule and options."
-        own, theirs = (f"trained by `{holding.classes[0]}`" for holding in (self.has, self.had))
+        own, theirs = (f"trained by `{state.classes[0]}`" for state in (self.has, self.had))
         new, old = self.has.classes, self.had.classes
         if new[0] not in old and old[0] not in new:  # `Adam` and `AdamW` keep the same state
             raise self._mismatch(own, theirs, fix)
         ours, others = (
-            {role: array for role, array in holding.arrays.items() if role not in _MAY_DIFFER}
-            for holding in (self.has, self.had)
+            {role: array for role, array in state.arrays.items() if role not in _MAY_DIFFER}
+            for state in (self.has, self.had)
         )
         rows = self._rows_of_state()
         if ours.keys() != others.keys() or not all(_fits(ours[r], others[r], rows) for r in ours):
@@ -62,18 +61,16 @@ class Move(NamedTuple):
             self.new.assign(_moved(_host(self.old), self.rows, self.new))
         if not self.has:
             return
-        start = {AVERAGE: self.new, BUFFER: 0, SEEN: 0, **dict.fromkeys(COUNTERS, updates)}
+        start = {**self.has.initial, AVERAGE: self.new, **dict.fromkeys(COUNTERS, updates)}
         for role, variable in self.has.arrays.items():
-            # A stock optimizer doesn't say what its state starts at, but a new one holds that.
-            fresh = {**start, **self.has.initial}.get(role, variable)
+            fresh = start.get(role, variable)  # where that isn't known, a new optimizer holds it
             if (old := self._old_state(role, updates)) is None:
-                variable.assign(
-                    np.broadcast_to(_host(fresh), variable.shape).astype(variable.dtype)
-                )
+                new = np.broadcast_to(_host(fresh), variable.shape).astype(variable.dtype)
             else:
-                variable.assign(_moved(old, self._rows_of_state(), fresh))
+                new = _moved(old, self._rows_of_state(), fresh)
+            backend.current().storage.assign(variable, new)
 
-    def shelved(self) -> Holding:
+    def set_aside(self) -> VariableState:
         """The old state, kept for a variable that the new optimizer doesn't train."""
         assert self.had
         arrays = {r: _host(a) for r, a in self.had.arrays.items() if r not in (BUFFER, SEEN)}
@@ -95,10 +92,10 @@ class Move(NamedTuple):
             return None
         value = _host(had.arrays[role])
         if role in COUNTERS:  # the steps in which the variable wasn't trained don't count
-            return np.where(value == STOPPED, value, value + updates - had.progress.updates)
+            return np.where(value == FROZEN, value, value + updates - had.progress.updates)
         if settles and role in had.decays:
             last = _host(had.arrays[LAST_STEP])
-            missed = np.where(last == STOPPED, 0, had.progress.updates - last)
+            missed = np.where(last == FROZEN, 0, had.progress.updates - last)
             return (value.T * had.decays[role] ** missed).T.astype(value.dtype)
         return value
 

@@ -9,17 +9,17 @@ import numpy as np
 
 from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core import per_table, precision
+from keras_sparse_opt.core.stock import WRAPPERS, leaves_of, optimizers_in
 from keras_sparse_opt.core.tensors import Variable, path_of
-from keras_sparse_opt.optimizers.base import Optimizer
-from keras_sparse_opt.optimizers.saved_state import SavedState
+from keras_sparse_opt.optimizers.base import Optimizer, updater_of
+from keras_sparse_opt.parts.interface import RowOptimizer, parts_of
 from keras_sparse_opt.runtime import backend
-from keras_sparse_opt.transfer import holdings
-from keras_sparse_opt.transfer.holdings import Holding, leaves_of, parts_of
 from keras_sparse_opt.transfer.moves import Move
 from keras_sparse_opt.transfer.pairing import counterparts
+from keras_sparse_opt.transfer.states import VariableState, progress_of, shared_state, states_of
 
 # For each optimizer, the state of the layers that were frozen when it was warm-started.
-_shelves: weakref.WeakKeyDictionary[Any, dict[Any, Holding]] = weakref.WeakKeyDictionary()
+_set_aside: weakref.WeakKeyDictionary[Any, dict[Any, VariableState]] = weakref.WeakKeyDictionary()
 
 
 def warm_start(
@@ -65,26 +65,26 @@ def warm_start(
     if problem := per_table.unmatched("rows", maps, tables):
         raise ValueError(problem)
 
-    had, has = {**_shelves.get(old, {}), **_by_variable(old)}, _by_variable(new)
+    had, has = {**_set_aside.get(old, {}), **_by_variable(old)}, _by_variable(new)
     moves = []
     for before, after in pairs:
         ids = _rows(before, after, maps) if per_table.is_table(after, patterns) else None
         states = had.get(internals.key_of(old, before)), has.get(internals.key_of(new, after))
         moves.append(Move(before, after, ids, *states))
         moves[-1].check()
-    elders = {leaf: _elder(leaf, old, moves) for leaf in leaves_of(new)}
+    sources = {leaf: _source_of(leaf, old, moves) for leaf in leaves_of(new)}
 
-    updates = {leaf: holdings.progress_of(elder).updates for leaf, elder in elders.items()}
+    updates = {leaf: progress_of(origin).updates for leaf, origin in sources.items()}
     counts = {key: count for leaf, count in updates.items() for key in _by_variable(leaf)}
-    _shelves[new] = {
-        internals.key_of(new, m.new): m.shelved() for m in moves if m.had and not m.has
+    _set_aside[new] = {
+        internals.key_of(new, m.new): m.set_aside() for m in moves if m.had and not m.has
     }
     with precision.keeping_float64(model.weights):
         for move in moves:
             with backend.current().storage.on_device_of(move.new):
                 move.carry(counts.get(internals.key_of(new, move.new), 0))
-        for leaf, elder in elders.items():
-            _take_over(leaf, elder)
+        for leaf, origin in sources.items():
+            _take_over(leaf, origin)
         for variable, origin in _other_state(model, new, old_model, old):
             backend.current().storage.assign(variable, origin.numpy().copy())
 
@@ -102,7 +102,7 @@ def _optimizer_of(name: str, model: Any) -> Any:
 def _trained_optimizer(model: keras.Model, source: Any) -> Any:
     is_optimizer = isinstance(source, keras.optimizers.Optimizer)
     old = source if is_optimizer else _optimizer_of("source", source)
-    if any(isinstance(part, SavedState) and part._ledger.waiting for part in parts_of(old)):
+    if any(isinstance(o, RowOptimizer) and parts_of(o).store.waiting for o in optimizers_in(old)):
         _build(old, model if is_optimizer else source)
     if not old.built:
         raise ValueError(
@@ -126,9 +126,9 @@ def _build(optimizer: Any, model: keras.Model) -> None:
             optimizer.build(model.trainable_variables)
 
 
-def _by_variable(optimizer: Any) -> dict[Any, Holding]:
-    held = [each for leaf in leaves_of(optimizer) for each in holdings.holdings_of(leaf)]
-    return {internals.key_of(optimizer, variable): holding for variable, holding in held}
+def _by_variable(optimizer: Any) -> dict[Any, VariableState]:
+    held = [each for leaf in leaves_of(optimizer) for each in states_of(leaf)]
+    return {internals.key_of(optimizer, variable): state for variable, state in held}
 
 
 def _rows(old: Variable, new: Variable, maps: Any) -> np.ndarray | None:
@@ -144,21 +144,21 @@ def _rows(old: Variable, new: Variable, maps: Any) -> np.ndarray | None:
     return ids
 
 
-def _elder(leaf: Any, old: Any, moves: Sequence[Move]) -> Any:
+def _source_of(leaf: Any, old: Any, moves: Sequence[Move]) -> Any:
     """The old optimizer whose count a new one goes on from. Both are inside any wrappers."""
     own = _by_variable(leaf)
-    sources = [move for move in moves if internals.key_of(leaf, move.new) in own]
-    elders = {
+    own_moves = [move for move in moves if internals.key_of(leaf, move.new) in own]
+    sources = {
         each: move
         for each in leaves_of(old)
         for held in [_by_variable(each)]
-        for move in sources
+        for move in own_moves
         if internals.key_of(each, move.old) in held
     }
-    elder = max(elders or leaves_of(old), key=holdings.progress_of)
-    theirs, ours = holdings.progress_of(elder), holdings.progress_of(leaf)
-    for each, move in elders.items():
-        if holdings.progress_of(each)[:2] != theirs[:2]:
+    origin = max(sources or leaves_of(old), key=progress_of)
+    theirs, ours = progress_of(origin), progress_of(leaf)
+    for each, move in sources.items():
+        if progress_of(each)[:2] != theirs[:2]:
             problem = "has taken fewer steps than another. Train them with separate optimizers"
         elif theirs.partial and theirs.accumulation != ours.accumulation:
             problem = "is halfway through another kind of accumulation. Finish that first"
@@ -168,22 +168,23 @@ def _elder(leaf: Any, old: Any, moves: Sequence[Move]) -> Any:
             f"Expected one step count to go on from, for the optimizer of '{path_of(move.new)}'. "
             f"Received: a source whose optimizer for it {problem}. Nothing was written."
         )
-    return elder
+    return origin
 
 
-def _take_over(leaf: Any, elder: Any) -> None:
+def _take_over(leaf: Any, origin: Any) -> None:
     """What an optimizer keeps once for all its variables."""
-    theirs, ours = holdings.progress_of(elder), holdings.progress_of(leaf)
+    theirs, ours = progress_of(origin), progress_of(leaf)
     partial = theirs.partial if theirs.accumulation == ours.accumulation else 0
-    internals.step_variable(leaf).assign(theirs.updates * ours.accumulation[0] + partial)
-    shared = holdings.shared_state(elder)
-    for name, variable in holdings.shared_state(leaf).items():
+    storage, shared = backend.current().storage, shared_state(origin)
+    storage.assign(internals.step_variable(leaf), theirs.updates * ours.accumulation[0] + partial)
+    for name, variable in shared_state(leaf).items():
         if name in shared:
-            variable.assign(shared[name].numpy().copy())
-    if isinstance(leaf, Optimizer) and leaf.built:
-        if accumulator := leaf._pipeline.accumulator:
-            accumulator.present.assign(np.full(accumulator.present.shape, float(partial > 0)))
-        leaf._follow_frozen(leaf._pipeline.plans)
+            storage.assign(variable, shared[name].numpy().copy())
+    if isinstance(leaf, Optimizer) and (updater := updater_of(leaf)).is_built:
+        if accumulator := updater.pipeline.accumulator:
+            accumulator.resume(partial > 0)
+        for state in updater.states.values():
+            state.mark_frozen()
 
 
 def _other_state(
@@ -195,10 +196,10 @@ def _other_state(
         return [v for v in model.variables if v.name == "seed_generator_state"]
 
     def of_wrappers(optimizer: Any, kind: type) -> list[Variable]:
-        parts = [part for part in parts_of(optimizer) if isinstance(part, kind)]
+        parts = [part for part in optimizers_in(optimizer) if isinstance(part, kind)]
         own = [variable for part in parts for variable in internals.own_variables(part)]
         return [v for v in own if v.name in ("iteration", "step_counter", "dynamic_scale")]
 
     groups = [(seeds(model), seeds(old_model))]
-    groups += [(of_wrappers(new, kind), of_wrappers(old, kind)) for kind in holdings.WRAPPERS]
+    groups += [(of_wrappers(new, kind), of_wrappers(old, kind)) for kind in WRAPPERS]
     return [pair for a, b in groups if len(a) == len(b) for pair in zip(a, b, strict=True)]

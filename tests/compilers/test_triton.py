@@ -39,7 +39,7 @@ def compiled(request, monkeypatch, tmp_path):
     )
     triton.runtime.driver.set_active(driver)
     monkeypatch.setattr(kernel.Launcher, "__call__", compile_only)
-    monkeypatch.setattr("keras_sparse_opt_torch.gpu.trial.agrees", lambda *arguments: True)
+    monkeypatch.setattr("keras_sparse_opt_torch.engines.gpu.trial.agrees", lambda *arguments: True)
     monkeypatch.setattr(engine, "device_type", "cpu")
     monkeypatch.setattr(engine, "by_formula", weakref.WeakKeyDictionary())
     return names

@@ -14,8 +14,8 @@ from helpers import array, assert_close, finish, lines, start_python, stepper, t
 from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.cpu import launch, pages, skeleton, threads
 from keras_sparse_opt.cpu.engine import job_for
-from keras_sparse_opt.rules.formula import Formula, as_stored
-from keras_sparse_opt.runtime.engine import Update
+from keras_sparse_opt.rules.formula import Formula, stored_weight
+from keras_sparse_opt.runtime.engine import Read, Update
 from oracle import Oracle
 
 
@@ -155,14 +155,15 @@ def test_pooling_on_several_threads_equals_float64(size, width, monkeypatch):
     matrix, values = (random.random((n, width), "float32") - 0.5 for n in (size, 50))
     variable, is_real = table(matrix), (ids >= 0) & (ids < size)
 
-    def run(formula, *others):
-        rows = Rows(ids, values, pooling=Pooling(50, bags, weights))
-        update = Update(formula, [variable], rows, {"learning_rate": 1.0})
-        launch.plan([job_for(update)])[0].on_arrays([matrix], [ids, bags, weights, *others], [])
+    rows = Rows(ids, values, pooling=Pooling(50, bags, weights))
+
+    def run(work, *others):
+        launch.plan([job_for(work)])[0].on_arrays([matrix], [ids, bags, weights, *others], [])
         return others[-1]
 
-    def result(task, shape, *given):
-        return run(as_stored("float32", task), *given, np.full(shape, np.nan, "float32"))
+    def result(kind, shape, *given):
+        read = Read(kind, stored_weight("float32"), [variable], rows)
+        return run(read, *given, np.full(shape, np.nan, "float32"))
 
     found = np.where(is_real[:, None], matrix[ids % size], 0).astype("float64")
     sums, gradient = np.zeros((50, width)), np.zeros((size, width))
@@ -172,7 +173,10 @@ def test_pooling_on_several_threads_equals_float64(size, width, monkeypatch):
     assert_close(result("dot", count, values), (found * values[bags]).sum(axis=1))
     assert_close(float(result("square", count, values).sum()), (gradient**2).sum(), 1e-4)
     stepped = matrix - gradient
-    run(Formula(kso.SGD().rule(), "float32"), values)
+    run(
+        Update(Formula(kso.SGD().rule(), "float32"), [variable], rows, {"learning_rate": 1.0}),
+        values,
+    )
     assert_close(matrix, stepped, 1e-3)
     bags[-1] = 50
     with pytest.raises(ValueError, match="one of the 50 bags"):

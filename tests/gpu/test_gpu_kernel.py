@@ -18,7 +18,7 @@ from interpreter import watch
 from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.gpu import emit, kernel
 from keras_sparse_opt.runtime import backend
-from keras_sparse_opt_torch.gpu import launch
+from keras_sparse_opt_torch.engines.gpu import launch
 from on_torch.dispatching import Recorder
 from oracle import Oracle
 

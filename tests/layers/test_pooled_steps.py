@@ -23,7 +23,7 @@ from helpers import (
 )
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.training.pipeline import Pipeline
-from twins import adamw, is_lagging
+from twins import adamw, is_pending
 
 X, Y = bag_data()
 makes_a_table = importlib.import_module(f"on_{BACKEND}.allocations").makes_a_table
@@ -34,9 +34,10 @@ def forms(monkeypatch):
     """For each step that is run or traced, whether the first variable's gradient was pooled."""
     seen, step = [], Pipeline.step
 
-    def spy(pipeline, options, gradients):
-        seen.append(isinstance(gradients[0], Rows) and gradients[0].pooling is not None)
-        step(pipeline, options, gradients)
+    def spy(pipeline, gradients, forced):
+        first = next(iter(gradients.values()))
+        seen.append(isinstance(first, Rows) and first.pooling is not None)
+        step(pipeline, gradients, forced)
 
     monkeypatch.setattr(Pipeline, "step", spy)
     return seen
@@ -101,7 +102,7 @@ def test_attached_it_equals_keras(forced, options, force, short_history, always_
         batch = X[start : start + 2], Y[start : start + 2]
         assert_close(*(float(model.train_on_batch(*batch)) for model in (ours, stock)), 1e-4)
     assert line_of_table(ours)[1:3] == ("rows", forced), line_of_table(ours).reason
-    assert BACKEND == "jax" or is_lagging(ours)
+    assert BACKEND == "jax" or is_pending(ours)
     assert_close(ours(X), array(stock(X)), 1e-4)
     assert_close(*(model.predict(X, verbose=0) for model in (ours, stock)), 1e-4)
     assert_same_weights(ours, stock, 1e-4)
@@ -189,7 +190,7 @@ SPARING = {
 @pytest.mark.skipif(DEVICE == "gpu" and BACKEND != "torch", reason="it takes a kernel")
 @pytest.mark.parametrize("case", SPARING)
 def test_no_pass_makes_a_row_for_each_id(case, monkeypatch):
-    monkeypatch.setattr("keras_sparse_opt.training.history.LENGTH", 512)
+    monkeypatch.setattr("keras_sparse_opt.deferred.history.LENGTH", 512)
     ids = np.random.default_rng(0).permutation(5000)[: 32 * 64].reshape(32, 64).astype("int32")
     model = SPARING[case]()
     for _ in range(2):

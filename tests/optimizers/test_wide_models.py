@@ -11,7 +11,7 @@ import scipy.sparse
 from keras import layers
 
 import keras_sparse_opt as kso
-from helpers import BACKEND, assert_same_weights, densely, fit, lines
+from helpers import BACKEND, assert_same_weights, densely, fit, lines, plans
 
 SIZE = 50_003
 RANDOM = np.random.default_rng(0)
@@ -105,7 +105,7 @@ def test_a_regularizer_gets_the_line_that_replaces_it():
     message = warning_of(Subclassed(kso.Adagrad(), kernel_regularizer=keras.regularizers.L2(0.25)))
     model = Subclassed(eval(f"kso.Adagrad({re.search('`(tables=.*)`', message)[1]})"))
     model.optimizer.build(model.trainable_variables)
-    assert [plan.l2 for plan in model.optimizer._pipeline.plans] == [0.25, None]
+    assert [plan.l2 for plan in plans(model.optimizer)] == [0.25, None]
 
 
 def test_any_other_dense_step_gets_a_way_out():

@@ -6,12 +6,11 @@ from keras import ops
 
 import keras_sparse_opt as kso
 from catalog import ASKED_FOR, every_variant, make
-from helpers import array, assert_close, table
+from helpers import array, assert_close, plans, table
+from keras_sparse_opt.optimizers.base import updater_of
 from keras_sparse_opt.program.nodes import COMPARISONS, Op
 from keras_sparse_opt.program.trace import trace
 from keras_sparse_opt.rules.formula import Formula
-from keras_sparse_opt.training.options import options_of
-from keras_sparse_opt.training.scalars import step_scalars
 from oracle import Oracle
 
 pytestmark = pytest.mark.only("torch")  # a program is the same on every backend
@@ -69,7 +68,7 @@ def assert_well_formed(program):
 def test_every_rule_is_well_formed(variant, dtype):
     optimizer = make(variant, lazy=False, weight_decay=0.1)
     optimizer.build([table(dtype=dtype)])
-    program = trace(optimizer._pipeline.plans[0].formula)
+    program = trace(plans(optimizer)[0].formula)
     assert_well_formed(program)
     assert program.nodes[program.arrays[0].node].dtype == program.dtype
     assert bool(nodes_of(program, Op.COLUMN)) == (dtype == "bfloat16")
@@ -80,10 +79,8 @@ def test_every_rule_means_what_the_oracle_does(variant):
     weights, gradient = np.random.default_rng(0).uniform(-1, 1, (2, 4, 3))
     optimizer, variable = make(variant), table(weights)
     optimizer.build([variable])
-    pipeline = optimizer._pipeline
-    formula, shared = pipeline.plans[0].formula, pipeline.shared_state
-    names, storage = formula.scalar_names, pipeline.backend.storage
-    scalars = step_scalars(options_of(optimizer), storage, formula.rule, shared, names, "float32")
+    names = (formula := plans(optimizer)[0].formula).scalar_names
+    scalars = updater_of(optimizer).parameters.scalars(names, "float32")
     arrays = [array(v).reshape(4, -1) for v in (variable, *optimizer.state_of(variable).values())]
     new = interpret(trace(formula), arrays, gradient, [float(scalars[name]) for name in names])
     oracle = Oracle(*ASKED_FOR[optimizer], array(variable))

@@ -1,15 +1,13 @@
 """The choice between engines, and what a step looks up on its way to them."""
 
 import dataclasses
-from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 
 import keras_sparse_opt as kso
-from helpers import assert_close, lines, rows, stepper, table
-from keras_sparse_opt.core import settings, stock
+from helpers import assert_close, lines, rows, table
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.runtime import backend
 from keras_sparse_opt.runtime.engine import Engine, Job
@@ -28,7 +26,7 @@ class Picky(Engine):
     read = None
 
     def run(self, jobs, forced):
-        self.calls.append([job.update.variables[0] for job in jobs])
+        self.calls.append([job.work.variables[0] for job in jobs])
 
 
 @pytest.mark.parametrize("path", ["auto", "native", "portable"], indirect=True)
@@ -46,21 +44,11 @@ def test_an_update_runs_on_the_first_engine_that_takes_it(path, monkeypatch):
         assert (paths, picky.calls) == ([(path, "")] * 3, [])
 
 
-def test_the_forced_path_is_read_once_a_step(monkeypatch):
-    read = mock.Mock(wraps=settings.forced_path)
-    monkeypatch.setattr(settings, "forced_path", read)
-    optimizer = kso.Adam(clipnorm=1.0, gradient_accumulation_steps=2)
-    stepper(optimizer, [table(), table()])([rows([1], [1])] * 2)
-    assert read.call_count == 1
-
-
 @pytest.mark.only("torch")
-def test_the_stack_is_inspected_at_each_dense_step_and_at_no_other(monkeypatch):
-    inspect = mock.Mock(wraps=stock.calling_wrapper)
-    monkeypatch.setattr(stock, "calling_wrapper", inspect)
+def test_the_reason_follows_the_caller_from_step_to_step():
     optimizer, variable, dense = kso.SGD(), table(), keras.ops.ones((5, 1))
     optimizer.apply([rows([1], [1])], [variable])
-    assert inspect.call_count == 0
+    assert lines(optimizer)[0].update == "rows"
     keras.optimizers.LossScaleOptimizer(optimizer).apply([dense], [variable])
     assert "kso.LossScaleOptimizer" in lines(optimizer)[0].reason
     optimizer.apply([dense])

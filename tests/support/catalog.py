@@ -41,6 +41,7 @@ VARIANTS = {
 }
 CLASSES = [name for name in VARIANTS if "-" not in name]
 CORE = ["KerasMomentum", "Adagrad", "ProximalAdagrad", "Adadelta", "AddSign"]
+DENSE_BY_DEFAULT = ["Adam", "AdamW", "Adamax", "Nadam", "Lion"]
 IN_KERAS = [
     "SGD",
     "Adagrad",
@@ -62,9 +63,10 @@ every_class = pytest.mark.parametrize("variant", CLASSES)
 
 
 def make(variant, library=kso, **options):
-    """The rate is a power of two, as Keras stores it in float32."""
-    arguments = {"learning_rate": 0.125, **VARIANTS[variant], **options}
+    """The rate is a power of two, as Keras stores it in float32. Adam's family is lazy here."""
     name = variant.partition("-")[0]
+    lazy = {"lazy": True} if library is kso and name in DENSE_BY_DEFAULT else {}
+    arguments = {"learning_rate": 0.125, **VARIANTS[variant], **lazy, **options}
     optimizer = getattr(library, name)(**arguments)
     ASKED_FOR[optimizer] = name, arguments
     return optimizer

@@ -12,6 +12,7 @@ import numpy as np
 from keras import ops
 
 import keras_sparse_opt as kso
+from keras_sparse_opt.optimizers.base import updater_of
 
 # Tracing makes millions of objects, which the collector would otherwise keep walking.
 gc.set_threshold(100_000, 20, 20)
@@ -101,6 +102,10 @@ def stepper(optimizer, variables, xla=False):
 
 def lines(optimizer):
     return optimizer.summary(print_fn=lambda text: None)
+
+
+def plans(optimizer):
+    return [state.plan for state in updater_of(optimizer).states.values()]
 
 
 def line_of_table(model):

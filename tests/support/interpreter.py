@@ -54,7 +54,7 @@ def install():
 
     from keras_sparse_opt.gpu import kernel, lanes
     from keras_sparse_opt.runtime import backend
-    from keras_sparse_opt_torch.gpu import launch
+    from keras_sparse_opt_torch.engines.gpu import launch
 
     def in_numpy(function):
         def call(*values):

@@ -81,9 +81,7 @@ def at_halfway(model):
 
 
 def everything(model):
-    """The reference is never attached, so what only tracks lagging rows is left out."""
-    unsaved = set(map(id, model.optimizer._unsaved()))
-    return [*model.weights, *(v for v in model.optimizer.variables if id(v) not in unsaved)]
+    return [*model.weights, *model.optimizer.variables]
 
 
 def on_one_device(name):

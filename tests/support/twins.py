@@ -5,6 +5,7 @@ import keras
 import keras_sparse_opt as kso
 from helpers import bag_data, bag_model, densely
 from keras_sparse_opt.core.keras_internals import stored_value
+from keras_sparse_opt.parts.interface import parts_of
 
 X, Y = bag_data()
 
@@ -13,14 +14,19 @@ def adamw(rate=0.1, **options):
     return keras.optimizers.AdamW(rate, weight_decay=0.2, epsilon=1e-3, **options)
 
 
-def stock(optimizer=adamw, model=bag_model, **options):
+def compiled(optimizer=adamw, model=bag_model, **options):
     model = model()
-    model.compile(densely(optimizer()), "mse", **options)
+    model.compile(optimizer(), "mse", **options)
+    return model
+
+
+def stock(*args, **options):
+    densely((model := compiled(*args, **options)).optimizer)
     return model
 
 
 def attached(*args, **options):
-    kso.attach(model := stock(*args, **options))
+    kso.attach(model := compiled(*args, **options))
     return model
 
 
@@ -28,7 +34,7 @@ def twins(*args, **options):
     return attached(*args, **options), stock(*args, **options)
 
 
-def is_lagging(model):
+def is_pending(model):
     """It looks without being seen, so that a test can tell that it had a stale row to find."""
-    with model.optimizer._unguarded():
-        return all(float(stored_value(lag.flag)) for lag in model.optimizer._lags() or [None])
+    tables = parts_of(model.optimizer).stepper.deferred_tables()
+    return bool(tables) and all(float(stored_value(table.flag)) for table in tables)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import keras_sparse_opt as kso
 from catalog import ASKED_FOR, VARIANTS, make
 from helpers import BACKEND, SMALL_PATH, Probe, array, assert_close, lines
-from keras_sparse_opt.rules import coasting
+from keras_sparse_opt.rules import idle_steps
 from oracle import Oracle
 from parity import caught_up
 
@@ -17,7 +17,7 @@ SIZE, WIDTH = 11, 9
 # At these betas the idle steps fade too slowly, or the rule has no closed form for them.
 OTHER_ARGUMENTS = {"Adamax": {"beta_2": 0.95}, "ProximalAdagrad": {"l2_regularization_strength": 0}}
 NO_CLOSED_FORM = ["AdagradDA", "Ftrl", "Ftrl-power"]
-COASTING = [variant for variant in VARIANTS if variant not in NO_CLOSED_FORM]
+DEFERRABLE = [variant for variant in VARIANTS if variant not in NO_CLOSED_FORM]
 
 
 class Run:
@@ -65,7 +65,7 @@ ONE_OF_EACH = """SGD KerasMomentum Momentum-nesterov ProximalSGD ProximalAdagrad
     RMSprop-momentum AdamW RowwiseAdam Adamax Nadam Lion""".split()  # noqa: SIM905
 
 
-@pytest.mark.parametrize("variant", COASTING if BACKEND == "torch" else ONE_OF_EACH)
+@pytest.mark.parametrize("variant", DEFERRABLE if BACKEND == "torch" else ONE_OF_EACH)
 def test_every_rule_with_weight_decay_and_a_changing_rate(variant, force, short_history):
     force("fused")
     run = Run(dense(variant))
@@ -74,7 +74,7 @@ def test_every_rule_with_weight_decay_and_a_changing_rate(variant, force, short_
 
 
 @pytest.mark.only("torch")  # it needs no compiling, and the formula is the same everywhere
-@pytest.mark.parametrize("variant", COASTING)
+@pytest.mark.parametrize("variant", DEFERRABLE)
 def test_every_rule_on_tensors_and_without_decay(variant, force, short_history):
     force("native")
     run = Run(dense(variant, weight_decay=0.0))
@@ -172,7 +172,7 @@ def test_the_error_is_within_a_ten_thousandth_of_the_distance(name, betas, born,
     oracle.state, oracle.h.t = dict(zip(oracle.state, map(np.copy, state), strict=True)), born
     oracle.h.past = [betas[0]] * born
 
-    own = coasting.Coasting(1, rule.idle, False, False)
+    own = idle_steps.IdleSteps(1, rule.idle, False, False)
     past = {key: keras.ops.full((1,), value, "float32") for key, value in own.start.items()}
     product = np.prod([betas[0] * (1 - 0.5 * 0.96**t) for t in range(1, born + 1)])
     for step in range(gap):
@@ -181,7 +181,7 @@ def test_the_error_is_within_a_ten_thousandth_of_the_distance(name, betas, born,
         known = {**arguments, "learning_rate": oracle.h.lr, "step": oracle.h.t, "amsgrad": False}
         known["u_product"] = product
         known.update(rule.prepare(**{key: known[key] for key in rule.prepare_inputs}))
-        past, product = coasting.advance(own, lambda f: f, past, known), known["u_product"]
+        past, product = idle_steps.advance(own, lambda f: f, past, known), known["u_product"]
     values = [keras.ops.array(each, "float32") for each in (0 * scales, *state)]
     moved = rule.idle.catch_up(*values, *[None] * (name == "Adam"), past)[0]
     np.testing.assert_allclose(array(moved), oracle.w, rtol=1e-4)

@@ -33,7 +33,7 @@ makes_a_table = importlib.import_module(f"on_{BACKEND}.allocations").makes_a_tab
 @pytest.fixture(autouse=True)
 def small_history(monkeypatch):
     """The real one has about as many bytes as these tables have rows."""
-    monkeypatch.setattr("keras_sparse_opt.training.history.LENGTH", 512)
+    monkeypatch.setattr("keras_sparse_opt.deferred.history.LENGTH", 512)
 
 
 def documented():

@@ -20,11 +20,12 @@ from helpers import (
     densely,
     fit,
     lines,
+    plans,
     rows,
     table,
 )
 from keras_sparse_opt.runtime import backend
-from keras_sparse_opt.training.freezing import Frozen
+from keras_sparse_opt.state.freezing import Frozen
 
 X, Y = bag_data()
 FROZEN = [0, 1, 7, 19]  # the last is never looked up
@@ -131,7 +132,7 @@ def test_they_are_saved_with_the_optimizer(frozen, tmp_path):
     for optimizer in (loaded, pickle.loads(pickle.dumps(model.optimizer))):
         assert optimizer.frozen_rows == model.optimizer.frozen_rows
         assert optimizer.table_l2 == {"items": 0.25}
-    assert loaded._pipeline.plans[0].frozen == model.optimizer._pipeline.plans[0].frozen
+    assert plans(loaded)[0].frozen == plans(model.optimizer)[0].frozen
 
 
 def test_a_model_whose_table_was_frozen_after_compile_still_opens(tmp_path):

@@ -26,7 +26,7 @@ from helpers import (
     fit,
     lines,
 )
-from twins import X, Y, adamw, is_lagging, twins
+from twins import X, Y, adamw, is_pending, twins
 
 EVERY = np.arange(21).reshape(-1, 3).astype("int32") % 20
 
@@ -82,7 +82,7 @@ def test_after_train_on_batch(name, pair):
         for model in pair:
             for x, y in batches(3):
                 model.train_on_batch(x, y)
-        assert is_lagging(ours)
+        assert is_pending(ours)
         assert_close(read(name, ours), read(name, theirs), 1e-4)
 
 
@@ -93,7 +93,7 @@ def test_from_a_callback_in_the_middle_of_an_epoch_and_in_validation():
         def look(batch, logs):
             if batch % 2:
                 own = callback.model
-                assert not isinstance(own.optimizer, kso.Optimizer) or is_lagging(own)
+                assert not isinstance(own.optimizer, kso.Optimizer) or is_pending(own)
                 seen.append(read(names[batch // 2], own))
 
         seen, callback = [], LambdaCallback(on_train_batch_end=look)

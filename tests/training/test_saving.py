@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import warnings
 import weakref
 
 import h5py
@@ -13,7 +12,6 @@ import pytest
 import keras_sparse_opt as kso
 from catalog import VARIANTS, every_variant, make
 from helpers import (
-    BACKEND,
     array,
     assert_close,
     assert_same,
@@ -23,7 +21,6 @@ from helpers import (
     fit,
     snapshot,
 )
-from saved import layouts
 
 X, Y = bag_data()
 X[0, 0] = X[-1, 0] = 18  # a row that idles across the save
@@ -113,30 +110,6 @@ def test_resume_from_callbacks(tmp_path):
     straight = fit(compiled_model(), x, y, epochs=2)
     assert_same_run(fit(compiled_model(), x, y, epochs=2, callbacks=backup), straight)
     assert_same_run(fit(keras.saving.load_model(tmp_path / "model.keras"), x, y), straight)
-
-
-@pytest.mark.parametrize("name", layouts.LAYOUTS)
-def test_files_of_format_1_resume_on_any_backend(name):
-    """Each file comes from one backend, and its expected weights from training on there."""
-    (file,), made = layouts.FOLDER.glob(f"{name}.*.keras"), layouts.LAYOUTS[name]()
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        model = keras.saving.load_model(file)
-    assert type(model.optimizer) is type(made)
-    assert array(model.optimizer.iterations) > 0
-    model.jit_compile = BACKEND == "jax"  # the file has the choice of the backend that saved it
-    layouts.second_half(model)
-    with np.load(file.with_suffix(".npz")) as expected:
-        for variable, values in zip(model.weights, expected.values(), strict=True):
-            assert_close(variable, values)
-
-
-def test_the_files_cover_every_optimizer_and_backend():
-    made = {type(make_optimizer()) for make_optimizer in layouts.LAYOUTS.values()}
-    public = [getattr(kso, name) for name in kso.__all__]
-    classes = {c for c in public if isinstance(c, type) and issubclass(c, keras.Optimizer)}
-    assert made == classes - {kso.Optimizer}
-    origins = {file.suffixes[0] for file in layouts.FOLDER.glob("*.keras")}
-    assert origins == {".tensorflow", ".jax", ".torch"}
 
 
 @every_variant

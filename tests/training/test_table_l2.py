@@ -21,12 +21,13 @@ from helpers import (
     densely,
     fit,
     lines,
+    plans,
     rows,
     table,
 )
 from oracle import Oracle
 from parity import SHAPES, check_against_oracle
-from twins import is_lagging
+from twins import is_pending
 
 X, Y = bag_data()
 
@@ -143,7 +144,7 @@ def test_attaching_changes_nothing(forced, force, short_history):
     for start in range(0, 24, 2):
         losses = [m.train_on_batch(X[start : start + 2], Y[start : start + 2]) for m in models]
         assert_close(*map(float, losses))
-    assert BACKEND == "jax" or is_lagging(models[0])
+    assert BACKEND == "jax" or is_pending(models[0])
     assert lines(models[0].optimizer)[0][1:3] == ("rows", forced)
     assert_same_weights(*(fit(model, X[:2], Y[:2], 2) for model in models))
 
@@ -192,7 +193,7 @@ def test_the_warning_quotes_a_line_that_works(users, items, expected):
     line = re.search("`(table_l2=.*)`", str(caught.pop(kso.DenseGradientWarning).message))[1]
     optimizer = eval(f"kso.SGD({line})")
     optimizer.build(two_tables().trainable_variables)
-    assert [plan.l2 for plan in optimizer._pipeline.plans[:2]] == expected
+    assert [plan.l2 for plan in plans(optimizer)[:2]] == expected
 
 
 def test_another_regularizer_gets_no_line():

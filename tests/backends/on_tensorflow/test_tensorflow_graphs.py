@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import keras_sparse_opt as kso
 from helpers import array, assert_close, assert_same_weights, fit, lines
-from twins import X, Y, is_lagging, stock, twins
+from twins import X, Y, is_pending, stock, twins
 
 
 @pytest.mark.parametrize("reads_first", [True, False])
@@ -38,7 +38,7 @@ def test_a_function_that_was_traced_before_attach():
     for model in (ours, theirs):
         for start in (0, 2):
             model.train_on_batch(X[start : start + 2], Y[:2])
-    assert is_lagging(ours)
+    assert is_pending(ours)
     assert_close(array(serve(X)), array(theirs(X)))
 
 
@@ -49,7 +49,7 @@ def test_a_concrete_function_as_a_signature(tmp_path):
         tf.TensorSpec(X.shape, "int32")
     )
     ours.train_on_batch(X[2:4], Y[2:4])
-    assert is_lagging(ours)
+    assert is_pending(ours)
     tf.saved_model.save(ours, tmp_path, signature)
     (served,) = tf.saved_model.load(tmp_path).signatures["serving_default"](tf.constant(X)).values()
     assert_close(array(served), array(fit(theirs, X[:4], Y[:4], 2)(X)))

@@ -22,7 +22,7 @@ from helpers import (
     lines,
     table,
 )
-from keras_sparse_opt_torch import diversion
+from keras_sparse_opt_torch.capture import redirect
 
 IDS = keras.ops.array([[1, 3], [3, 0]]).long()
 
@@ -208,15 +208,15 @@ def test_any_use_of_autograd_gives_the_same_step(run, watched):
 
 
 def test_without_the_private_api_the_gradient_is_dense(watched, monkeypatch):
-    monkeypatch.setattr(diversion, "pass_id", None)
+    monkeypatch.setattr(redirect, "pass_id", None)
     parameter, optimizer = watched
     optimizer.scale_loss(lookup(parameter)).backward()
     assert_close(parameter.grad, true_gradient(lookup, parameter))
 
 
-@pytest.mark.parametrize("part", ["diversion.pass_id", "hooks._engine"])
+@pytest.mark.parametrize("part", ["redirect.pass_id", "hooks._engine"])
 def test_a_changed_private_api_is_named(part, monkeypatch):
-    monkeypatch.setattr(f"keras_sparse_opt_torch.{part}", None)
+    monkeypatch.setattr(f"keras_sparse_opt_torch.capture.{part}", None)
     model = bag_model(50_000)
     model.compile(kso.Adagrad(), "mse")
     with pytest.warns(kso.DenseGradientWarning, match="private API") as caught:

@@ -10,7 +10,7 @@ from keras import ops
 
 import keras_sparse_opt as kso
 from helpers import KERAS_VERSION, array, assert_close
-from keras_sparse_opt_torch import deferred
+from keras_sparse_opt_torch.capture import pooled_gradient
 
 IDS, FACTORS = ops.array([[1, 1, 3], [2, 9, 1]]).long(), ops.array([[1.0], [10.0]])
 GRADIENT = ops.array([[0.0], [12], [10], [1]])
@@ -53,7 +53,7 @@ def test_any_use_sees_the_rows_and_is_seen_by_the_step(bag, use, ids, gradient):
     ids = ids.clone()
     optimizer.scale_loss(loss_of(layer, ids)).backward()
     ids.zero_()
-    assert deferred.rows_of(table.grad, table.shape).pooling
+    assert pooled_gradient.rows_of(table.grad, table.shape).pooling
     USES[use][0](table)
     optimizer.apply([table.grad])
     assert_close(table, -USES[use][1] * array(gradient))
@@ -79,7 +79,7 @@ def test_autograd_grad_and_a_graph_that_is_kept(bag, ids, gradient):
     layer, table, optimizer = bag
     loss = loss_of(layer, ids)
     (pooled,) = torch.autograd.grad(optimizer.scale_loss(loss), [table], retain_graph=True)
-    assert table.grad is None and deferred.rows_of(pooled, table.shape)
+    assert table.grad is None and pooled_gradient.rows_of(pooled, table.shape)
     assert_close(torch.autograd.grad(loss, [table])[0], array(gradient))
     assert_close(pooled.to_dense(), array(gradient))
     with pytest.raises(NotImplementedError, match=r"create_graph|derivative"):

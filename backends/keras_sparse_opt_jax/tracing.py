@@ -1,0 +1,117 @@
+"""Traces a step that defers idle rows.
+
+A step holds bare arrays, which no guard can watch. So its equations are searched for any use of a
+deferred table that isn't ours. Such a table is caught up first, and stepped whole.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from keras_sparse_opt.core.tensors import Tensor, Variable
+from keras_sparse_opt.runtime.guard import Deferred
+from keras_sparse_opt.runtime.steps import Host, Step, opened
+from keras_sparse_opt_jax.control import run_on
+from keras_sparse_opt_jax.guard import OURS, carried
+from keras_sparse_opt_jax.storage import is_traced
+
+# Name scopes: of a look-up that catches up, and of dead code that shows whose table it was.
+LOOK_UP, SAME_TABLE = "deferred_look_up", "is_the_steps_table"
+
+
+@contextlib.contextmanager
+def carrying(tables: Sequence[Deferred]) -> Iterator[None]:
+    """In this scope `optimizer.variables` lists the tables' bookkeeping too."""
+    token = carried.set(frozenset(tables))
+    try:
+        yield
+    finally:
+        carried.reset(token)
+
+
+class CarriedState:
+    """Puts the values of the bookkeeping among those of an optimizer's variables, and back.
+
+    Attributes:
+        variables: Both kinds, in the order of `optimizer.variables` while it is `carrying`.
+    """
+
+    def __init__(self, host: Host) -> None:
+        self.tables, own = list(host.tables()), set(map(id, host.optimizer.variables))
+        with carrying(self.tables):
+            self.variables = host.optimizer.variables
+        self._is_own = [id(variable) in own for variable in self.variables]
+        self.bookkeeping = self.split(self.variables)[1]
+
+    def joined(self, state: Sequence[Any], bookkeeping: Sequence[Any]) -> list[Any]:
+        sources = iter(bookkeeping), iter(state)
+        return [next(sources[is_own]) for is_own in self._is_own]
+
+    def split(self, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        pairs = list(zip(values, self._is_own, strict=True))
+        return [v for v, is_own in pairs if is_own], [v for v, is_own in pairs if not is_own]
+
+
+def run_step(
+    function: Callable[[list[Tensor]], tuple[list[Tensor], Any]],
+    tables: Sequence[Deferred],
+    variables: Sequence[Variable],
+    values: list[Tensor],
+) -> tuple[list[Tensor], Any]:
+    """`function` takes the variables' values. It returns them anew, and whatever else it likes."""
+
+    def attempt(deferring: Sequence[Deferred], values: list[Tensor]) -> Any:
+        with opened(Step(deferring, list(zip(variables, values, strict=True)))):
+            return function(values)
+
+    with carrying(tables):
+        read = list(tables)
+        if any(map(is_traced, values)):
+            trace = jax.make_jaxpr(functools.partial(attempt, tables), return_shape=True)
+            traced, shapes = trace(values)
+            found = _read_tables(traced.jaxpr, variables, tables)
+            if not (read := [table for table in tables if table in found or table.was_read]):
+                results = core.jaxpr_as_fun(traced)(*values)
+                return jax.tree.unflatten(jax.tree.structure(shapes), results)
+        for table in read:
+            table.was_read = True
+        return attempt([t for t in tables if t not in read], caught_up(read, variables, values))
+
+
+def caught_up(
+    tables: Sequence[Deferred], variables: Sequence[Variable], values: Sequence[Tensor]
+) -> list[Tensor]:
+    def catch_up() -> None:
+        for table in tables:
+            table.trace_catch_up()
+
+    return run_on(values, variables, catch_up)
+
+
+def _read_tables(
+    jaxpr: Any, variables: Sequence[Variable], tables: Sequence[Deferred]
+) -> set[Deferred]:
+    """Those whose stored values reach anything but our look-ups, our update and their own place."""
+    table_of = {id(variable): table for table in tables for variable in table.guarded}
+    owners = [table_of.get(id(variable)) for variable in variables]
+    stored = {id(v): {owner} for v, owner in zip(jaxpr.invars, owners, strict=True) if owner}
+    found: set[Deferred] = set()
+    for equation in jaxpr.eqns:
+        if not (used := [v for v in equation.invars if id(v) in stored]):
+            continue
+        scope = str(getattr(equation.source_info, "name_stack", ""))
+        if OURS not in scope or (SAME_TABLE in scope and len(set(map(id, equation.invars))) > 1):
+            found.update(*(stored[id(v)] for v in used))
+        elif LOOK_UP not in scope:
+            for result in equation.outvars:
+                if alike := [stored[id(v)] for v in used if v.aval.shape == result.aval.shape]:
+                    stored[id(result)] = set().union(*alike)
+    for result, owner in zip(jaxpr.outvars, owners, strict=False):
+        if owner and owner not in stored.get(id(result), ()):
+            found.add(owner)
+    found.update(*(stored.get(id(result), ()) for result in jaxpr.outvars[len(variables) :]))
+    return found

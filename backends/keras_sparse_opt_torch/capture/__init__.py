@@ -1,0 +1,1 @@
+"""Keeps the gradient of a look-up in rows: `hooks` finds look-ups, and `redirect` their rows."""

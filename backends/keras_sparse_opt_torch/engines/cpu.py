@@ -1,0 +1,64 @@
+"""The engine that runs the CPU kernel on the tensors' addresses."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from keras_sparse_opt.core.causes import Cause
+from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine, Result
+from keras_sparse_opt.runtime.engine import Job, Update, Work
+from keras_sparse_opt.runtime.interface import Storage
+from keras_sparse_opt_torch.engines.native import STRIDED, InPlace
+from keras_sparse_opt_torch.engines.team import team
+from keras_sparse_opt_torch.storage import is_on_host, read, writable
+
+if TYPE_CHECKING:
+    from keras_sparse_opt.cpu.launch import Launch, Operands
+
+
+class TorchCpuEngine(InPlace, CpuEngine):
+    # Here the kernel is one cheap call, where the native path is dozens.
+    smallest_table = 2**12
+    smallest_matrix = 2**15
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+
+    def out_of_reach(self, work: Work) -> Cause | None:
+        tensors = [read(variable) for variable in work.variables]
+        given = work.batch.values
+        if not all(map(is_on_host, tensors)) or not (given is None or is_on_host(given)):
+            return NOT_ON_CPU
+        return None if all(tensor.is_contiguous() for tensor in tensors) else STRIDED
+
+    def run(self, jobs: Sequence[Job[Update]], forced: str) -> None:
+        with self.storage.on_device_of(jobs[0].work.variables[0]):
+            super().run(jobs, forced)
+
+    def call(self, launch: "Launch", operands: "Operands") -> None:
+        tensors = [writable(variable) for variable in operands.variables]
+        inputs = [tensor.cpu().contiguous() for tensor in operands.inputs]
+        # A gradient that is a view of a table would change under the kernel's feet.
+        written = {tensor.untyped_storage().data_ptr() for tensor in tensors}
+        inputs = [t.clone() if t.untyped_storage().data_ptr() in written else t for t in inputs]
+        _launch(launch, tensors, inputs, operands)
+        # Autograd must see the write, to refuse a stale graph that saved these tensors.
+        torch.autograd.graph.increment_version(tensors)
+
+    def fill(self, launch: "Launch", operands: "Operands", result: Result) -> torch.Tensor:
+        if result.stored is None:
+            new = torch.empty(result.shape, dtype=getattr(torch, result.dtype), device="cpu")
+        else:
+            new = result.stored.contiguous()
+        inputs = [tensor.cpu().contiguous() for tensor in operands.inputs]
+        _launch(launch, list(map(read, operands.variables)), [*inputs, new], operands)
+        return new
+
+
+def _launch(
+    launch: "Launch", tensors: list[torch.Tensor], inputs: list[torch.Tensor], operands: "Operands"
+) -> None:
+    groups = (tensors, inputs, operands.histories)
+    own, given, histories = ([(t.data_ptr(), t.nbytes) for t in group] for group in groups)
+    launch(own, given, [float(scalar) for scalar in operands.scalars], histories, team())

@@ -1,0 +1,123 @@
+"""The engine that runs updates in the GPU kernel."""
+
+import math
+import warnings
+import weakref
+from collections.abc import MutableMapping, Sequence
+from typing import Any
+
+import torch
+
+from keras_sparse_opt.core.causes import Cause, from_error
+from keras_sparse_opt.core.gradients import Dense
+from keras_sparse_opt.core.tensors import dtype_of
+from keras_sparse_opt.program.nodes import Program
+from keras_sparse_opt.program.trace import trace
+from keras_sparse_opt.rules.formula import AnyFormula, Formula
+from keras_sparse_opt.runtime.engine import Job, Read, Update, Work
+from keras_sparse_opt_torch.engines.gpu import launch, trial
+from keras_sparse_opt_torch.engines.native import STRIDED, InPlace, TorchEngine
+from keras_sparse_opt_torch.storage import is_plain, read
+
+_WIDEST = 8192  # a row must fit in registers
+
+_SIZE = Cause(f"the GPU kernel takes rows of 1 to {_WIDEST:,} elements, and fewer than 2**31")
+_NO_TABLE = Cause("the GPU kernel steps the rows of a dense gradient for tables alone")
+_GRAPH = Cause("a CUDA graph can't hold the GPU kernel's upload of its addresses")
+_DISAGREES = Cause(
+    "on a small table the GPU kernel gave other numbers than the native path, so it is not used",
+    "Please report this, with the card and the versions of torch and Triton",
+)
+
+
+class TorchGpuEngine(InPlace):
+    """Updates that have the same kernel share its launches.
+
+    Attributes:
+        device_type: The one that it serves. Triton's interpreter can serve the CPU.
+    """
+
+    path = "fused"
+    device_type = "cuda"
+
+    def __init__(self, native: TorchEngine) -> None:
+        self.native = native
+        # Weak, since a rule may refer to its optimizer, and so to the tables.
+        self.by_formula: MutableMapping[AnyFormula, dict[Any, Any]] = weakref.WeakKeyDictionary()
+        self.by_program: dict[Any, Any] = {}
+
+    def prepare(self, works: Sequence[Work], forced: str) -> list[Job[Work] | Cause | None]:
+        return [self._answer(work) for work in works]
+
+    def run(self, jobs: Sequence[Job[Update]], forced: str) -> None:
+        groups: dict[Any, list[Update]] = {}
+        for job in jobs:
+            groups.setdefault(job.compiled, []).append(job.work)
+        for kernel, updates in groups.items():
+            with _made_current(kernel.device):
+                launch.write(kernel, updates)
+
+    def read(self, job: Job[Read]) -> torch.Tensor:
+        with _made_current(job.compiled.device):
+            return launch.result_of(job.compiled, job.work)
+
+    def _answer(self, work: Work) -> Job[Work] | Cause | None:
+        formula, gradient, table = work.formula, work.batch, read(work.variables[0])
+        if (device := table.device).type != self.device_type:
+            return None
+        for tensor in (table, *map(read, work.variables[1:])):
+            is_there = is_plain(tensor) and tensor.device == device
+            if not (is_there and tensor.is_contiguous()) or tensor.data_ptr() % 16:
+                return STRIDED
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return _GRAPH
+        width = math.prod(table.shape[1:])
+        if isinstance(work, Update) and isinstance(gradient, Dense) and not work.table:
+            if gradient.mask is not None or (isinstance(formula, Formula) and formula.row_wise):
+                return _NO_TABLE
+            width = 1  # each element steps by itself, so one kernel serves all shapes
+        if not (0 < width <= _WIDEST and table.numel()):
+            return _SIZE
+        if max(launch.sizes_of(table, gradient, width)) > launch.MOST:
+            return _SIZE
+        is_listed = isinstance(gradient, Dense) or (gradient.distinct and not gradient.pooling)
+        mode = work.kind if isinstance(work, Read) else "listed" if is_listed else "sorted"
+        scalars = [work.scalars[name] for name in formula.scalar_names]
+        kinds = tuple(None if isinstance(s, float | int) else dtype_of(s) for s in scalars)
+        key = (tuple(map(dtype_of, work.variables)), width, kinds, mode, device)
+        known = self.by_formula.setdefault(formula, {})
+        if (kernel := known.get(key)) is None:
+            kernel = known[key] = self._kernel_for(work, key)
+        return kernel if isinstance(kernel, Cause) else Job(work, kernel)
+
+    def _kernel_for(self, work: Work, key: tuple[Any, ...]) -> Any:
+        """A kernel that has passed its trial, or the cause for having none."""
+        try:
+            program = trace(work.formula)
+        except Exception as error:  # a user's rule may raise anything on symbols
+            return from_error("the GPU kernel can't hold the rule", error)
+        if (program, key) not in self.by_program:
+            self.by_program[program, key] = self._tried(work, program, *key)
+        return self.by_program[program, key]
+
+    def _tried(self, work: Work, program: Program, *key: Any) -> Any:
+        *layout, mode, device = key
+        try:
+            from keras_sparse_opt.gpu.emit import Layout
+            from keras_sparse_opt.gpu.kernel import Kernel
+        except Exception as error:
+            return from_error("Triton can't be imported", error)
+        try:
+            with _made_current(device):
+                kernel = Kernel(program, Layout(*layout), mode, device)
+                if trial.agrees(kernel, self.native, work):
+                    return kernel
+        except Exception as error:
+            return from_error("Triton can't run the GPU kernel", error)
+        warnings.warn(f"On {device}, {_DISAGREES}.", RuntimeWarning, stacklevel=2)
+        return _DISAGREES
+
+
+def _made_current(device: torch.device) -> Any:
+    """Triton launches on the current device's current stream."""
+    return torch.cuda.device(-1 if device.index is None else device.index)

@@ -1,0 +1,166 @@
+"""The deferred steps of one optimizer: which tables defer, and their share of each step."""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from keras_sparse_opt.core import causes, precision
+from keras_sparse_opt.core.causes import Cause
+from keras_sparse_opt.core.gradients import Gradient, Rows
+from keras_sparse_opt.core.tensors import Tensor, Variable, size_of
+from keras_sparse_opt.deferred import eligibility, history
+from keras_sparse_opt.deferred.history import History, Moment
+from keras_sparse_opt.deferred.table import DeferredTable, Formulas, Owner, deferred_table_of
+from keras_sparse_opt.rules.formula import NOW, CatchUp, CurrentWeight, Formula
+from keras_sparse_opt.rules.idle_steps import IdleSteps
+from keras_sparse_opt.runtime import dispatch
+from keras_sparse_opt.runtime.backend import Backend
+from keras_sparse_opt.runtime.interface import Traces
+from keras_sparse_opt.runtime.patches import Patches
+from keras_sparse_opt.state.hyperparameters import Hyperparameters
+from keras_sparse_opt.state.table import TableState
+
+
+class DeferredSteps:
+    """Creates and owns the bookkeeping of the tables whose idle steps are deferred.
+
+    None of it is saved or restored, because tables are brought up to date first.
+
+    Attributes:
+        tables: Those that can defer, by their state.
+        obstacles: For each variable, why it can't, even if it is attached.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        states: Sequence[TableState],
+        parameters: Hyperparameters,
+        traces: Traces,
+        report: Callable[[TableState, Cause], None],
+    ) -> None:
+        self.backend, self.states, self.parameters = backend, states, parameters
+        self.tables: dict[TableState, DeferredTable] = {}
+        self.obstacles: dict[TableState, Cause | None] = {}
+        self._owner = Owner(threading.RLock(), traces, report, self._give_up)
+        self._looked_up: dict[Hashable, set[int]] = {}
+        self._watches = Patches()
+        self.renew()
+
+    @property
+    def bookkeeping(self) -> list[Variable]:
+        each = [variable for table in self.tables.values() for variable in table.bookkeeping]
+        return list({id(variable): variable for variable in each}.values())
+
+    def attach(self, model: Hashable, tables: set[int] | None) -> None:
+        """Takes the `id`s of the tables whose look-ups an attached model shows. `None` detaches."""
+        if self._looked_up.get(model) != tables:
+            self._looked_up.pop(model, None)
+            self._looked_up.update({} if tables is None else {model: tables})
+            self.renew()
+
+    def release(self) -> None:
+        """Catches up every table, and stops deferring until `renew`."""
+        if self.tables:
+            self._owner.traces.forget()
+        while self.tables:
+            table = self.tables.popitem()[1]
+            for variable in table.guarded:  # so that no graph that reads it is forgotten meanwhile
+                self.backend.guard.watch(variable, None, self._watches)
+            table.release()
+
+    def renew(self) -> None:
+        """Starts afresh, after a change of the plans or of the attached models."""
+        self.release()
+        attached = bool(self._looked_up)
+        looked_up = set().union(*self._looked_up.values())
+        averages = self.parameters.optimizer.use_ema
+        histories: dict[Any, History] = {}
+        formulas_of = functools.cache(_formulas)
+        with precision.keeping_float64([state.variable for state in self.states]):
+            for state in self.states:
+                obstacle = eligibility.obstacle(state, self.parameters, attached)
+                obstacle = obstacle or self.backend.guard.blindness
+                self.obstacles[state], formula = obstacle, state.plan.formula
+                is_seen = id(state.variable) in looked_up and size_of(state.variable)
+                if obstacle or not is_seen or not (state.moves_idle_rows or averages):
+                    continue
+                decays = formula.has_weight_decay and state.moves_idle_rows
+                key = formula.dtype, decays, self.backend.storage.other_device(state.variable)
+                if key not in histories:
+                    idle: Any = formula.rule.idle if state.moves_idle_rows else None
+                    steps = IdleSteps(history.LENGTH, idle, decays, averages)
+                    step = formulas_of(formula, steps).step
+                    histories[key] = History(self.backend.storage, step, state.variable)
+                formulas = formulas_of(formula, histories[key].steps)
+                self.tables[state] = DeferredTable(state, formulas, histories[key], self._owner)
+        self._watches.undo()
+        if self.tables:
+            self._owner.traces.forget()
+
+    def _give_up(self, state: TableState) -> None:
+        for tables in self._looked_up.values():
+            tables.discard(id(state.variable))
+        self.renew()
+
+    # A step
+
+    def locked(self) -> contextlib.AbstractContextManager[Any]:
+        """Keeps other threads' catch-ups out, from `decide` to `end`."""
+        return self._owner.lock if self.tables else contextlib.nullcontext()
+
+    def defers(self, state: TableState) -> bool:
+        return state in self.tables and self.tables[state].defers
+
+    def decide(self, state: TableState, gradient: Gradient | None) -> Cause | None:
+        """Settles whether a table defers this step. Returns what stops it, if it should."""
+        if (table := self.tables.get(state)) is None:
+            if another_optimizers := deferred_table_of(state.variable):
+                another_optimizers.before_access()
+            if not state.moves_idle_rows:
+                return None
+            return causes.NOT_LOOKED_UP if self._looked_up else causes.NOT_ATTACHED
+        guard, cause = self.backend.guard, None
+        if state.variable.constraint is not None:  # it has been given one since
+            cause = causes.not_deferrable(eligibility.CONSTRAINED)
+        elif not table.is_in_step:
+            cause = causes.READ_IN_STEP if table.was_read else causes.OUTSIDE_STEP
+        elif isinstance(gradient, Rows):
+            table.set_exposure(guard.exposure(table))
+            cause = table.exposure or guard.obstacle(table)
+        table.defers = isinstance(gradient, Rows) and cause is None
+        if not table.defers:
+            guard.make_current(table)
+        return cause
+
+    @property
+    def histories(self) -> list[History]:
+        """Those that this step advances."""
+        return list(dict.fromkeys(t.history for t in self.tables.values() if t.defers))
+
+    def scalar_names(self) -> list[tuple[str, str]]:
+        """The dtype and name of each scalar that this step's deferral reads."""
+        formulas = [each.formula for each in self.histories]
+        return [(f.dtype, name) for f in formulas for name in f.scalar_names if name != NOW]
+
+    def begin(self, scalars: Mapping[str, Mapping[str, Tensor]]) -> dict[History, Moment]:
+        """`scalars` has the step's scalars by dtype."""
+        return {each: each.moment(scalars[each.formula.dtype]) for each in self.histories}
+
+    def end(self, moments: Mapping[History, Moment], forced: str) -> None:
+        """Records the step that the idle rows have just missed."""
+        tables = [table for table in self.tables.values() if table.history in moments]
+        updates = [each.advance(moment) for each, moment in moments.items()]
+        updates += [table.sweep(moments[table.history]) for table in tables if table.defers]
+        dispatch.run(self.backend, updates, forced)
+        times = {each: each.set_clock(moment) for each, moment in moments.items()}
+        for table in tables:
+            table.follow_clock(times[table.history])
+
+
+def _formulas(plain: Formula, steps: IdleSteps) -> Formulas:
+    step = dataclasses.replace(plain, deferred=steps)
+    return Formulas(step, CatchUp(step), CurrentWeight(step))

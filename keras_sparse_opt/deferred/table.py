@@ -1,0 +1,305 @@
+"""One table that defers its idle steps."""
+
+import contextlib
+import enum
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from keras import ops
+
+from keras_sparse_opt.core import causes, keras_internals, precision, settings
+from keras_sparse_opt.core.causes import Cause
+from keras_sparse_opt.core.gradients import Gradient, Rows
+from keras_sparse_opt.core.tensors import ITEM_BYTES, Tensor, Variable, dtype_of
+from keras_sparse_opt.deferred.history import History, Moment, new_bookkeeping
+from keras_sparse_opt.rules.formula import COUNT, FROZEN, NOW, CatchUp, CurrentWeight, Formula
+from keras_sparse_opt.runtime import dispatch, slices
+from keras_sparse_opt.runtime.engine import Read, ReadKind, Update
+from keras_sparse_opt.runtime.guard import is_stored
+from keras_sparse_opt.runtime.interface import Traces
+from keras_sparse_opt.runtime.patches import Patches
+from keras_sparse_opt.runtime.steps import current_step
+from keras_sparse_opt.state.rows import rows_at
+from keras_sparse_opt.state.table import TableState
+
+_by_variable: "weakref.WeakValueDictionary[int, DeferredTable]" = weakref.WeakValueDictionary()
+
+# The temporaries of a catch-up, for each row: a kernel's ids, and rows of the tensor engines.
+_ID_BYTES, _TEMPORARY_ROWS = 24, 16
+
+
+class Status(enum.Enum):
+    CURRENT = "No step is pending."
+    PENDING = "Some rows may be behind, so any access first catches up."
+    EXPOSED = "Something could read the table unseen, so no step stays pending."
+    RELEASED = "It has been caught up for good, and is no longer guarded."
+
+
+class Formulas(NamedTuple):
+    step: Formula
+    catch_up: CatchUp
+    weight: CurrentWeight
+
+
+class Owner(NamedTuple):
+    """What the tables of one optimizer share.
+
+    Attributes:
+        lock: Held while anything writes the tables, or reads them with their stamps.
+        traces: The compiled steps, which hold the stamps and the history.
+        report: Tells the user that a table's steps pass over all of it.
+        give_up: Stops deferring a table's steps, since another optimizer is about to.
+    """
+
+    lock: threading.RLock
+    traces: Traces
+    report: Callable[[TableState, Cause], None]
+    give_up: Callable[[TableState], None]
+
+
+class DeferredTable:
+    """Guards a table and its state from the moment that it is made, until `release`.
+
+    Attributes:
+        guarded: The table, and all of its state that falls behind with it.
+        flag: Positive while any row is behind. A compiled step reads it in place of `status`.
+        defers: The latest step, or the latest trace of one, left the idle rows behind.
+        was_read: In the running step, something other than a look-up has used the table.
+        exposure: What could read the table unseen, while it is `EXPOSED`.
+    """
+
+    def __init__(
+        self, state: TableState, formulas: Formulas, history: History, owner: Owner
+    ) -> None:
+        self.state, self.formulas, self.history, self.owner = state, formulas, history, owner
+        if other := deferred_table_of(state.variable):
+            other.owner.give_up(other.state)
+        self.backend, self.variable = state.backend, state.variable
+        self.lock, self.traces, self.clock = owner.lock, owner.traces, history.clock
+        new = functools.partial(new_bookkeeping, self.backend.storage, self.variable)
+        self.stamps = state.stamps = new("stamp", self._first_stamps, "int", 1)
+        self.flag = new("pending", lambda: ops.zeros((), "int32"), "int")
+        self.variables = state.variables_for(formulas.step)
+        self.guarded = self.variables[:-1]
+        self.status, self.defers, self.was_read = Status.CURRENT, False, False
+        self.exposure: Cause | None = None
+        self._running_steps, self._patches, self._while_pending = 0, Patches(), Patches()
+        written, read = [*self.variables, self.flag], [history.entries, history.clock]
+        self._pass_now = state.between_steps(self._pass, written, read, in_place=True)
+        self._rows_now = state.between_steps(self._catch_up_at, written, read, in_place=True)
+        _by_variable[id(self.variable)] = self
+        for variable in self.guarded:
+            self.backend.guard.watch(variable, self, self._patches)
+
+    def release(self) -> None:
+        self.catch_up()
+        self._set_status(Status.RELEASED)
+        self._patches.undo()
+        self.state.stamps = None
+        del _by_variable[id(self.variable)]
+
+    @property
+    def bookkeeping(self) -> list[Variable]:
+        return [self.history.entries, self.history.clock, self.stamps, self.flag]
+
+    def fresh_bookkeeping(self) -> list[tuple[Variable, Tensor]]:
+        """Values for `bookkeeping` that go with any table whose rows are all up to date."""
+        zero = ops.zeros((), "int32")
+        values = self.history.first_entries(), zero, self._first_stamps(), zero
+        return list(zip(self.bookkeeping, values, strict=True))
+
+    def _first_stamps(self) -> Tensor:
+        stamps, frozen = ops.zeros(self.variable.shape[:1], "int32"), self.state.plan.frozen
+        return ops.where(frozen.mask(), FROZEN, stamps) if frozen else stamps
+
+    # Status
+
+    def _set_status(self, status: Status) -> None:
+        if status is not Status.PENDING:
+            self._while_pending.undo()
+        elif self.status is not Status.PENDING:
+            self.backend.guard.watch_pending(self, self._while_pending)
+        self.status = status
+
+    def set_exposure(self, cause: Cause | None) -> None:
+        """Follows what `Guard.exposure` has said."""
+        if cause:
+            self.catch_up()
+        self.exposure = cause
+        if self.status in (Status.CURRENT, Status.EXPOSED):
+            self._set_status(Status.EXPOSED if cause else Status.CURRENT)
+
+    @contextlib.contextmanager
+    def running_step(self) -> Iterator[None]:
+        """The scope in which a compiled step, which may leave rows behind, is run."""
+        self._running_steps += 1
+        self._set_status(Status.PENDING)
+        try:
+            yield
+        finally:
+            self._running_steps -= 1
+            if self.exposure:
+                self.catch_up()
+
+    @property
+    def is_in_step(self) -> bool:
+        return self in current_step.get().tables
+
+    def end_step(self) -> None:
+        if self.was_read:
+            self.owner.report(self.state, causes.READ_IN_STEP)
+
+    # Readers
+
+    def before_access(self) -> None:
+        """Comes before any use of a guarded variable."""
+        if not is_stored(self):
+            self.was_read |= self.is_in_step
+            self.backend.guard.make_current(self)
+
+    def catch_up(self) -> None:
+        """Brings every row up to date now, in one pass. It does nothing if none is behind."""
+        backend, storage = self.backend, self.backend.storage
+        if self.status is not Status.PENDING:
+            return
+        with self.lock, backend.guard.stored([self]), backend.guard.catching_up(self):
+            if not all(map(storage.is_current, self.variables)):
+                return  # a JAX loop holds them
+            if self.status is Status.PENDING and storage.awaited(storage.read(self.flag)) != 0:
+                self._pass_now()
+            if not self._running_steps and backend.replicas.reaches_all_copies():
+                self._set_status(Status.EXPOSED if self.exposure else Status.CURRENT)
+
+    def trace_catch_up(self) -> None:
+        """Puts that pass into the step that is being compiled."""
+        backend, written = self.backend, [*self.variables, self.flag]
+
+        def if_pending() -> None:
+            backend.control.run_if(backend.storage.read(self.flag) > 0, self._pass, written)
+
+        with backend.guard.stored([self]), precision.keeping_float64([self.variable]):
+            self.traces.note()
+            with keras_internals.no_autocast():
+                backend.replicas.on_each(if_pending, [self.variable])
+
+    def reset_rows(self, ids: Tensor) -> None:
+        """`TableState.reset_rows`, once those rows have taken the steps that they had put off."""
+        guard = self.backend.guard
+        with self.lock, guard.stored([self]), guard.catching_up(self):
+            if self.status is Status.PENDING:
+                self._rows_now(ids)
+            self.state.reset_rows(ids)
+
+    def _catch_up_at(self, ids: Tensor) -> None:
+        self._catch_up_rows(rows_at(ids))
+
+    def _catch_up_rows(self, rows: Rows) -> None:
+        dispatch.run(self.backend, [self._catch_up_of(rows)], settings.forced_path())
+
+    def _pass(self) -> None:
+        size, dtype = self.variable.shape[0], self.formulas.step.dtype
+        trial, per_row = self._catch_up_of(slices.slice_at(0, 1, size)), _ID_BYTES
+        if dispatch.first_taker(self.backend, trial, settings.forced_path())[0].path != "fused":
+            numbers = _TEMPORARY_ROWS * math.prod(self.variable.shape[1:])
+            per_row += (numbers + 3 * self.history.entries.shape[1]) * ITEM_BYTES[dtype]
+        slices.for_each_slice(
+            self.backend, self._catch_up_rows, self.variable, self.variables, per_row
+        )
+        self.backend.storage.clear(self.flag)
+
+    def _catch_up_of(self, rows: Rows) -> Update:
+        formula, salt = self.formulas.catch_up, self.state.plan.salt
+        scalars, entries = self._present(formula)
+        return Update(formula, self.variables, rows, scalars, salt, True, entries)
+
+    def _present(self, formula: CatchUp | CurrentWeight) -> tuple[dict[str, Tensor], Tensor]:
+        """The scalars and the entries of a formula that takes no step."""
+        step, read = keras_internals.step_variable(self.state.optimizer), self.backend.storage.read
+        sources = {COUNT: step, NOW: self.history.clock}
+        scalars = {name: ops.cast(read(sources[name]), "int32") for name in formula.scalar_names}
+        return scalars, read(self.history.entries)
+
+    # Look-ups
+
+    def can_look_up(self, *operands: Tensor) -> bool:
+        """Whether a look-up by these gets rows that are caught up, and spares the others."""
+        is_pending = self.status is Status.PENDING
+        return self.backend.steps.can_look_up(operands, self.is_in_step, is_pending)
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        """`ops.take` along the first axis."""
+        if not self.can_look_up(ids):
+            return ops.take(self.variable, ids, axis=0)
+
+        def caught_up(ids: Tensor, rows: Tensor) -> Tensor:
+            return self._read("look_up", Rows(ids, rows))
+
+        moves = self.history.steps.moves
+        with self._looking_up(), precision.keeping_float64([self.variable]):
+            return self.backend.steps.look_up(self.variable, ids, caught_up if moves else None)
+
+    def pool(self, rows: Rows) -> Tensor:
+        """`Bags.pool`, for ids that it `can_look_up`."""
+        steps, scope = self.backend.steps, self.backend.steps.scope_of_step()
+
+        def read(kind: ReadKind, rows: Rows) -> Tensor:  # the backward pass calls it too
+            with self._looking_up(), scope():
+                return self._read(kind, rows)
+
+        step = keras_internals.step_variable(self.state.optimizer)
+        others = [*self.variables[1:], self.history.entries, step]
+        with self._looking_up():
+            steps.note_look_up(self.variable)
+            return self.backend.bags.pool(self.variable, rows, read, others)
+
+    @contextlib.contextmanager
+    def _looking_up(self) -> Iterator[None]:
+        with self.lock, self.backend.guard.stored([self]), self.backend.steps.looking_up(self):
+            yield
+
+    def _read(self, kind: ReadKind, rows: Rows) -> Tensor:
+        backend, forced, formula = self.backend, settings.forced_path(), self.formulas.weight
+        if not self.history.steps.moves:
+            return dispatch.read_stored(backend, self.variable, forced, kind, rows)
+        self.traces.note()
+        (scalars, entries), salt = self._present(formula), self.state.plan.salt
+        work = Read(kind, formula, self.variables, rows, scalars, salt, entries)
+        return dispatch.read(backend, work, forced)
+
+    # The optimizer's step
+
+    def step(self, gradient: Gradient, moment: Moment) -> Update:
+        """Catches up the batch's rows, steps them and stamps them."""
+        formula, salt = self.formulas.step, self.state.plan.salt
+        return Update(formula, self.variables, gradient, moment.after, salt, True, moment.entries)
+
+    def sweep(self, moment: Moment) -> Update:
+        """Catches up the next share of the rows, so that none outlasts its entry in the history."""
+        size, period = self.variable.shape[0], self.history.steps.most_pending
+        count = min(size, max(2, -(-size // period)))  # XLA would copy the table for a lone id
+        with self.backend.storage.on_device_of(self.variable):
+            rows = slices.slice_at(moment.before[NOW] % period * count % size, count, size)
+        formula, salt = self.formulas.catch_up, self.state.plan.salt
+        return Update(formula, self.variables, rows, moment.before, salt, True, moment.entries)
+
+    def follow_clock(self, now: Tensor) -> None:
+        """Follows the history's clock, which has just been set to `now`."""
+        storage = self.backend.storage
+        if self.defers:
+            storage.write(self.flag, now)
+            if not self.backend.control.is_tracing(self.flag):
+                self._set_status(Status.PENDING)
+            return
+        # It is up to date, and must not miss the step that the others have.
+        with storage.on_device_of(self.stamps):
+            stamps = storage.read(self.stamps)
+            new = ops.where(stamps > FROZEN, now, stamps)
+        storage.write(self.stamps, ops.cast(new, dtype_of(self.stamps)))
+
+
+def deferred_table_of(variable: Variable) -> DeferredTable | None:
+    return _by_variable.get(id(variable))

@@ -1,0 +1,115 @@
+"""The one way in which we change an object that isn't ours, and change it back.
+
+A patch is always made on an instance, never on a class or a module, so no other model sees it.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+_OWNERS = "_keras_sparse_opt_owners"
+
+
+class Patches:
+    """A set of patches that are undone together."""
+
+    def __init__(self) -> None:
+        self._undo = contextlib.ExitStack()
+        self._shared: set[tuple[int, Any]] = set()
+
+    def undo(self) -> None:
+        self._shared.clear()
+        self._undo.close()
+
+    def on_undo(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """For a patch of another kind, which the caller makes."""
+        self._undo.callback(function, *arguments)
+
+    def set(self, target: object, name: str, value: Any) -> None:
+        """Sets an attribute, past any `__setattr__`."""
+        own = vars(target)
+        if name in own:
+            self._undo.callback(own.__setitem__, name, own[name])
+        else:
+            self._undo.callback(own.pop, name, None)
+        own[name] = value
+
+    def wrap(self, target: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """Puts `wrapper(method, *args, **kwargs)` in the place of a method."""
+        self.set(target, name, functools.partial(wrapper, getattr(target, name)))
+
+    def extend(self, target: object, mixin: type) -> None:
+        """Gives the object a class that has the mixin's members before its own."""
+        self.share(target, mixin, lambda patches: patches._add_mixin(target, mixin))
+
+    def share(self, target: object, key: Any, install: Callable[["Patches"], None]) -> None:
+        """Installs a patch that several owners may want. It stays until the last has undone it."""
+        if (id(target), key) in self._shared:
+            return
+        self._shared.add((id(target), key))
+        known = vars(target).setdefault(_OWNERS, _Owners()).by_key
+        if key not in known:
+            known[key] = Patches(), set()
+            install(known[key][0])
+        known[key][1].add(id(self))
+        self._undo.callback(_leave, target, key, id(self))
+
+    def _add_mixin(self, target: object, mixin: type) -> None:
+        plain, mixins = _split(type(target))
+        _set_class(target, plain, (mixin, *mixins))
+        self._undo.callback(_remove_mixin, target, mixin)
+
+
+class _Owners:
+    """For each shared patch on an object, the `id`s of those who want it. A copy has none."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[Any, tuple[Patches, set[int]]] = {}  # Keras would save a bare dict
+
+    def __reduce__(self) -> Any:
+        return _Owners, ()
+
+
+def _leave(target: object, key: Any, owner: int) -> None:
+    known = vars(target)[_OWNERS].by_key
+    patches, owners = known[key]
+    owners.remove(owner)
+    if not owners:
+        del known[key]
+        patches.undo()
+    if not known:
+        del vars(target)[_OWNERS]
+
+
+def plain_class(target: object) -> type:
+    """The object's class without our mixins."""
+    return _split(type(target))[0]
+
+
+def _split(cls: type) -> tuple[type, tuple[type, ...]]:
+    return (cls.__bases__[-1], cls.__bases__[:-1]) if "_is_extended" in vars(cls) else (cls, ())
+
+
+def _remove_mixin(target: object, mixin: type) -> None:
+    plain, mixins = _split(type(target))
+    _set_class(target, plain, tuple(each for each in mixins if each is not mixin))
+
+
+def _set_class(target: object, plain: type, mixins: tuple[type, ...]) -> None:
+    object.__setattr__(target, "__class__", _extended(plain, mixins) if mixins else plain)
+
+
+@functools.cache
+def _extended(plain: type, mixins: tuple[type, ...]) -> type:
+    members = {"_is_extended": True, "__module__": __name__}
+    metaclass: Any = type(plain)
+    return metaclass(plain.__name__, (*mixins, plain), members)
+
+
+class CopiedPlain:
+    """A mixin for a `keras.Variable`, whose copies and pickles are of the plain class."""
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        state = {name: v for name, v in vars(self).items() if not name.startswith("_keras_sparse")}
+        return object.__new__, (plain_class(self),), state
