@@ -1,6 +1,8 @@
 import gc
 import os
 import traceback
+from importlib import metadata
+from unittest import mock
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Machine code for tiny programs isn't worth optimising. XLA's own passes still run.
@@ -24,6 +26,13 @@ if BACKEND == "tensorflow" and DEVICE != "gpu":
     import tensorflow as tf
 
     tf.config.set_visible_devices([], "GPU")  # Apple's is no CUDA device
+if BACKEND == "jax" and DEVICE == "cpu" and metadata.version("jax").startswith("0.10."):
+    import jax
+
+    # The older emitters compile in half the time. XLA reads its flags once, at the first program.
+    flags = os.environ["XLA_FLAGS"] + " --xla_cpu_use_fusion_emitters=false"
+    with mock.patch.dict(os.environ, XLA_FLAGS=flags):
+        jax.jit(lambda: 0)()
 if DEVICE == "interpreter":
     import interpreter
 

@@ -92,7 +92,7 @@ def test_arguments_that_change_while_rows_lag():
 def test_a_lazy_optimizer_stays_lazy():
     models = [bag_model(), bag_model()]
     for model in models:
-        model.compile(kso.AdamW(0.1), "mse")
+        model.compile(kso.AdamW(0.1, lazy=True), "mse")
     kso.attach(models[0])
     assert_same_weights(*(fit(model, X, Y) for model in models), tolerance=0)
 

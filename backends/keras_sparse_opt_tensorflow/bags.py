@@ -123,8 +123,7 @@ class _Alarm:
 
     def __init__(self) -> None:
         self.layers: list[LostIds] = []
-        with tf.init_scope():
-            self.number = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self.number = internals.scratch_variable(0, tf.int64)
 
     def add(self, are_lost: tf.Tensor, layer: LostIds) -> None:
         self.layers.append(layer)

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import record
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from keras_sparse_opt.core.keras_internals import is_called_from
 
@@ -62,6 +63,12 @@ def is_in_callback() -> bool:
 def is_in_keras_trainer() -> bool:
     """Whether the running code is for `fit`, `evaluate` or `predict`, and so for no export."""
     return not is_saving() and is_called_from("keras.src.backend.tensorflow.trainer")
+
+
+def scratch_variable(value: int, dtype: tf.DType) -> tf.Variable:
+    """A `tf.function` refuses a `tf.Variable` that is made in any trace but its first."""
+    with tf.init_scope():
+        return ResourceVariable(value, trainable=False, dtype=dtype)
 
 
 def with_gradient(

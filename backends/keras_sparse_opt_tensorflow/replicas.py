@@ -4,18 +4,24 @@ import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
+from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows, with_values
 from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.runtime.interface import Control, Replicas
 from keras_sparse_opt.runtime.row_access import RowAccess
 from keras_sparse_opt_tensorflow.storage import is_mirrored, tf_variable
+from keras_sparse_opt_tensorflow.swapping import SwappingStrategy
 
 
 class TensorFlowReplicas(Replicas):
     def __init__(self, rows: RowAccess) -> None:
         self.rows = rows
+
+    def prepare_averages(self, optimizer: keras.optimizers.Optimizer) -> None:
+        keras_internals.wrap_strategy(optimizer, SwappingStrategy)
 
     def exchange(
         self, gradients: Sequence[Gradient | None], variables: Sequence[Variable]

@@ -109,7 +109,9 @@ class _Pending:
         is_attribute = getattr(func, "__name__", None) in ("__get__", "__set__")
         name = getattr(func.__self__ if is_attribute else func, "__name__", None)
         if name in _HARMLESS or _is_dynamo_inspecting():
-            with torch._C.DisableTorchFunctionSubclass():
+            # A backward pass inherits the scope, and its hooks may read the table.
+            is_pass = name in ("grad", "backward") and not is_attribute
+            with torch._C.DisableTorchFunctionSubclass() if is_pass else _unwatched():
                 return func(*args, **kwargs)
         return _after_catching_up(func, args, kwargs)
 

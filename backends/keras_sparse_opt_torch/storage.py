@@ -101,6 +101,13 @@ class TorchStorage(Storage):
     def write(self, variable: Variable, value: Tensor) -> None:
         writable(variable).copy_(value)
 
+    def assign(self, variable: Variable, value: Any) -> None:
+        """Keras would copy an array on its way to a tensor."""
+        is_array = isinstance(value, np.ndarray) and value.dtype == np.float32
+        super().assign(
+            variable, torch.from_numpy(value) if is_array and value.flags.carray else value
+        )
+
     def increment(self, variable: Variable) -> None:
         writable(variable).add_(1)
 

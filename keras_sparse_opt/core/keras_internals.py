@@ -7,7 +7,7 @@ import inspect
 import sys
 import threading
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -99,6 +99,11 @@ def average_of(optimizer: Optimizer, variable: Any) -> keras.Variable:
 
 def accumulator_of(optimizer: Optimizer, variable: Any) -> keras.Variable:
     return optimizer._accumulated_gradients[position_of(optimizer, variable)]
+
+
+def wrap_strategy(optimizer: Optimizer, wrapper: Callable[[Any], Any]) -> None:
+    """On TensorFlow, Keras's callbacks write the optimizer's variables through its strategy."""
+    optimizer._distribution_strategy = wrapper(optimizer._distribution_strategy)
 
 
 def scalar_state(optimizer: Optimizer, name: str) -> keras.Variable:

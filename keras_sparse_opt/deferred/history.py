@@ -37,8 +37,9 @@ class History:
         assert formula.deferred
         self.storage, self.steps, self.formula = storage, formula.deferred, Advance(formula)
         new = functools.partial(new_bookkeeping, storage, table)
-        self.entries = new("history", self.first_entries, formula.dtype)
-        self.clock = new("clock", lambda: ops.zeros((), "int32"), "int")
+        shape = self.steps.length, len(self.steps.start)
+        self.entries = new("history", self.first_entries, shape, formula.dtype)
+        self.clock = new("clock", lambda: 0, ())
 
     def first_entries(self) -> Tensor:
         entry = ops.convert_to_tensor(
@@ -68,11 +69,15 @@ def new_bookkeeping(
     table: Variable,
     role: str,
     value: Callable[[], Tensor],
-    dtype: str,
-    rank: int = 0,
+    shape: tuple[int, ...],
+    dtype: str = "int",
 ) -> Variable:
-    """A variable that lives with the table, shares its first `rank` axes, and is never saved."""
+    """A variable that lives with the table and is never saved. A vector has a value a row."""
+
+    def initial(shape: tuple[int, ...], dtype: str) -> Tensor:
+        return ops.cast(value(), dtype)
+
+    name, rank = f"{path_of(table).replace('/', '_')}_{role}", int(len(shape) == 1)
     with storage.eagerly(), storage.scope_for_state_of(table):
-        name, layout = f"{path_of(table).replace('/', '_')}_{role}", storage.layout(table, rank)
-        first = ops.convert_to_numpy(value())  # one tensor would be shared by a strategy's replicas
-        return keras.Variable(first, dtype=dtype, trainable=False, name=name, layout=layout)
+        layout = storage.layout(table, rank)
+        return keras.Variable(initial, shape, dtype, trainable=False, name=name, layout=layout)

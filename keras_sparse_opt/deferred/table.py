@@ -81,8 +81,8 @@ class DeferredTable:
         self.backend, self.variable = state.backend, state.variable
         self.lock, self.traces, self.clock = owner.lock, owner.traces, history.clock
         new = functools.partial(new_bookkeeping, self.backend.storage, self.variable)
-        self.stamps = state.stamps = new("stamp", self._first_stamps, "int", 1)
-        self.flag = new("pending", lambda: ops.zeros((), "int32"), "int")
+        self.stamps = state.stamps = new("stamp", self._first_stamps, self.variable.shape[:1])
+        self.flag = new("pending", lambda: 0, ())
         self.variables = state.variables_for(formulas.step)
         self.guarded = self.variables[:-1]
         self.status, self.defers, self.was_read = Status.CURRENT, False, False

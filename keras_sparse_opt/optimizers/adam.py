@@ -123,7 +123,7 @@ class AdamW(Adam):
     >>> optimizer = kso.AdamW(0.1, weight_decay=0.5)
     >>> optimizer.apply([kso.RowGradient([1, 1], [3.0, 4.0])], [table])
     >>> print(table.numpy().round(3))
-    [1.   0.85]
+    [0.95 0.85]
 
     Reference: Loshchilov and Hutter 2019, Decoupled weight decay regularization.
     """

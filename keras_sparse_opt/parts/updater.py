@@ -11,7 +11,7 @@ from keras_sparse_opt.core import causes, checks, precision, settings, stock
 from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
-from keras_sparse_opt.core.tensors import Variable, path_of
+from keras_sparse_opt.core.tensors import SIXTEEN_BIT, Variable, dtype_of, path_of
 from keras_sparse_opt.deferred import DeferredSteps
 from keras_sparse_opt.parts import common_arguments
 from keras_sparse_opt.parts.arguments import Arguments
@@ -99,6 +99,8 @@ class Updater(Stepper):
             for state in states:
                 if state.plan.frozen:
                     state.mark_frozen()
+        if optimizer.use_ema and any(dtype_of(variable) in SIXTEEN_BIT for variable in stepped):
+            backend.replicas.prepare_averages(optimizer)
         if any(state.counters for state in states):
             CounterWatch(optimizer, states)
         traces, report = self.arguments.traces, self.report

@@ -233,6 +233,9 @@ class Replicas:
         """Combines the replicas' gradients, so that each holds the same ones."""
         return gradients
 
+    def prepare_averages(self, optimizer: keras.optimizers.Optimizer) -> None:
+        """Comes once an optimizer has float32 averages of 16-bit variables."""
+
     def reaches_all_copies(self) -> bool:
         """False inside one replica's code, where `on_each` writes that replica's copy alone."""
         return True

@@ -77,9 +77,9 @@ def _leave(target: object, key: Any, owner: int) -> None:
     owners.remove(owner)
     if not owners:
         del known[key]
+        if not known:
+            del vars(target)[_OWNERS]
         patches.undo()
-    if not known:
-        del vars(target)[_OWNERS]
 
 
 def plain_class(target: object) -> type:

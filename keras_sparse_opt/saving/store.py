@@ -83,7 +83,7 @@ class Store:
         if self.waiting:
             return layout.write(store, self.waiting.saved, self.waiting.arrays)
         # The store reads one variable at a time, so no second copy of all state is held.
-        own = self._layout(self._places(internals.model_in_transit()))
+        own = self._own_layout(self._places(internals.model_in_transit()))
         layout.write(store, own, internals.own_variables(self.optimizer))
 
     def load(self, store: Any, is_foreseeable: bool) -> None:
@@ -96,7 +96,7 @@ class Store:
             if is_foreseeable and not is_built and model is not None:
                 foreseen = self.rule.foreseen(model)
         places = self._places(model)
-        own = self._layout(places, foreseen)
+        own = self._own_layout(places, foreseen)
         fit = matching.match(saved, own)
         # Keras's own optimizers raise in this case alone, and skip any other state that is amiss.
         if is_built and fit.has_conflict and len(saved.arrays) == len(own.arrays):
@@ -112,7 +112,7 @@ class Store:
         """Assigns any waiting state to the variables from number `start` on, which are new."""
         waiting, self.waiting = self.waiting, None
         if waiting:
-            fit = matching.match(waiting.saved, self._layout(waiting.places))
+            fit = matching.match(waiting.saved, self._own_layout(waiting.places))
             if fit.problem != waiting.reported:
                 _warn(fit)
             self._restore(waiting.saved, fit, waiting.arrays.__getitem__, start)
@@ -128,7 +128,7 @@ class Store:
         weights = model.weights if model is not None else ()
         return {internals.key_of(self.optimizer, each): at for at, each in enumerate(weights)}
 
-    def _layout(
+    def _own_layout(
         self, places: dict[Any, int], foreseen: tuple[list[Variable], list[Role]] | None = None
     ) -> Layout:
         optimizer, is_built = self.optimizer, self.optimizer.built

@@ -87,5 +87,5 @@ class Accumulator:
                 buffer.assign(buffer / steps)
                 marked = with_idle_rows(state, Dense(buffer.value))
                 mask = marked.mask if marked.used is None else marked.used
-                mask = ops.ones_like(seen) if mask is None else ops.cast(mask, dtype_of(seen))
+                mask = ops.ones(seen.shape) if mask is None else ops.cast(mask, dtype_of(seen))
                 seen.assign(mask * float(is_under_way))

@@ -37,7 +37,7 @@ def diagnose(
     is_wide = is_dense and not plan.is_table
     if is_wide and not _is_behind_a_sparse_input(plan.variable, gradient):
         return None
-    if obstacle and not is_dense:
+    if obstacle and (is_wide or not is_dense):
         return obstacle
     if constraints.couples_rows(plan.variable):
         return causes.CONSTRAINT

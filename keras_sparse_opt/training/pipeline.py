@@ -85,6 +85,7 @@ class Pipeline:
             clipped = clip.of(backend, forced, [state.variable for state in gradients], clipped)
         stepped, updates, afterwards = {}, [], []
         for state, gradient in zip(gradients, clipped, strict=True):
+            limit = clip and clip.limit_for(storage, state.variable, gradient)
             if self.deferred.defers(state):
                 table = self.deferred.tables[state]
                 update = table.step(gradient, moments[table.history])
@@ -95,7 +96,7 @@ class Pipeline:
                 afterwards += others
             if state.plan.formula.has_l2:
                 update.scalars = {**update.scalars, L2: state.plan.l2}
-            if clip and (limit := clip.limit_for(storage, state.variable, gradient)):
+            if limit:
                 assert isinstance(update.formula, Formula)
                 update.formula = update.formula.with_limit
                 update.scalars = {**update.scalars, LIMIT: limit}
@@ -107,7 +108,8 @@ class Pipeline:
             self.deferred.end(moments, forced)
         for state, gradient in stepped.items():
             if state.variable.constraint is not None:
-                constraints.constrain(backend.guard, access, state, gradient)
+                with storage.on_device_of(state.variable):
+                    constraints.constrain(backend.guard, access, state, gradient)
         widest = scalars.get("float64") or scalars.get("float32", {})
         for name, variable in self.parameters.shared_state.items():
             if name in widest:

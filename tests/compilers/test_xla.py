@@ -80,7 +80,7 @@ def update_of(optimizer, tables, count=2048, width=16):
     )
 
 
-@pytest.mark.parametrize("optimizer", [kso.Adagrad, kso.Adam])
+@pytest.mark.parametrize("optimizer", [kso.Adagrad, kso.LazyAdam])
 def test_26_tables(optimizer, compile_for_the_card):
     text = compile_for_the_card(*update_of(optimizer(), 26))
     executed = hlo.executed(text)
@@ -103,15 +103,15 @@ def step_of(optimizer, **layer):
         kso.attach(model)
         step = optimizer.training_step(step)
     state = [v.value for v in model.trainable_variables], [v.value for v in optimizer.variables]
-    return lambda state, ids: step(*state, ids), state, ids
+    return lambda state, ids: step(*state, ids), jax.eval_shape(step, *state, ids), ids
 
 
 CASES = {
     "plain": lambda: step_of(kso.RowwiseAdagrad()),
     "pooled": lambda: step_of(kso.Adagrad(clipnorm=1.0, table_l2=0.1), pooled=True),
     "lagging": lambda: step_of(kso.AdamW(lazy=False)),
-    "loss scaling": lambda: step_of(kso.LossScaleOptimizer(kso.Adam())),
-    "16 bits": lambda: step_of(kso.Adam(), dtype="bfloat16"),
+    "loss scaling": lambda: step_of(kso.LossScaleOptimizer(kso.LazyAdam())),
+    "16 bits": lambda: step_of(kso.LazyAdam(), dtype="bfloat16"),
 }
 
 

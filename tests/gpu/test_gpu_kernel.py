@@ -162,7 +162,7 @@ def test_26_tables_and_their_dense_layers_take_few_ops(variant, monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"lazy": False}, {"clipnorm": 1.0}], ids=str)
 def test_a_step_never_waits_for_the_card(kind, options):
     model = keras.Sequential([keras.Input((8,), dtype="int32"), kind(100_000, 64)])
-    model.compile(optimizer := kso.Adam(**options))
+    model.compile(optimizer := kso.LazyAdam(**options))
     kso.attach(model)
     optimizer.build(model.trainable_variables)
     ids = ops.array(np.random.default_rng(0).integers(100_000, size=(512, 8)))

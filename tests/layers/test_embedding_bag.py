@@ -237,7 +237,7 @@ def test_they_train_as_padded_ids_do(kind, forced, force):
     for x, options in ((given, {kind: True}), (padded, {})):
         inputs = [keras.Input((3,), dtype=dtype, **options) for dtype in ("int32", "float32")]
         model = keras.Model(inputs, EmbeddingBag(7, 11, weights=TABLE)(*inputs))
-        model.compile(kso.Adam(0.1), "mse")
+        model.compile(kso.LazyAdam(0.1), "mse")
         batches = ((tuple(own), FACTORS) for own in [x, x])
         models.append(fit(model, batches, None, None, steps_per_epoch=2))
     assert_same_weights(*models)

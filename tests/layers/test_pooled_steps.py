@@ -179,7 +179,7 @@ def long_bags(optimizer, is_weighted=False, is_stock=False, size=5000):
 SPARING = {
     "plain": lambda: long_bags(kso.RowwiseAdagrad()),
     "clipvalue": lambda: long_bags(
-        kso.LossScaleOptimizer(kso.Adam(clipvalue=1.0, frozen_rows=[1]))
+        kso.LossScaleOptimizer(kso.LazyAdam(clipvalue=1.0, frozen_rows=[1]))
     ),
     "weighted, clipped, caught up": lambda: long_bags(adamw(0.001, clipnorm=1.0), is_weighted=True),
     "a small table": lambda: long_bags(kso.Adagrad(), size=50),

@@ -149,4 +149,4 @@ def test_summary(capsys):
         ("bags/head/bias", "dense", "native", 2 * 4),
     ]
     words = [line.replace("│", "").split() for line in capsys.readouterr().out.splitlines()]
-    assert ["bags/items/embeddings", "rows", "fused", "1,000,000"] in words
+    assert ["bags/items/embeddings", "rows", "fused", "lazy", "1,000,000"] in words

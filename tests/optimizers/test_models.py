@@ -96,7 +96,7 @@ def test_a_table_that_the_loss_does_not_use():
 
     model = Partial()
     before = array(model.unused.embeddings)
-    model.compile(kso.AdamW(0.1), "mse")
+    model.compile(kso.AdamW(0.1, lazy=True), "mse")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Gradients do not exist")
         fit(model, IDS, TARGETS)

@@ -115,7 +115,7 @@ def test_rows_of_a_variable_that_is_no_table(variant, lazy, force):
     force("fused")
     random = np.random.default_rng(3)
     variable = table(random.uniform(-1, 1, (7, 3)), name="kernel")
-    optimizer = make(variant, lazy=lazy)
+    optimizer = make(variant, lazy=lazy, tables=[])
     step = stepper(optimizer, [variable])
     oracle = Oracle(*ASKED_FOR[optimizer], array(variable), table=False)
     for ids in IDS:

@@ -172,8 +172,8 @@ def test_compilers_agree(options, path):
     if BACKEND == "torch" and "steps_per_execution" in options and KERAS_VERSION < (3, 16):
         pytest.skip("this Keras takes one step at a time on torch")
     model, reference = bag_model(), bag_model()
-    model.compile(kso.Adam(0.1), "mse", **options)
-    reference.compile(kso.Adam(0.1), "mse")
+    model.compile(kso.LazyAdam(0.1), "mse", **options)
+    reference.compile(kso.LazyAdam(0.1), "mse")
     assert_same_weights(fit(model, *bag_data()), fit(reference, *bag_data()))
     is_eager_jax = BACKEND == "jax" and "steps_per_execution" not in options
     assert lines(model.optimizer)[0].update == ("dense" if is_eager_jax else "rows")
@@ -181,7 +181,7 @@ def test_compilers_agree(options, path):
 
 def test_idle_rows_stay_bit_for_bit(path):
     model = bag_model()
-    model.compile(kso.AdamW(0.1), "mse")
+    model.compile(kso.AdamW(0.1, lazy=True), "mse")
     fit(model, np.array([[18, 19, 0]]), np.ones((1, 1)))
     variables = [model.weights[0], *model.optimizer.state_of(model.weights[0]).values()]
     before = snapshot(*variables)

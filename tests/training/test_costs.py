@@ -189,7 +189,7 @@ CASES = {
     "A look-up that feeds only a metric or a linear loss": [
         linear_loss,
         a_head_for_a_metric,
-        lambda: linear_loss(kso.LossScaleOptimizer(kso.Adam())),
+        lambda: linear_loss(kso.LossScaleOptimizer(kso.LazyAdam())),
     ],
     "A hook on the table's gradient": [hooked],
     "`jit_compile=True` and a table that its policy casts, attached": [

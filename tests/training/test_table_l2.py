@@ -33,7 +33,8 @@ X, Y = bag_data()
 
 
 def idle(optimizer, steps):
-    optimizer.iterations.assign(int(optimizer.iterations.numpy()) + steps)
+    """As if it had taken them. A plain `assign` would tell it that no row owes for them."""
+    keras.Variable.assign(optimizer.iterations, int(optimizer.iterations.numpy()) + steps)
 
 
 @pytest.mark.parametrize(("index", "variant"), list(enumerate(VARIANTS)))
@@ -76,7 +77,7 @@ def test_by_hand(lazy):
 @every_class
 def test_a_gap_of_a_million_steps_shrinks_a_row_and_stops_at_zero(variant):
     start = np.array([[1.0, -2.0, 0.01, -1e-4]])
-    variable, optimizer = table(start), getattr(kso, variant)(0.1, table_l2=1e-4)
+    variable, optimizer = table(start), getattr(kso, variant)(0.1, lazy=True, table_l2=1e-4)
     optimizer.build([variable])
     idle(optimizer, 10**6)
     optimizer.apply([kso.RowGradient([0], np.zeros((1, 4), "float32"))])

@@ -1,6 +1,12 @@
+import inspect
+
 import jax
 
 import hlo
+from keras_sparse_opt.core.keras_internals import stored_value
+from keras_sparse_opt_jax.tracing import carrying
+
+USUAL_EMITTERS = {"xla_cpu_use_fusion_emitters": True} if jax.__version__[:5] == "0.10." else {}
 
 
 def train_state(model):
@@ -10,26 +16,19 @@ def train_state(model):
         model.optimizer.variables,
         model.metrics_variables,
     )
-    return tuple([variable.value for variable in group] for group in groups)
+    return tuple(list(map(stored_value, group)) for group in groups)
 
 
 def compiled_step(model, x, y):
+    """The very program that `fit` runs, from the emitters that a user gets."""
     model._symbolic_build(data_batch=(x, y))
-    state = train_state(model)
-    shardings = (None, jax.tree.map(lambda value: value.sharding, state))
-
-    def unpacked(weights, own, others, data):
-        logs, new = model.train_step((weights, others[0], own, others[1]), data)
-        return new[0], new[2], new[1::2], logs
-
-    def train_step(state, data):
-        """As `fit` has it, with the optimizer told of the step."""
-        marked = getattr(model.optimizer, "training_step", lambda step: step)(unpacked)
-        weights, own, others, logs = marked(state[0], state[2], state[1::2], data)
-        return logs, (weights, others[0], own, others[1])
-
-    step = jax.jit(train_step, donate_argnums=0, out_shardings=shardings)
-    return step.lower(state, (x, y)).compile()
+    model.make_train_function()
+    function = getattr(model.train_function, "deferring", model.train_function)
+    step = inspect.getclosurevars(function).nonlocals["step_function"]
+    carried = getattr(model.train_function, "state", None)
+    with carrying(carried.tables if carried else []):
+        state = train_state(model)
+    return step.lower(state, jax.device_put((x, y, None))).compile(USUAL_EMITTERS)
 
 
 def makes_a_table(model, x, y, size=None):

@@ -13,7 +13,7 @@ import keras_sparse_opt as kso
 from helpers import assert_close, assert_same_weights, bag_data, bag_model, fit, lines, table
 from keras_sparse_opt.core import pooled
 from keras_sparse_opt_jax import patterns
-from on_jax.allocations import train_state
+from on_jax.allocations import USUAL_EMITTERS, train_state
 
 IDS = jnp.array([[1, 3], [3, -1]])
 OUTSIDE = jnp.array([1, 9, -9])
@@ -150,7 +150,7 @@ def test_nor_a_variable_while_fit_holds_its_value():
     change = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda batch, logs: setattr(optimizer, "momentum", 0.9)
     )
-    with pytest.raises(ValueError, match=r"assign through `self\.model\.optimizer`"):
+    with pytest.raises(ValueError, match=r"go through `self\.model\.optimizer`"):
         fit(model, *bag_data(8), callbacks=[change])
 
 
@@ -166,7 +166,7 @@ def test_eager_jax_is_named_as_the_cause():
 )
 def test_a_custom_loop(wrap, force):
     force("fused")
-    model, reference, optimizer = bag_model(), bag_model(), wrap(kso.Adam(0.1))
+    model, reference, optimizer = bag_model(), bag_model(), wrap(kso.LazyAdam(0.1))
     optimizer.build(model.trainable_variables)
 
     def loss(weights, x, y):
@@ -184,7 +184,7 @@ def test_a_custom_loop(wrap, force):
         weights, state = step(weights, state, x[start : start + 4], y[start : start + 4])
     assert_close(first[0], reference.get_weights()[0], 0)  # it wasn't donated, so it must stay
     model.set_weights(weights)
-    reference.compile(kso.Adam(0.1), "mse")
+    reference.compile(kso.LazyAdam(0.1), "mse")
     assert_same_weights(model, fit(reference, x, y))
     assert lines(optimizer)[0][1:3] == ("rows", "fused")
 
@@ -203,7 +203,7 @@ def test_a_custom_train_step():
 
     model, reference = Custom([keras.Input((3,), dtype="int32"), *bag_model().layers]), bag_model()
     for each in (model, reference):
-        each.compile(kso.Adam(0.1), "mse")
+        each.compile(kso.LazyAdam(0.1), "mse")
     assert_same_weights(fit(model, *bag_data()), fit(reference, *bag_data()))
     assert lines(model.optimizer)[0].update == "rows"
 
@@ -231,20 +231,20 @@ def test_the_step_lowers_for_accelerators(optimizer, platform):
     assert "stablehlo.while" not in text
     # The program for CUDA is plain StableHLO, so the CPU's compiler can show its copies.
     as_cpu = dataclasses.replace(exported, platforms=("cpu",))
-    program = jax.jit(as_cpu.call, donate_argnums=0).lower(train_state(model), data).compile()
+    program = jax.jit(as_cpu.call, donate_argnums=0).lower(train_state(model), data).compile(USUAL_EMITTERS)
     assert hlo.large_results(program.as_text(), 100_003) == []
 
 
 def test_a_single_id_copies_no_table(force):
     force("native")
-    variable, optimizer = table(np.ones((100_003, 8))), kso.Adam()
+    variable, optimizer = table(np.ones((100_003, 8))), kso.LazyAdam()
     optimizer.build([variable])
     gradient = kso.RowGradient(jnp.array([1]), jnp.ones((1, 8)))
     step = jax.jit(
         lambda w, state, g: optimizer.stateless_apply(state, [g], w), donate_argnums=(0, 1)
     )
     program = step.lower([variable.value], [v.value for v in optimizer.variables], gradient)
-    assert hlo.large_results(program.compile().as_text(), 100_003) == []
+    assert hlo.large_results(program.compile(USUAL_EMITTERS).as_text(), 100_003) == []
 
 
 def test_a_step_under_vmap(force):

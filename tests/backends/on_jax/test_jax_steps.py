@@ -51,7 +51,7 @@ def test_a_step_with_the_wrong_arguments_or_results():
     groups = model.trainable_variables, model.optimizer.variables
     weights, state = ([variable.value for variable in group] for group in groups)
     step = jax.jit(model.optimizer.training_step(lambda weights, state: weights))
-    with pytest.raises(ValueError, match="whose first arguments are the values"):
+    with pytest.raises(ValueError, match="Expected the values of"):
         step(state, weights)
     with pytest.raises(ValueError, match="returns the new weights and optimizer state"):
         step(weights, state)

@@ -137,7 +137,7 @@ def test_custom_training(style, force):
             return {"loss": loss}
 
     model, reference = Custom([keras.Input((3,), dtype="int32"), *bag_model().layers]), bag_model()
-    optimizer = kso.Adam(0.1)
+    optimizer = kso.LazyAdam(0.1)
     if style == "train_step":
         model.compile(optimizer)
         fit(model, *bag_data())
@@ -145,7 +145,7 @@ def test_custom_training(style, force):
         step = tf.function(model.train_step) if style == "graph loop" else model.train_step
         for batch in tf.data.Dataset.from_tensor_slices(bag_data()).batch(4):
             step(batch)
-    reference.compile(kso.Adam(0.1), "mse")
+    reference.compile(kso.LazyAdam(0.1), "mse")
     assert_same_weights(model, fit(reference, *bag_data()))
     assert lines(optimizer)[0][1:3] == ("rows", "fused")
 

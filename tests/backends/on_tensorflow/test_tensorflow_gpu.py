@@ -87,6 +87,6 @@ def test_with_no_other_op_it_warns(is_deterministic, as_on_a_gpu, monkeypatch):
     as_on_a_gpu()
     monkeypatch.setattr(tf_rows, "has_kernel", lambda *arguments: False)
     monkeypatch.setattr(config, "is_op_determinism_enabled", lambda: is_deterministic)
-    optimizer = kso.Adam() if is_deterministic else keras.optimizers.RMSprop()
+    optimizer = kso.LazyAdam() if is_deterministic else keras.optimizers.RMSprop()
     with pytest.warns(kso.DenseGradientWarning, match="to the host and back"):
         fit(model_of(optimizer), X, Y)

@@ -316,8 +316,8 @@ def loop(model, optimizer, scale):
 
 
 def test_custom_loops():
-    model, reference, optimizer = bag_model(50_000), bag_model(50_000), kso.Adam(0.1)
-    reference.compile(kso.Adam(0.1), "mse")
+    model, reference, optimizer = bag_model(50_000), bag_model(50_000), kso.LazyAdam(0.1)
+    reference.compile(kso.LazyAdam(0.1), "mse")
     loop(model, optimizer, optimizer.scale_loss)
     assert_same_weights(model, fit(reference, *bag_data()))
     assert lines(optimizer)[0].update == "rows"
@@ -337,7 +337,7 @@ def test_a_custom_train_step():
 
     model, reference = Custom([keras.Input((3,), dtype="int32"), *bag_model().layers]), bag_model()
     for each in (model, reference):
-        each.compile(kso.Adam(0.1), "mse")
+        each.compile(kso.LazyAdam(0.1), "mse")
     assert_same_weights(fit(model, *bag_data()), fit(reference, *bag_data()))
     assert lines(model.optimizer)[0].update == "rows"
 
@@ -347,8 +347,8 @@ def test_a_custom_train_step():
 def test_torch_compile(keeps_lookup_out):
     torch.compiler.reset()
     model, reference = bag_model(50_000), bag_model(50_000)
-    model.compile(kso.Adam(0.1), "mse", jit_compile=True)
-    reference.compile(kso.Adam(0.1), "mse")
+    model.compile(kso.LazyAdam(0.1), "mse", jit_compile=True)
+    reference.compile(kso.LazyAdam(0.1), "mse")
     # The same tracing and autograd as the default compiler, without a minute of C++.
     with torch.compiler.set_stance(force_backend="aot_eager"):
         if keeps_lookup_out:

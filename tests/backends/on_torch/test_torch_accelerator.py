@@ -21,7 +21,7 @@ from parity import SHAPES, check_against_oracle
 def padded(force, monkeypatch):
     """The CPU takes an accelerator's route."""
     force("native")
-    for module in ("rows", "engines"):
+    for module in ("rows", "engines.native", "engines.cpu"):
         monkeypatch.setattr(f"keras_sparse_opt_torch.{module}.is_on_host", lambda tensor: False)
 
 
@@ -82,7 +82,7 @@ def test_launches_do_not_grow_with_the_number_of_small_variables(force):
     def calls(count):
         variables, optimizer = (
             [keras.Variable("ones", (3, i + 1)) for i in range(count)],
-            kso.Adam(),
+            kso.LazyAdam(),
         )
         optimizer.build(variables)
         gradients = [torch.ones_like(variable.value) for variable in variables]

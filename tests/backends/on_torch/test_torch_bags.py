@@ -132,7 +132,7 @@ def test_no_pass_waits_for_an_accelerator():
     with keras.device("meta"):
         layer = kso.layers.EmbeddingBag(100_000, 8, embeddings_initializer="ones", mask_zero=True)
         layer.build()
-        optimizer = kso.Adam(clipnorm=1.0)
+        optimizer = kso.LazyAdam(clipnorm=1.0)
         optimizer.build(layer.weights)
         weights = torch.ones(2, 3, device="meta")
         optimizer.scale_loss(layer(IDS.to("meta"), weights).sum()).backward()
