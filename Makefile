@@ -11,20 +11,21 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 # The tests that lean hardest on a framework's version.
 TELLING := tests/backends/on_$$KERAS_BACKEND tests/runtime tests/test_released.py \
-	$(patsubst %,tests/training/test_%.py,costs options saving loading) \
+	tests/training/test_costs.py tests/training/test_options.py tests/saving tests/deferred/test_re*.py \
 	tests/rules/test_rounding.py tests/optimizers/test_arguments.py tests/layers/test_pooled_steps.py \
 	-k "not (fbgemm or union or equals_stock or equals_the_stock or every_number or saved_model)"
 
 WITH_TRITON := KERAS_BACKEND=torch OMP_NUM_THREADS=1 PYTHONPATH=.venv-triton \
 	.venv/bin/python -m pytest -q
 # Of the other tests, those that run each kind of program in a kernel.
-ON_THE_KERNEL := tests/rules/test_rules.py tests/training/test_catch_up.py tests/layers \
+ON_THE_KERNEL := tests/rules/test_rules.py tests/deferred/test_catch_up.py tests/layers \
 	tests/optimizers/test_own_rules.py -m "not heavy" -k "test_gpu_kernel \
 	or (test_lazy and fused) or (fused and RowwiseAdam) or (fused and test_own_rules) \
 	or (every_rule_with and (AdamW or centered or Nadam)) or (fused and (attached or a_step_equals))"
 
 .PHONY: test $(BACKENDS:%=test-%) lint demo bench gpu notebooks check-notebooks check-install \
-	check-heavy check-stacks check-stack check-triton check-interpreted check-compiled check-xla
+	check-heavy check-stacks check-stack check-triton check-interpreted check-compiled check-xla \
+	check-exports
 
 # One backend a process, all at once. All run even if one fails.
 test: $(READY)
@@ -60,6 +61,11 @@ check-interpreted: .venv-triton/ready
 
 check-compiled: .venv-triton/ready
 	$(WITH_TRITON) tests/compilers/test_triton.py
+
+# Each export in its real runtime.
+check-exports: .venv-exports/ready
+	for backend in $(BACKENDS); do \
+		KERAS_BACKEND=$$backend .venv-exports/bin/python -m pytest -q tests/exports || exit; done
 
 check-xla: .venv-xla/ready
 	KERAS_BACKEND=jax .venv-xla/bin/python -m pytest -q tests/compilers/test_xla.py
@@ -105,6 +111,15 @@ check-stack: test
 # Triton stays out of .venv, as it would change what torch's compiler does in the other tests.
 .venv-triton/ready: .venv/ready
 	.venv/bin/uv pip install --quiet --python .venv --target .venv-triton triton==3.6.0
+	touch $@
+
+# It sees .venv's packages behind its own, so the converters' pins don't reach the other tests.
+.venv-exports/ready: .venv/ready tests/exports/requirements.txt
+	.venv/bin/python -m venv --clear --without-pip .venv-exports
+	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/*/site-packages)')" \
+		> $$(echo .venv-exports/lib/*/site-packages)/main.pth
+	.venv-exports/bin/python -m pip install --quiet --no-compile torch==2.13.0 \
+		--requirement tests/exports/requirements.txt
 	touch $@
 
 # XLA's compiler needs NVIDIA's assembler, but none of the CUDA libraries.

@@ -44,8 +44,8 @@ settings.load_profile("quick")
 # These import their framework, and a run needs only the one that it is for.
 collect_ignore = [name for name in ("tensorflow", "jax", "torch") if name != BACKEND]
 collect_ignore = [f"backends/on_{name}" for name in collect_ignore]
-# These need Triton or XLA's GPU compiler, so their make targets name them.
-collect_ignore += ["compilers", *["gpu"] * (DEVICE == "cpu" or BACKEND != "torch")]
+# These need heavy installs, so their make targets name them.
+collect_ignore += ["compilers", "exports", *["gpu"] * (DEVICE == "cpu" or BACKEND != "torch")]
 collect_ignore += ["cpu"] * (DEVICE != "cpu")
 
 

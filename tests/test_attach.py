@@ -1,11 +1,8 @@
 """`kso.attach` on whole models, beside stock Keras on dense gradients."""
 
 import copy
-import gc
 import pickle
-import weakref
 import zipfile
-from unittest import mock
 
 import h5py
 import keras
@@ -17,16 +14,17 @@ import keras_sparse_opt as kso
 from catalog import multi
 from helpers import (
     BACKEND,
+    KERAS_VERSION,
     array,
     assert_close,
     assert_same_weights,
-    bag_data,
     bag_model,
     densely,
     fit,
     lines,
+    quick_compiler,
 )
-from twins import X, Y, adamw, attached, is_pending, stock, twins
+from twins import X, Y, adamw, attached, compiled, is_pending, steps, stock, twins
 
 LARGE = 20_000, 8
 
@@ -66,12 +64,12 @@ def test_it_takes_over_in_the_middle_of_an_epoch_and_follows_the_old_optimizers_
         callback = keras.callbacks.LambdaCallback(on_train_batch_end=change)
         return fit(model, X, Y, callbacks=[callback])
 
-    ours = train(stock(), True)
+    ours = train(compiled(), True)
     assert_on_rows(ours)
     assert_same_weights(ours, train(stock(), False))
 
 
-def test_arguments_that_change_while_rows_lag():
+def test_arguments_that_change_while_steps_are_pending():
     changes = {1: ("beta_2", 0.95), 3: ("weight_decay", 0.0)}
 
     def train(model):
@@ -135,10 +133,10 @@ def test_attaching_twice_and_compiling_again():
 
 def test_two_attached_models_that_share_a_table():
     def train(is_attached):
-        first = stock()
+        first = compiled() if is_attached else stock()
         second = keras.Sequential([keras.Input((3,), dtype="int32"), *first.layers])
-        second.compile(densely(adamw(0.05)), "mse")
-        for model in (first, second, first):
+        second.compile(adamw(0.05) if is_attached else densely(adamw(0.05)), "mse")
+        for model in (second, first):
             if is_attached:
                 kso.attach(model)
             for start in (0, 4):
@@ -187,33 +185,12 @@ def test_a_pickled_table_is_a_plain_one():
     assert_close(table, array(theirs.weights[0]))
 
 
-def test_a_dropped_model_is_freed():
-    model = attached()
-    model.train_on_batch(X[:4], Y[:4])
-    table = weakref.ref(model.weights[0])
-    del model
-    if BACKEND == "jax":
-        import jax
-
-        jax.clear_caches()
-    for _ in range(2):  # older torch lets go of a parameter's attributes one round late
-        gc.collect()
-    assert table() is None
-
-
 def test_a_mixed_policy_casts_the_rows_and_not_the_table():
     ours, theirs = twins(model=lambda: bag_model(*LARGE, dtype="mixed_bfloat16"))
     assert ours.layers[0](X).dtype == theirs.layers[0](X).dtype
     x = np.arange(72, dtype="int32").reshape(-1, 3)  # stock would sum repeats in 16 bits
     assert_same_weights(fit(ours, x, Y), fit(theirs, x, Y), 1e-3)
     assert_on_rows(ours)
-
-
-def test_without_it_the_warning_names_the_line():
-    model = bag_model(*LARGE)
-    model.compile(kso.Adam(lazy=False), "mse")
-    with pytest.warns(kso.DenseGradientWarning, match=r"kso.attach\(model\)"):
-        fit(model, *bag_data(4))
 
 
 def test_a_stock_optimizer_inside_our_wrapper_is_reported():
@@ -265,13 +242,39 @@ def test_a_constraint_that_is_added_later():
     assert_same_weights(fit(ours, X, Y), fit(theirs, X, Y))
 
 
-def test_a_reader_takes_the_lock(monkeypatch):
-    ours, theirs = twins()
-    ours.optimizer.use_locking = True
-    for model in (ours, theirs):
-        for start in (0, 2):
-            model.train_on_batch(X[start : start + 2], Y[:2])
-    control = ours.optimizer._backend.control
-    monkeypatch.setattr(control, "locked", locked := mock.Mock(wraps=control.locked))
-    assert_same_weights(ours, theirs)
-    assert locked.called
+@pytest.fixture(scope="module")
+def after_an_epoch():
+    return fit(stock(), X, Y, 2)
+
+
+@pytest.mark.parametrize("steps_per_execution", [1, 5])
+@pytest.mark.parametrize(
+    "how", [{"run_eagerly": True}, {"jit_compile": False}, {"jit_compile": True}], ids=str
+)
+def test_every_way_to_compile(how, steps_per_execution, after_an_epoch):
+    if BACKEND == "torch" and steps_per_execution > 1 and KERAS_VERSION < (3, 16):
+        pytest.skip("this Keras takes one step at a time on torch")
+    is_eager_jax = BACKEND == "jax" and not how.get("jit_compile")
+    with quick_compiler(how.get("jit_compile")):
+        model = fit(attached(steps_per_execution=steps_per_execution, **how), X, Y, 2)
+    assert_same_weights(model, after_an_epoch)
+    assert lines(model.optimizer)[0].update == ("dense" if is_eager_jax else "rows")
+
+
+def test_no_other_model_is_traced_again_or_patched():
+    class Counted(keras.Sequential):
+        def train_step(self, *arguments):
+            traces.append(None)
+            return super().train_step(*arguments)
+
+    traces, other = [], Counted([keras.Input((3,), dtype="int32"), *bag_model().layers])
+    other.compile(kso.LazyAdam(), "mse")
+    steps([other], 2)
+    count, kinds = len(traces), [type(each) for each in (other, *other.layers, *other.weights)]
+    model = attached()
+    steps([model], 1)
+    model.optimizer.beta_1 = 0.8
+    model.compile("sgd", "mse")
+    steps([other], 2)
+    assert len(traces) == count * (2 if BACKEND == "torch" else 1)
+    assert kinds == [type(each) for each in (other, *other.layers, *other.weights)]

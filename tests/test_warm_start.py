@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from keras import layers
 
 import keras_sparse_opt as kso
-from catalog import every_class, make, multi
+from catalog import CLASSES, make, multi
 from helpers import (
+    BACKEND,
     array,
     assert_close,
     assert_same,
@@ -47,7 +48,7 @@ def assert_continues(new, old, new_ids=NEW_IDS, tolerance=0):
         assert_close(ours, array(theirs), tolerance)
 
 
-@every_class
+@pytest.mark.parametrize("variant", CLASSES if BACKEND == "torch" else ["AddSign", "Nadam"])
 def test_kept_rows_go_on_exactly_and_fresh_ones_start_as_new(variant):
     old, new = (compiled(make(variant, table_l2=0.1), *own) for own in ((20, 0), (23, 5)))
     new.optimizer.build(new.trainable_variables)

@@ -1,5 +1,7 @@
 """What `EmbeddingBag` gives, and its gradients, against float64 NumPy and other libraries."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -17,11 +19,9 @@ from helpers import (
     bag_data,
     bag_model,
     compiled,
-    finish,
     fit,
     line_of_table,
     quick_compiler,
-    start_python,
     total,
 )
 from keras_sparse_opt.layers import EmbeddingBag
@@ -88,8 +88,11 @@ def check_a_step(optimizer, combiner, is_weighted, first=1, **options):
     return model
 
 
-@pytest.mark.parametrize("is_weighted", [False, True])
-@pytest.mark.parametrize("combiner", COMBINERS)
+@pytest.mark.parametrize(
+    ("combiner", "is_weighted"),
+    [("sum", False), ("mean", True), ("sqrtn", True)]
+    + [("sum", True), ("mean", False), ("sqrtn", False)] * (BACKEND == "torch"),
+)
 def test_a_step_equals_float64(combiner, is_weighted, path):
     model = check_a_step(kso.SGD(1.0), combiner, is_weighted, first=int(combiner != "sum"))
     assert line_of_table(model)[1:3] == ("rows", path)
@@ -142,8 +145,6 @@ def test_more_axes_and_other_dtypes_of_ids():
     assert model.output_shape == (None, 4, 11)
     assert_close(model.predict(ids, verbose=0), TABLE[ids].mean(axis=2))
     assert_close(layer(ids.astype("uint8")), TABLE[ids].mean(axis=2))
-    if BACKEND == "tensorflow":  # on the others, Keras cuts an array of ids to 32 bits
-        assert_close(layer(np.array([[2**32 + 1, 2]])), TABLE[2])
 
 
 @pytest.mark.parametrize(
@@ -291,23 +292,20 @@ def test_it_has_the_stock_layers_weights_and_is_saved(tmp_path):
     assert stock.weights[0].name == model.weights[0].name
 
 
-@pytest.mark.only("tensorflow", "jax")
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.heavy
-def test_a_saved_model_of_it_runs_without_this_package(tmp_path, force):
-    force("fused")
-    inputs = [keras.Input((3,), 5, dtype) for dtype in ("int32", "float32")]
-    model = keras.Model(inputs, EmbeddingBag(7, 11, weights=TABLE)(*inputs))
-    model.compile("adamw", "mse")
-    kso.attach(model)
-    fit(model, [IDS, WEIGHTS], FACTORS, 5).export(tmp_path / "model", verbose=False)
-    script = f"""if True:
-        import sys, numpy as np, tensorflow as tf
-        given = [tf.constant({IDS.tolist()}), tf.constant({WEIGHTS.tolist()})]
-        loaded = tf.saved_model.load(sys.argv[1] + "/model")
-        np.save(sys.argv[1] + "/out.npy", loaded.serve(given))
-        assert "keras_sparse_opt" not in sys.modules
-    """
-    finish(start_python("-c", script, tmp_path))
-    table = model.get_weights()[0]
-    assert_close(np.load(tmp_path / "out.npy"), expected(table, IDS, WEIGHTS, "mean"))
+def test_ids_that_keras_would_cut_to_32_bits():
+    layer, ids = EmbeddingBag(7, 11, weights=TABLE), np.array([[2**32 + 3, 2]])
+    if BACKEND == "tensorflow":
+        assert_close(layer(ids), TABLE[2])
+    else:
+        with pytest.raises(ValueError, match="ids from 2 to 4294967299"):
+            layer(ids)
+
+
+@pytest.mark.parametrize("options", [{}, {"jit_compile": BACKEND != "torch"}], ids=str)
+def test_a_run_in_which_no_row_trains_is_not_silent(options):
+    model, (x, y) = bag_model(pooled=True), bag_data(8)
+    model.compile(kso.Adagrad(), "mse", **options)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        fit(model, np.where(np.arange(8)[:, None] < 4, -1, x + 10).astype("int32"), y)
+    with pytest.warns(UserWarning, match=r"Expected ids in \[0, 20\).*no row trains"):
+        fit(model, x + 20, y)

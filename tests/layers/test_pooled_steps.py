@@ -70,7 +70,7 @@ def test_it_equals_the_stock_layers(case, force, forms, monkeypatch):
     assert not any(forms)
     forms.clear()
     monkeypatch.setattr("keras_sparse_opt.core.pooled.SMALL_BATCH", 0)
-    for forced in ("fused", "native"):
+    for forced in ("fused", "native") if case in OPTIONS or BACKEND == "torch" else ("fused",):
         assert_same_weights(trained(forced, True), plain)
     assert set(forms) == (set() if "stock" in case else {True})
 
@@ -102,7 +102,7 @@ def test_attached_it_equals_keras(forced, options, force, short_history, always_
         batch = X[start : start + 2], Y[start : start + 2]
         assert_close(*(float(model.train_on_batch(*batch)) for model in (ours, stock)), 1e-4)
     assert line_of_table(ours)[1:3] == ("rows", forced), line_of_table(ours).reason
-    assert BACKEND == "jax" or is_pending(ours)
+    assert is_pending(ours)
     assert_close(ours(X), array(stock(X)), 1e-4)
     assert_close(*(model.predict(X, verbose=0) for model in (ours, stock)), 1e-4)
     assert_same_weights(ours, stock, 1e-4)
@@ -193,7 +193,5 @@ def test_no_pass_makes_a_row_for_each_id(case, monkeypatch):
     monkeypatch.setattr("keras_sparse_opt.deferred.history.LENGTH", 512)
     ids = np.random.default_rng(0).permutation(5000)[: 32 * 64].reshape(32, 64).astype("int32")
     model = SPARING[case]()
-    for _ in range(2):
-        model.train_on_batch(ids, Y[:1].repeat(32, 0))
     is_made = makes_a_table(model, ids, Y[:1].repeat(32, 0), ids.size * 128)
     assert is_made == (case == "control")

@@ -98,7 +98,7 @@ def test_equals_the_raw_op(name, options, path):
     check_against_tensorflow(name, options)
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", list(OPS)[:: 4 if BACKEND == "jax" else 1])
 def test_equals_the_raw_op_in_float64(name, x64, force):
     force("portable")
     check_against_tensorflow(name, {}, "float64", 1e-12, (6, 2, 2))

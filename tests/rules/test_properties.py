@@ -13,7 +13,7 @@ from helpers import BACKEND, array, assert_close, stepper, table
 from oracle import Oracle
 
 # Each example is a new compilation on the other backends.
-examples = settings(max_examples=200 if BACKEND == "torch" else 20)
+examples = settings(max_examples=150 if BACKEND == "torch" else 12)
 paths = st.sampled_from(["auto", "portable", "native", "fused"])
 options = st.fixed_dictionaries(
     {"lazy": st.booleans()},

@@ -5,7 +5,16 @@ import numpy as np
 import pytest
 
 import keras_sparse_opt as kso
-from catalog import ASKED_FOR, CORE, IN_KERAS, VARIANTS, every_class, every_variant, make
+from catalog import (
+    ASKED_FOR,
+    CLASSES,
+    CORE,
+    DENSE_BY_DEFAULT,
+    IN_KERAS,
+    VARIANTS,
+    every_class,
+    make,
+)
 from helpers import (
     BACKEND,
     array,
@@ -22,10 +31,11 @@ from helpers import (
 from oracle import Oracle
 from parity import IDS, SHAPES, check_against_oracle
 
-
-def wide_variants():
-    """The full matrices run on torch, where they need no compiler."""
-    return VARIANTS if BACKEND == "torch" else [*CORE, "RowwiseAdam"]
+# The kernel is the same code on every backend, and torch needs no compiler. So all rules run on
+# each backend's own maths, and on torch in the kernel. A few stand for them elsewhere.
+FEW = [*CORE, "RowwiseAdam"]
+IN_FULL = list(VARIANTS) if BACKEND == "torch" else FEW
+PATHS = ["fused", "native", "portable"]
 
 
 def by_path(**variants):
@@ -33,33 +43,31 @@ def by_path(**variants):
     return pytest.mark.parametrize(("variant", "path"), pairs, indirect=["path"])
 
 
-@by_path(fused=VARIANTS, native=VARIANTS, portable=wide_variants())
+def in_turn(variants):
+    """Each on one path, where the rule and the path have no bearing on each other."""
+    return by_path(**{path: variants[index::3] for index, path in enumerate(PATHS)})
+
+
+@by_path(fused=IN_FULL, native=VARIANTS, portable=FEW[-2:])
 def test_lazy(variant, path):
-    # The ranks differ in indexing alone, so the core and row-wise rules stand for the rest.
-    is_thorough = BACKEND == "torch" or variant in CORE or variant.startswith("Rowwise")
-    check_against_oracle(make(variant, lazy=True), path, SHAPES if is_thorough else SHAPES[1:2])
+    shapes = SHAPES if BACKEND == "torch" or variant in FEW[-2:] else SHAPES[1:2]
+    check_against_oracle(make(variant, lazy=True), path, shapes)
 
 
-@by_path(fused=VARIANTS, native=wide_variants())
+@in_turn([*IN_FULL, "Adam"])
 def test_not_lazy(variant, path):
     check_against_oracle(make(variant, lazy=False), path, SHAPES[1:2])
 
 
-@pytest.mark.parametrize("variant", ["AddSign", "Adam", "RMSprop-centered"])
-def test_not_lazy_on_the_portable_path(variant, force):
-    force("portable")
-    check_against_oracle(make(variant, lazy=False), "portable", SHAPES)
-
-
-@pytest.mark.parametrize("variant", wide_variants())
+@by_path(fused=IN_FULL, native=FEW, portable=FEW[-1:])
 def test_float64(variant, path, x64):
     check_against_oracle(make(variant), path, SHAPES[1:2], "float64", 1e-12)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("variant", VARIANTS if BACKEND == "torch" else ["AddSign", "RowwiseAdam"])
+@in_turn(["AddSign", "RowwiseAdam", "Adagrad", *CLASSES * (BACKEND == "torch")])
 def test_sixteen_bit(variant, dtype, path):
-    check_against_oracle(make(variant), path, SHAPES[1:], dtype)
+    check_against_oracle(make(variant), path, SHAPES[1:] if variant in FEW else SHAPES[1:2], dtype)
 
 
 @pytest.mark.only("tensorflow")
@@ -69,13 +77,13 @@ def test_under_xla(variant, force):
     check_against_oracle(make(variant), "native", SHAPES[1:2], xla=True)
 
 
-@pytest.mark.parametrize("variant", wide_variants())
+@pytest.mark.parametrize("variant", FEW if BACKEND == "torch" else FEW[-2:])
 def test_with_clipping_and_decay(variant, force):
     force("fused")
     check_against_oracle(make(variant, clipnorm=2.0, weight_decay=0.25), "fused", SHAPES[1:2])
 
 
-@every_variant
+@pytest.mark.parametrize("variant", IN_FULL)
 def test_other_variables_take_the_dense_rule(variant):
     random = np.random.default_rng(1)
     shapes = [(), (3,), (2, 3)]
@@ -94,7 +102,7 @@ def test_other_variables_take_the_dense_rule(variant):
             assert_close(value, oracle.state[name])
 
 
-@pytest.mark.parametrize("variant", ["Adam", "AddSign", "RowwiseAdagrad"])
+@in_turn(["Adam", "AddSign", "RowwiseAdagrad"])
 def test_a_dense_gradient_for_a_table_idles_its_zero_rows(variant, path):
     random = np.random.default_rng(2)
     variable, optimizer = table(random.uniform(-1, 1, (7, 3))), make(variant)
@@ -130,9 +138,9 @@ BRANCHES = ["Ftrl-power", "RMSprop-centered", "RMSprop-momentum", "Adam-amsgrad"
 
 
 @pytest.mark.parametrize("variant", IN_KERAS + BRANCHES * (BACKEND == "torch"))
-def test_fit_that_is_not_lazy_equals_stock_keras(variant):
+def test_fit_equals_stock_keras_by_default_or_if_not_lazy(variant):
     ours, stock = bag_model(), bag_model()
-    ours.compile(make(variant, lazy=False), "mse")
+    ours.compile(make(variant, lazy=None if variant in DENSE_BY_DEFAULT else False), "mse")
     stock.compile(densely(make(variant, keras.optimizers)), "mse")
     assert_same_weights(fit(ours, *bag_data()), fit(stock, *bag_data()), 5e-5)
 
@@ -143,7 +151,7 @@ def test_defaults_are_those_of_keras(name):
     assert stock.get_config().items() <= ours.get_config().items()
 
 
-@every_class
+@pytest.mark.parametrize("variant", CLASSES if BACKEND == "torch" else [*CORE, "Ftrl"])
 def test_a_zero_rate_or_accumulator_gives_finite_weights(variant, force):
     force("fused" if variant in CORE else "native")
     config = make(variant).get_config()

@@ -167,8 +167,8 @@ def test_the_number_of_ids_causes_no_second_compilation(path, monkeypatch):
     + [{"jit_compile": BACKEND != "jax"}] * (BACKEND != "torch"),
     ids=str,
 )
-@pytest.mark.parametrize("path", ["native", "fused"], indirect=True)
-def test_compilers_agree(options, path):
+def test_compilers_agree(options, force):
+    force("fused")
     if BACKEND == "torch" and "steps_per_execution" in options and KERAS_VERSION < (3, 16):
         pytest.skip("this Keras takes one step at a time on torch")
     model, reference = bag_model(), bag_model()

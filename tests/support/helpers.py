@@ -140,7 +140,7 @@ class Probe:
 
     def step(self, ids, gradients):
         inputs = [np.array([ids], "int32"), np.array([gradients], "float32").reshape(1, -1, 1)]
-        self.model.fit(inputs, np.zeros(1), verbose=0)
+        fit(self.model, inputs, np.zeros(1), 1)
         return array(self.table).ravel()
 
     def state(self, name):
@@ -172,6 +172,15 @@ def bag_data(count=24, size=20, seed=0):
 
 
 def fit(model, x, y, batch_size=4, **options):
+    parts = tuple(x) if isinstance(x, list) else x
+    if BACKEND == "tensorflow" and all(type(a) is np.ndarray for a in keras.tree.flatten(parts)):
+        import tensorflow as tf
+
+        # The same batches, as Keras's own pipeline takes ten times as long to set up.
+        data = tf.data.Dataset.from_tensor_slices((parts, y))
+        x, y, batch_size = data.batch(batch_size, len(y) % batch_size == 0), None, None
+    if getattr(model.optimizer, "is_oracle", False):
+        model.run_eagerly = True  # a few steps take less time than a trace
     model.fit(x, y, batch_size=batch_size, shuffle=False, verbose=0, **options)
     return model
 
@@ -186,7 +195,7 @@ def densely(optimizer):
     if BACKEND == "tensorflow":
         import tensorflow as tf
 
-        apply = optimizer.apply
+        apply, optimizer.is_oracle = optimizer.apply, True
         optimizer.apply = lambda grads, trainable_variables=None: apply(
             [None if g is None else tf.convert_to_tensor(g) for g in grads], trainable_variables
         )

@@ -1,9 +1,10 @@
 """An attached model, and the same model under stock Keras on dense gradients."""
 
 import keras
+import numpy as np
 
 import keras_sparse_opt as kso
-from helpers import bag_data, bag_model, densely
+from helpers import BACKEND, bag_data, bag_model, densely
 from keras_sparse_opt.core.keras_internals import stored_value
 from keras_sparse_opt.parts.interface import parts_of
 
@@ -22,6 +23,7 @@ def compiled(optimizer=adamw, model=bag_model, **options):
 
 def stock(*args, **options):
     densely((model := compiled(*args, **options)).optimizer)
+    model.run_eagerly |= BACKEND == "tensorflow"
     return model
 
 
@@ -38,3 +40,10 @@ def is_pending(model):
     """It looks without being seen, so that a test can tell that it had a stale row to find."""
     tables = parts_of(model.optimizer).stepper.deferred_tables()
     return bool(tables) and all(float(stored_value(table.flag)) for table in tables)
+
+
+def steps(models, count=3, first=0):
+    """Each model takes the same small batches, outside `fit`, so that steps stay pending."""
+    for model in models:
+        for start in 2 * np.arange(first, first + count) % len(X):
+            model.train_on_batch(X[start : start + 2], Y[start : start + 2])

@@ -150,7 +150,7 @@ CASES = {
         lambda: bags(kso.RMSprop(rho=keras.Variable(0.9), lazy=False))
     ],
     "`lazy=False`, otherwise": [lambda: bags(kso.Adam(lazy=False))],
-    "`lazy=False` or `use_ema`, [attached](attach.md#what-can-be-put-off)": [
+    "`lazy=False` or `use_ema`, [attached](attach.md#what-can-be-deferred)": [
         lambda: attached(bags(kso.AdamW(lazy=False, use_ema=True, clipnorm=1.0), dtype="bfloat16")),
         lambda: attached(linear_loss(kso.LossScaleOptimizer(kso.Adam(lazy=False)))),
     ],
@@ -210,13 +210,15 @@ def first_line(optimizer):
 
 def assert_costs(model, expected):
     with quick_compiler(model.jit_compile):
-        for _ in range(2):
-            model.train_on_batch(X, Y)
-        line = first_line(model.optimizer)
         measured = "table" if makes_a_table(model, X, Y) else "rows"
+    line = first_line(model.optimizer)
     assert measured == (expected or measured)
     assert line.update == {"table": "dense", "rows": "rows"}[measured]
     assert line.reason or measured == "rows"
+
+
+def test_a_whole_pass_is_seen():
+    assert makes_a_table(bags(keras.optimizers.Adagrad()), X, Y)
 
 
 def test_every_row_has_a_case():
@@ -231,6 +233,27 @@ def test_a_row(case, policy):
         assert_costs(make(), documented()[case])
 
 
+WITHOUT_THE_KERNEL = {
+    "counters": lambda: bags(kso.AddSign(clipvalue=1.0, table_l2=0.1, frozen_rows=[1, 2, 5])),
+    "options": lambda: bags(kso.LazyAdam(clipnorm=1.0, loss_scale_factor=8.0, weight_decay=0.1)),
+    "wrappers": lambda: bags(kso.LossScaleOptimizer(multi(kso.Adagrad(global_clipnorm=1.0)))),
+    "micro-step": lambda: bags(kso.Adagrad(gradient_accumulation_steps=1000)),
+    "row-wise, 16 bits, constrained": lambda: bags(
+        kso.RowwiseAdagrad(), dtype="float16", embeddings_constraint=constraints.UnitNorm(axis=1)
+    ),
+}
+
+
+@pytest.mark.parametrize("xla", [False, True] if BACKEND == "tensorflow" else [None])
+@pytest.mark.parametrize("case", WITHOUT_THE_KERNEL)
+def test_rows_without_the_kernel(case, xla, force):
+    force("native")
+    model = WITHOUT_THE_KERNEL[case]()
+    model.jit_compile = model.jit_compile if xla is None else xla
+    assert_costs(model, "rows")
+    assert first_line(model.optimizer).path == "native"
+
+
 @pytest.mark.parametrize("make", [linear_loss, a_head_for_a_metric])
 def test_a_lookup_that_no_gradient_needs_without_the_kernel(make, force):
     force("native")
@@ -242,7 +265,7 @@ def test_a_lookup_that_no_gradient_needs_without_the_kernel(make, force):
 
 
 @pytest.mark.parametrize("make", [linear_loss, a_head_for_a_metric])
-def test_rows_that_lag_without_the_kernel(make, force):
+def test_deferred_steps_without_the_kernel(make, force):
     force("native")
     model = make(kso.RowwiseAdam(lazy=False), jit_compile=BACKEND != "torch")
     assert_costs(attached(model), "rows")
@@ -294,3 +317,10 @@ def test_counters_that_sit_a_step_out():
     optimizer.apply([gradient, gradient], variables)
     optimizer.apply([gradient], variables[:1])
     assert [line.update for line in lines(optimizer)] == ["rows", "dense"]
+
+
+def test_the_bytes_in_the_summary_are_those_that_are_held():
+    model = bags(kso.AddSign(use_ema=True, gradient_accumulation_steps=2), dtype="float16")
+    model.optimizer.build(model.trainable_variables)
+    held = sum(v.numpy().nbytes for v in model.optimizer.variables if v.shape[:1] == (SIZE,))
+    assert lines(model.optimizer)[0].state_bytes == held > 3 * 4 * SIZE * WIDTH

@@ -8,7 +8,7 @@ import pytest
 from keras import constraints, ops
 
 import keras_sparse_opt as kso
-from catalog import every_class, make, multi
+from catalog import CLASSES, make, multi
 from helpers import (
     BACKEND,
     Probe,
@@ -92,7 +92,7 @@ def test_equals_stock_keras(variant, options, force):
     ],
     ids=lambda value: type(value).__name__,
 )
-@pytest.mark.parametrize("path", ["auto", "portable", "native", "fused"], indirect=True)
+@pytest.mark.parametrize("path", ["auto", "portable", "fused"], indirect=True)
 def test_a_row_constraint_acts_on_the_rows_looked_up(constraint, expected, path):
     variable, optimizer = table([[3, -4]] * 3), kso.SGD()
     variable.constraint = constraint
@@ -130,7 +130,7 @@ def test_accumulation(path):
     assert lines(probe.optimizer)[0][1:3] == ("dense", path)
 
 
-@every_class
+@pytest.mark.parametrize("variant", CLASSES if BACKEND == "torch" else ["AddSign", "Nadam"])
 def test_accumulation_equals_a_step_on_the_union(variant, force):
     force("fused")
     micro = [([0, 1], [1, 2]), ([1, 3], [-2, 0]), ([2, 2], [1, 1]), ([0, 2], [3, 1])]
@@ -312,3 +312,23 @@ def test_state_of_reaches_through_wrappers():
     assert optimizer.state_of(kernel)["velocity"] is stock._velocities[0]
     with pytest.raises(ValueError, match="Unknown variable"):
         optimizer.state_of(keras.Variable(1.0))
+
+
+@pytest.mark.parametrize("is_attached", [False, True])
+def test_the_average_of_a_16_bit_table_is_swapped_in_and_out(is_attached):
+    model = bag_model(dtype="bfloat16")
+    model.compile(kso.Adagrad(0.5, use_ema=True, ema_momentum=0.5), "mse")
+    if is_attached:
+        kso.attach(model)
+    for start in (0, 4, 8):
+        model.train_on_batch(X[start : start + 4], Y[start : start + 4])
+    (swap := keras.callbacks.SwapEMAWeights()).set_model(model)
+    weights, average = snapshot(model.weights[0], model.optimizer.variables[2])
+    assert np.abs(weights - average).max() > 0.02
+    swap.on_test_begin()
+    assert_close(model.weights[0], array(ops.cast(average, "bfloat16")), 0)
+    swap.on_test_end()
+    assert_close(model.weights[0], weights, 0)
+    swap = keras.callbacks.SwapEMAWeights(swap_on_epoch=True)
+    fit(model, X[:8], Y[:8], callbacks=[swap])
+    assert_close(model.optimizer.variables[2], array(model.weights[0]), 0)

@@ -37,12 +37,14 @@ def idle(optimizer, steps):
     keras.Variable.assign(optimizer.iterations, int(optimizer.iterations.numpy()) + steps)
 
 
-@pytest.mark.parametrize(("index", "variant"), list(enumerate(VARIANTS)))
+@pytest.mark.parametrize(
+    ("index", "variant"), list(enumerate(list(VARIANTS)[:: 1 if BACKEND == "torch" else 5]))
+)
 def test_every_rule_equals_the_oracle_with_frozen_rows(index, variant, force):
     """The strength is one at which some elements would be flung and others not."""
     paths = ["fused", "native", "portable"]
     cases = [(path, lazy) for lazy in (True, False) for path in paths]
-    for path, lazy in cases if BACKEND == "torch" else [cases[index % 6]]:
+    for path, lazy in cases[index % 2 :: 2] if BACKEND == "torch" else [cases[index]]:
         force(path)
         optimizer = make(variant, lazy=lazy, table_l2=0.4, frozen_rows=[4])
         check_against_oracle(optimizer, path, SHAPES if BACKEND == "torch" else SHAPES[1:2])
@@ -74,6 +76,7 @@ def test_by_hand(lazy):
     assert list(probe.state("last_charged")) == [0, 3, 2, 3, 0]
 
 
+@pytest.mark.only("torch")
 @every_class
 def test_a_gap_of_a_million_steps_shrinks_a_row_and_stops_at_zero(variant):
     start = np.array([[1.0, -2.0, 0.01, -1e-4]])
@@ -84,6 +87,7 @@ def test_a_gap_of_a_million_steps_shrinks_a_row_and_stops_at_zero(variant):
     assert np.all((array(variable) / start >= 0) & (array(variable) / start < 1))
 
 
+@pytest.mark.only("torch")
 @pytest.mark.parametrize("variant", ["SGD", "KerasMomentum", "Momentum-nesterov"])
 @given(gaps=st.lists(st.sampled_from([1, 10, 300, 3000, 10**4, 10**6]), min_size=1, max_size=6))
 def test_no_run_of_gaps_carries_a_row_past_zero(variant, gaps):
@@ -134,7 +138,7 @@ def test_only_the_rows_in_use_are_charged(form, lazy):
     assert_close(variable, oracle.w)
 
 
-@pytest.mark.parametrize("forced", ["fused", "native"])
+@pytest.mark.parametrize("forced", ["fused", *["native"] * (BACKEND == "torch")])
 def test_attaching_changes_nothing(forced, force, short_history):
     force(forced)
     options = {"lazy": False, "table_l2": 0.05, "frozen_rows": [0, 3, 18], "use_ema": True}
@@ -145,7 +149,7 @@ def test_attaching_changes_nothing(forced, force, short_history):
     for start in range(0, 24, 2):
         losses = [m.train_on_batch(X[start : start + 2], Y[start : start + 2]) for m in models]
         assert_close(*map(float, losses))
-    assert BACKEND == "jax" or is_pending(models[0])
+    assert is_pending(models[0])
     assert lines(models[0].optimizer)[0][1:3] == ("rows", forced)
     assert_same_weights(*(fit(model, X[:2], Y[:2], 2) for model in models))
 

@@ -1,4 +1,5 @@
 import inspect
+from unittest import mock
 
 import jax
 
@@ -32,6 +33,9 @@ def compiled_step(model, x, y):
 
 
 def makes_a_table(model, x, y, size=None):
+    if (model.optimizer.gradient_accumulation_steps or 0) == 2:
+        for _ in range(2):  # so that `summary()` tells of an updating step
+            model.train_on_batch(x, y)
     if model.run_eagerly:  # there is no program to read, so see if the table has moved
         before = model.weights[0].value
         address = before.unsafe_buffer_pointer()
@@ -41,3 +45,17 @@ def makes_a_table(model, x, y, size=None):
     # As on the other backends, two steps count. The loop is accumulation's updating step.
     skip_loops = (model.optimizer.gradient_accumulation_steps or 0) > 2
     return bool(hlo.large_results(text, size or model.weights[0].shape[0], skip_loops))
+
+
+def peak_bytes(function):
+    """What the programs that it compiles hold beside their arguments."""
+    with mock.patch.object(jax.stages.Lowered, "compile", autospec=True) as spy:
+        spy.side_effect = lambda lowered: programs.append(compile_(lowered)) or programs[-1]
+        programs = []
+        function()
+    sizes = [program.memory_analysis() for program in programs]
+    return max(s.temp_size_in_bytes + s.output_size_in_bytes - s.alias_size_in_bytes for s in sizes)
+
+
+def compile_(lowered, real=jax.stages.Lowered.compile):
+    return real(lowered, USUAL_EMITTERS)

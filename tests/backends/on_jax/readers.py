@@ -12,6 +12,16 @@ READERS = {
 }
 
 
+def jitted(model):
+    call = jax.jit(lambda weights: model.stateless_call(weights, [], IDS)[0])
+    call([variable.value for variable in model.weights])
+    return lambda: call([variable.value for variable in model.weights])
+
+
+# Each makes a function that reads later. With it goes the reason for which deferring then stops.
+HOLDERS = {"jitted": (jitted, "")}
+
+
 def custom_loop(model, batches, is_marked):
     optimizer = model.optimizer
 

@@ -231,7 +231,11 @@ def test_the_step_lowers_for_accelerators(optimizer, platform):
     assert "stablehlo.while" not in text
     # The program for CUDA is plain StableHLO, so the CPU's compiler can show its copies.
     as_cpu = dataclasses.replace(exported, platforms=("cpu",))
-    program = jax.jit(as_cpu.call, donate_argnums=0).lower(train_state(model), data).compile(USUAL_EMITTERS)
+    program = (
+        jax.jit(as_cpu.call, donate_argnums=0)
+        .lower(train_state(model), data)
+        .compile(USUAL_EMITTERS)
+    )
     assert hlo.large_results(program.as_text(), 100_003) == []
 
 

@@ -1,4 +1,4 @@
-"""A `train_step` of one's own holds bare arrays, and may do anything with a lagging table."""
+"""A `train_step` of one's own holds bare arrays, and may do anything with an attached table."""
 
 import functools
 
@@ -87,3 +87,25 @@ def test_an_accelerators_branches_give_the_same_numbers(optimizer, force, monkey
     expected = trained()
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert_same_weights(trained(), expected)
+
+
+def test_a_loops_arrays_cannot_be_used_while_their_steps_are_pending():
+    model = attached()
+    (optimizer := model.optimizer).build(model.trainable_variables)
+
+    @jax.jit
+    @optimizer.training_step
+    def step(weights, state):
+        gradients = jax.grad(lambda w: model.stateless_call(w, [], X[:2])[0].sum())(weights)
+        return optimizer.stateless_apply(state, gradients, weights)
+
+    first = [[v.value for v in group] for group in (model.trainable_variables, optimizer.variables)]
+    second = step(*first)
+    third = step(*second)
+    for use in (np.asarray, model.weights[0].assign, lambda table: table[0]):
+        with pytest.raises(ValueError, match="stateless_catch_up"):
+            use(third[0][0])
+    with pytest.raises(ValueError, match="as one step returned them"):
+        step(third[0], first[1])
+    assert np.isnan(optimizer.stateless_catch_up(second[1], third[0])[0][0]).all()
+    assert np.isfinite(optimizer.stateless_catch_up(third[1], third[0])[0][0]).all()

@@ -6,6 +6,7 @@ import hlo
 def makes_a_table(model, x, y, size=None):
     size, data = size or model.weights[0].shape[0], (tf.constant(x), tf.constant(y))
     model._symbolic_build(data_batch=data)
+    model.make_train_function()  # which builds an attached model's optimizer
     step = tf.function(model.train_step, jit_compile=model.jit_compile, autograph=False)
     if model.run_eagerly:
         step = model.train_step
@@ -16,8 +17,11 @@ def makes_a_table(model, x, y, size=None):
         return bool(hlo.large_results(text, size, skip_loops))
     for _ in range(2):
         step(data)
+    return peak_bytes(lambda: [step(data) for _ in range(2)]) >= size
+
+
+def peak_bytes(function):
     tf.config.experimental.reset_memory_stats("CPU:0")
     start = tf.config.experimental.get_memory_info("CPU:0")["current"]
-    for _ in range(2):
-        step(data)
-    return tf.config.experimental.get_memory_info("CPU:0")["peak"] - start >= size
+    function()
+    return tf.config.experimental.get_memory_info("CPU:0")["peak"] - start

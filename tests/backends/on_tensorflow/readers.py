@@ -4,6 +4,7 @@ import functools
 import tempfile
 from pathlib import Path
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -36,6 +37,49 @@ READERS = {
     "ragged": lambda model: model.layers[0](tf.ragged.constant([[1, 2, 3], [18]])).flat_values,
     "checkpoint file": through_a_checkpoint,
     "exported file": through_an_export,
+}
+
+
+def variable(model):
+    return lambda own=model.weights[0].value: own.read_value()
+
+
+def handle(model):
+    own = model.weights[0].value.handle
+    return lambda: tf.raw_ops.ReadVariableOp(resource=own, dtype=tf.float32)
+
+
+def traced(model):
+    function = tf.function(lambda: model(IDS)).get_concrete_function()
+    return lambda: function()
+
+
+def dataset(model):
+    data = tf.data.Dataset.from_tensors(IDS).map(model.layers[0])
+    return lambda: next(iter(data))
+
+
+def archive(model):
+    (own := keras.export.ExportArchive()).track(model)
+    own.add_endpoint("serve", model.call, [tf.TensorSpec(IDS.shape, "int32")])
+
+    def written():
+        with tempfile.TemporaryDirectory() as folder:
+            own.write_out(folder, verbose=False)
+            return tf.saved_model.load(folder).serve(IDS)
+
+    return written
+
+
+# Each makes a function that reads later. With it goes the reason for which deferring then stops,
+# or one for each of the two times at which the test makes it.
+HELD = "traced before `kso.attach`, or other code, holds its handle"
+HOLDERS = {
+    "variable": (variable, ""),
+    "handle": (handle, (HELD, "`handle` has been taken")),
+    "concrete function": (traced, (HELD, "")),
+    "dataset": (dataset, (HELD, "`tf.data` pipeline")),
+    "archive": (archive, (HELD, "")),
 }
 
 

@@ -90,3 +90,19 @@ def test_with_no_other_op_it_warns(is_deterministic, as_on_a_gpu, monkeypatch):
     optimizer = kso.LazyAdam() if is_deterministic else keras.optimizers.RMSprop()
     with pytest.warns(kso.DenseGradientWarning, match="to the host and back"):
         fit(model_of(optimizer), X, Y)
+
+
+def test_a_table_of_more_than_2_to_the_31_elements_gets_64_bit_ids():
+    ids = tf.constant([1])
+    for shape, dtype in (((2**25, 64), tf.int64), ((2**25 - 1, 64), tf.int32)):
+        assert tf_rows.wide(ids, tf.TensorSpec(shape)).dtype == dtype
+
+
+def test_every_op_on_rows_takes_those_ids(force, monkeypatch):
+    force("native")
+    monkeypatch.setattr(tf_rows, "size_of", lambda variable: 2**31)
+    for optimizer in (kso.KerasMomentum(), kso.LazyAdam()):
+        optimizer.build([table()])
+        step = tf.function(optimizer.apply).get_concrete_function([rows([1], [1])])
+        found = [op for op in step.graph.get_operations() if "Tindices" in op.node_def.attr]
+        assert {op.get_attr("Tindices") for op in found if "Resource" in op.type} == {tf.int64}

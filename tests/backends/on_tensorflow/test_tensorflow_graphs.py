@@ -1,13 +1,16 @@
-"""Graphs read a lagging table long after Python has traced them."""
+"""Graphs read an attached table long after Python has traced them."""
+
+import threading
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import keras_sparse_opt as kso
-from helpers import array, assert_close, assert_same_weights, fit, lines
-from twins import X, Y, is_pending, stock, twins
+from helpers import array, assert_close, assert_same_weights, bag_model, fit, lines, stepper
+from twins import X, Y, attached, is_pending, steps, twins
 
 
 @pytest.mark.parametrize("reads_first", [True, False])
@@ -30,16 +33,80 @@ def test_one_graph_that_steps_and_reads_in_a_loop(reads_first):
     assert_same_weights(ours, theirs)
 
 
-def test_a_function_that_was_traced_before_attach():
-    ours, theirs = stock(), stock()
-    serve = tf.function(lambda x: ours(x))
-    serve(X)
-    kso.attach(ours)
-    for model in (ours, theirs):
-        for start in (0, 2):
-            model.train_on_batch(X[start : start + 2], Y[:2])
-    assert is_pending(ours)
-    assert_close(array(serve(X)), array(theirs(X)))
+def test_a_function_that_another_graph_calls_after_a_step():
+    def run(model):
+        steps([model], 1)
+        serve = tf.function(lambda: model(X)).get_concrete_function()
+
+        @tf.function
+        def step_and_serve(x, y):
+            model.train_step((x, y))
+            return serve()
+
+        return np.array([step_and_serve(X[i : i + 2], Y[:2]) for i in (2, 4, 6)])
+
+    assert_close(*map(run, twins()))
+
+
+def test_a_dataset_that_maps_the_layer():
+    table = keras.layers.Embedding(5000, 16, "ones")
+    model = keras.Sequential([keras.Input((), dtype="int32"), table])
+    model.compile(keras.optimizers.SGD(1.0, 0.9), "mse")
+    kso.attach(model)
+    rows = tf.data.Dataset.from_tensors([200]).map(table)
+    for ids in np.arange(255, -1, -1).reshape(4, 64):
+        model.train_on_batch(ids, np.zeros((64, 16)))
+    assert_close(next(iter(rows)), 0.993283, 1e-6)
+
+
+def test_no_step_is_lost_to_a_dataset_that_gathers_meanwhile():
+    variable, optimizer = keras.Variable("zeros", (20_000, 8), name="embeddings"), kso.SGD(1.0)
+    step = stepper(optimizer, [variable])
+    rows = tf.data.Dataset.range(20_000).repeat().map(lambda i: tf.gather(variable.value, i))
+    gradient, is_done = kso.RowGradient(tf.constant([7]), -tf.ones((1, 8))), threading.Event()
+
+    def gather():
+        for _ in rows.batch(64):
+            if is_done.is_set():
+                return
+
+    (thread := threading.Thread(target=gather)).start()
+    for _ in range(1500):
+        step([gradient])
+    is_done.set()
+    thread.join()
+    assert lines(optimizer)[0].path == "fused"
+    assert_close(variable.numpy()[7], 1500, 0)
+
+
+def test_a_step_that_waits_for_a_reader_raises_and_does_not_hang():
+    class Reads(keras.Sequential):
+        def train_step(self, data):
+            tf.py_function(lambda: self.weights[0].numpy().sum(), [], tf.float32)
+            return super().train_step(data)
+
+    model = attached(model=lambda: Reads([keras.Input((3,), dtype="int32"), *bag_model().layers]))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Pass the table to that function"):
+        steps([model])
+
+
+def test_a_frozen_graph_has_the_models_own_inputs():
+    ours, theirs = pair = twins()
+    steps(pair)
+    function = tf.function(lambda x: ours(x)).get_concrete_function(tf.TensorSpec(X.shape, "int32"))
+    frozen = convert_variables_to_constants_v2(function)
+    assert len(frozen.inputs) == 1
+    assert_close(frozen(tf.constant(X))[0], array(theirs(X)))
+
+
+def test_a_concrete_step_from_before_a_change_raises():
+    model = attached()
+    steps([model], 1)
+    batch = tf.constant(X), tf.constant(Y)
+    step = tf.function(model.train_step).get_concrete_function(batch)
+    model.optimizer.beta_1 = 0.5
+    with pytest.raises(ValueError, match="Trace the step again"):
+        step(batch)
 
 
 def test_a_concrete_function_as_a_signature(tmp_path):

@@ -23,6 +23,7 @@ from helpers import (
     table,
 )
 from keras_sparse_opt_torch.capture import redirect
+from twins import attached, is_pending, steps
 
 IDS = keras.ops.array([[1, 3], [3, 0]]).long()
 
@@ -385,3 +386,13 @@ def test_rowwise_adagrad_equals_fbgemm(path):
     assert_close(variable, array(theirs.split_embedding_weights()[0]))
     state = theirs.split_optimizer_states()[0][0]
     assert_close(optimizer.state_of(variable)["accumulator"], array(state))
+
+
+def test_a_table_defers_again_once_its_view_is_gone():
+    model = attached()
+    view = model.state_dict()
+    steps([model], 2)
+    assert lines(model.optimizer)[0].idle_rows == "stepped"
+    del view
+    steps([model], 2)
+    assert lines(model.optimizer)[0].idle_rows == "deferred" and is_pending(model)

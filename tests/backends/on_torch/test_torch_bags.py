@@ -138,3 +138,14 @@ def test_no_pass_waits_for_an_accelerator():
         optimizer.scale_loss(layer(IDS.to("meta"), weights).sum()).backward()
         optimizer.apply([layer.embeddings.value.grad])
     assert optimizer.summary(str)[0][1:3] == ("rows", "native")
+
+
+@pytest.mark.parametrize("path", ["native", "fused"], indirect=True)
+def test_a_table_that_changes_before_the_backward_pass_raises(path):
+    layer, optimizer = kso.layers.EmbeddingBag(7, 4, "sum", mask_zero=True), kso.SGD()
+    weights = torch.ones(2, 3, requires_grad=True)
+    total = layer(torch.tensor([[1, 2, 0], [3, 3, 4]]), weights).sum()
+    total.backward(retain_graph=True)
+    optimizer.apply([layer.embeddings.value.grad], [layer.embeddings])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        total.backward()

@@ -1,9 +1,13 @@
-"""No reader sees a row that lags, and no writer leaves a movement pending."""
+"""Whoever reads an attached table gets the dense rule's rows, and no write leaves a step pending."""
 
 import contextlib
+import copy
 import functools
+import gc
 import importlib
 import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import keras
@@ -26,9 +30,15 @@ from helpers import (
     fit,
     lines,
 )
-from twins import X, Y, adamw, is_pending, twins
+from twins import X, Y, adamw, attached, compiled, is_pending, steps, stock, twins
 
 EVERY = np.arange(21).reshape(-1, 3).astype("int32") % 20
+OWN = importlib.import_module(f"on_{BACKEND}.readers")
+
+
+def in_a_thread(function):
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(function).result()
 
 
 def through_a_file(model):
@@ -57,7 +67,11 @@ READERS = {
     "state": lambda model: next(v for v in model.optimizer.variables if "velocity" in v.name),
     "weights file": through_a_file,
     "model file": through_a_model_file,
-    **importlib.import_module(f"on_{BACKEND}.readers").READERS,
+    "state tree": lambda model: keras.tree.flatten(
+        model.get_state_tree("numpy_array")["trainable_variables"]
+    )[-1],
+    "another thread": lambda model: in_a_thread(lambda: model.get_weights()[0]),
+    **OWN.READERS,
 }
 
 
@@ -86,8 +100,78 @@ def test_after_train_on_batch(name, pair):
         assert_close(read(name, ours), read(name, theirs), 1e-4)
 
 
+@pytest.mark.parametrize("when", ["before attach", "while steps are pending"])
+@pytest.mark.parametrize("name", OWN.HOLDERS)
+def test_a_reader_that_was_made_earlier(name, when):
+    """It is right, and if it reads unseen then the table stops deferring and says why."""
+    hold, reason = OWN.HOLDERS[name]
+    ours, theirs = pair = compiled(), stock()
+    if when != "before attach":
+        kso.attach(ours)
+        steps(pair, 2)
+    readers = [hold(model) for model in pair]
+    kso.attach(ours)
+    for first in (2, 5):
+        steps(pair, 3, first)
+        assert_close(*(array(read()) for read in readers))
+    line = lines(ours.optimizer)[0]
+    reason = reason[when != "before attach"] if isinstance(reason, tuple) else reason
+    assert line.idle_rows == ("stepped" if reason else "deferred")
+    assert reason in line.reason
+
+
+def test_after_the_heap_is_frozen():
+    ours, theirs = compiled(), stock()
+    ours.predict_on_batch(EVERY)
+    gc.freeze()
+    kso.attach(ours)
+    steps([ours, theirs])
+    assert is_pending(ours)
+    assert_close(ours.predict_on_batch(EVERY), theirs.predict_on_batch(EVERY))
+
+
+@pytest.mark.only("tensorflow", "torch")  # JAX's `fit` gives a constraint no other variable's value
+def test_another_variables_constraint():
+    def model():
+        own = bag_model()
+        own.weights[2].constraint = lambda bias: bias * 0 + ops.mean(own.weights[0])
+        return own
+
+    ours, theirs = twins(model=model)
+    assert_same_weights(fit(ours, X, Y), fit(theirs, X, Y))
+
+
+def test_a_thread_that_reads_while_another_trains():
+    """With a weight decay alone, each read must show the idle rows all at one step."""
+    model = attached(lambda: keras.optimizers.SGD(1.0, weight_decay=0.01), lambda: bag_model(5000))
+    model.weights[0].assign(ops.ones((5000, 4)))
+    x, y, is_done = np.zeros((2, 3), "int32"), np.zeros((2, 1), "float32"), threading.Event()
+    model.train_on_batch(x, y)
+
+    def look():
+        seen = []
+        while not is_done.wait(0.001):
+            seen.append(model.weights[0].numpy()[1:])
+        return seen
+
+    with ThreadPoolExecutor() as pool:
+        looking = pool.submit(look)
+        try:
+            for _ in range(99):
+                model.train_on_batch(x, y)
+        finally:
+            is_done.set()
+    counts = [
+        np.log(rows[[rows.argmin() // 4, rows.argmax() // 4], 0]) / np.log(0.99)
+        for rows in looking.result()
+    ]
+    assert len(counts) > 1
+    np.testing.assert_allclose(counts, np.round(counts)[:, ::-1], atol=0.01)
+    assert_close(model.weights[0].numpy()[1:], 0.99**100)
+
+
 def test_from_a_callback_in_the_middle_of_an_epoch_and_in_validation():
-    names = list(READERS)
+    names = [name for name in READERS if "file" not in name or name == "weights file"]
 
     def train(model):
         def look(batch, logs):
@@ -113,7 +197,7 @@ def test_after_an_exception_in_fit(pair):
     for model in pair:
         with pytest.raises(KeyboardInterrupt):
             fit(model, X, Y, 2, callbacks=[LambdaCallback(on_train_batch_end=fail)])
-    for name in READERS:
+    for name in ("predict", "get_weights", "state"):
         assert_close(*(read(name, model) for model in pair), 1e-4)
 
 
@@ -142,13 +226,12 @@ def test_swapping_the_average_in():
     assert_same_weights(*pair)
 
 
-def test_any_order_of_steps_reads_writes_saves_and_rates(tmp_path, short_history, force):
+def test_any_order_of_steps_reads_writes_restores_and_exports(tmp_path, short_history, force):
     force("fused")
     pair = ours, theirs = twins()
     files = [tmp_path / f"{name}.weights.h5" for name in ("ours", "theirs")]
-
-    for model in pair:
-        model.train_on_batch(*batches(1)[0])
+    exported = set()
+    steps(pair, 1)
     start = [[array(v) for v in (*m.weights, *m.optimizer.variables)] for m in pair]
 
     class Machine(RuleBasedStateMachine):
@@ -158,7 +241,7 @@ def test_any_order_of_steps_reads_writes_saves_and_rates(tmp_path, short_history
                 variables = (*model.weights, *model.optimizer.variables)
                 for variable, value in reversed(list(zip(variables, values, strict=True))):
                     variable.assign(value)
-            self.has_saved = False
+            self.has_saved, self.trees = False, []
 
         @rule(ids=st.lists(st.integers(0, 19), min_size=6, max_size=6), count=st.integers(1, 5))
         def step(self, ids, count):
@@ -182,6 +265,33 @@ def test_any_order_of_steps_reads_writes_saves_and_rates(tmp_path, short_history
             for model in pair:
                 model.optimizer.learning_rate = rate
 
+        @rule(order=st.sampled_from([1, -1]), factor=st.sampled_from([0, 1]))
+        def zero_or_rewind_the_state(self, order, factor):
+            for model, values in zip(pair, start, strict=True):
+                own = zip(model.optimizer.variables, values[len(model.weights) :], strict=True)
+                for variable, value in list(own)[::order]:
+                    variable.assign(factor * value)
+
+        @rule()
+        def take_or_set_a_state_tree(self):
+            if self.trees:
+                for model in pair:
+                    model.set_state_tree(self.trees.pop(0))
+            else:
+                self.trees = [copy.deepcopy(m.get_state_tree("numpy_array")) for m in pair]
+
+        @rule(ids=st.lists(st.integers(0, 19), min_size=2, max_size=3, unique=True))
+        def reset_rows(self, ids):
+            ours.optimizer.reset_rows(ours.weights[0], ids)
+            for state in theirs.optimizer.variables[2:4]:
+                state.assign(np.where(np.isin(range(20), ids)[:, None], 0, state.numpy()))
+
+        @rule(name=st.sampled_from([name for name in READERS if "file" in name]))
+        def export(self, name):
+            if name not in exported:  # once each, as they take a second
+                exported.add(name)
+                assert_close(read(name, ours), read(name, theirs), 1e-4)
+
         @rule()
         def save_or_load(self):
             for model, file in zip(pair, files, strict=True):
@@ -191,7 +301,7 @@ def test_any_order_of_steps_reads_writes_saves_and_rates(tmp_path, short_history
         def teardown(self):
             assert_same_weights(ours, theirs, 1e-4)
 
-    run_state_machine_as_test(Machine, settings=settings(max_examples=8, stateful_step_count=12))
+    run_state_machine_as_test(Machine, settings=settings(max_examples=8, stateful_step_count=20))
     assert lines(ours.optimizer)[0].update == "rows"
 
 
@@ -281,13 +391,12 @@ def test_an_embedding_with_a_call_of_its_own():
 
 @pytest.mark.parametrize("is_marked", [True, False])
 def test_a_custom_loop(is_marked):
-    loop = importlib.import_module(f"on_{BACKEND}.readers").custom_loop
     ours, theirs = twins(model=lambda: bag_model(20_000, 5))
     for model in (ours, theirs):
         model.train_on_batch(X[:4], Y[:4])
     warns = pytest.warns(kso.DenseGradientWarning, match="training_step")
     with contextlib.nullcontext() if is_marked else warns:
-        loop(ours, batches(5), is_marked)
+        OWN.custom_loop(ours, batches(5), is_marked)
     assert lines(ours.optimizer)[0].update == ("rows" if is_marked else "dense")
     for x, y in batches(5):
         theirs.train_on_batch(x, y)

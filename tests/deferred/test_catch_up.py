@@ -1,4 +1,4 @@
-"""Rows that lag behind end where the dense rule would have taken them."""
+"""Rows whose steps are deferred end where the dense rule would have taken them."""
 
 import keras
 import numpy as np
@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 import keras_sparse_opt as kso
 from catalog import ASKED_FOR, VARIANTS, make
-from helpers import BACKEND, SMALL_PATH, Probe, array, assert_close, lines
+from helpers import BACKEND, SMALL_PATH, Probe, array, assert_close, fit, lines
 from keras_sparse_opt.rules import idle_steps
 from oracle import Oracle
 from parity import caught_up
+from twins import attached, stock
 
 SIZE, WIDTH = 11, 9
 # At these betas the idle steps fade too slowly, or the rule has no closed form for them.
@@ -119,7 +120,7 @@ def test_float64(x64, force, short_history):
 
 
 @pytest.mark.parametrize(("dtype", "path"), [("bfloat16", "fused"), ("float16", "native")])
-def test_16_bit_rows_coast_by_less_than_their_spacing(dtype, path, force):
+def test_16_bit_rows_move_by_less_than_their_spacing(dtype, path, force):
     """Rounding to nearest would leave them at 1."""
     force(path)
     probe = Probe(kso.SGD(1.0, weight_decay=2.0**-16, lazy=False), 1, 500, 8, {"dtype": dtype})
@@ -197,7 +198,7 @@ def test_the_error_is_within_a_ten_thousandth_of_the_distance(name, betas, born,
         ("ProximalSGD", {"use_ema": True, "ema_momentum": 0.75}, "`use_ema` has no closed form"),
     ],
 )
-def test_what_cannot_be_put_off_takes_the_whole_pass(variant, options, why):
+def test_what_cannot_be_deferred_takes_the_whole_pass(variant, options, why):
     run = Run(make(variant, lazy=False, **options))
     run.wander(3)
     (line,) = lines(run.probe.optimizer)
@@ -255,3 +256,18 @@ def test_idle_steps_that_are_declared_wrongly():
         kso.Rule(leaky, [kso.State("a")], still_when_idle=True, idle=Leaky().rule().idle)
     with pytest.raises(ValueError, match="must return the numbers that `start` names"):
         Run(Leaky(lambda past: {})).wander(1)
+
+
+@pytest.mark.only("jax", "torch")  # one flushes denormal numbers, as TensorFlow does, and one not
+@pytest.mark.parametrize("beta_2", [0.5, 0.75])
+def test_lion_stops_where_the_dense_rule_does(beta_2, short_history):
+    """An idle row moves at full speed until its mean underflows, if it ever does."""
+
+    def trained(make):
+        model = make(lambda: keras.optimizers.Lion(2.0**-10, beta_2=beta_2))
+        x = np.array([[0, 1, 2]] + [[3, 3, 3]] * 399, "int32")
+        return fit(model, x, np.ones((400, 1), "float32"), 1)
+
+    ours = trained(attached)
+    assert lines(ours.optimizer)[0].idle_rows == "deferred" or BACKEND == "torch"
+    assert_close(array(ours.weights[0])[:3], array(trained(stock).weights[0])[:3], 1.1 * 2.0**-10)

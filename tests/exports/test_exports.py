@@ -1,0 +1,112 @@
+"""A trained model leaves for serving whole. Each export runs in its real runtime."""
+
+import keras
+import numpy as np
+import pytest
+
+import keras_sparse_opt as kso
+from helpers import BACKEND, assert_close, densely, finish, start_python
+from twins import X, Y, adamw, is_pending
+
+# Where Keras can export the stock model.
+FORMATS = {
+    "tensorflow": ["tf_saved_model", "onnx", "litert"],
+    "jax": ["tf_saved_model", "onnx"],
+    "torch": ["onnx", "litert"],
+}[BACKEND]
+WEIGHTS = np.random.default_rng(0).uniform(0.5, 2, X.shape).astype("float32")
+SERVED = [(np.arange(12).reshape(4, 3) * 5 % 19).astype("int32"), WEIGHTS[:4]]
+
+
+def trained(kind, optimizer, is_attached=False):
+    """A weighted mean in which id 0 is padding, from our layer or from the stock ones."""
+    initial = keras.initializers.RandomUniform(-1, 1, 1)
+    ids, weights = keras.Input((3,), dtype="int32", name="a"), keras.Input((3,), name="b")
+    if kind == "EmbeddingBag":
+        layer = kso.layers.EmbeddingBag(20, 4, mask_zero=True, embeddings_initializer=initial)
+        means = layer(ids, weights) + layer(ids[:, 1:] + 1)
+    else:
+        layer = keras.layers.Embedding(20, 4, initial)
+        kept = keras.ops.expand_dims(weights * keras.ops.cast(ids > 0, "float32"), -1)
+        means = keras.ops.sum(layer(ids) * kept, 1) / keras.ops.sum(kept, 1)
+        means += keras.ops.mean(layer(ids[:, 1:] + 1), 1)
+    model = keras.Model([ids, weights], keras.layers.Dense(1, kernel_initializer=initial)(means))
+    model.compile(optimizer, "mse")
+    if is_attached:
+        kso.attach(model)
+    for start in range(0, 8, 2):
+        model.train_on_batch([X[start : start + 2], WEIGHTS[start : start + 2]], Y[:2])
+    return model
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return trained("Embedding", densely(adamw())).predict_on_batch(SERVED)
+
+
+def run_onnx(path):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path)
+    names = [each.name for each in session.get_inputs()]
+    return session.run(None, dict(zip(names, SERVED, strict=True)))[0]
+
+
+def run_litert(path):
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter = Interpreter(str(path))  # it has no Flex ops
+    inputs = sorted(interpreter.get_input_details(), key=lambda each: each["dtype"] != np.int32)
+    for each, value in zip(inputs, SERVED, strict=True):
+        interpreter.resize_tensor_input(each["index"], value.shape)
+    interpreter.allocate_tensors()
+    for each, value in zip(inputs, SERVED, strict=True):
+        interpreter.set_tensor(each["index"], value)
+    interpreter.invoke()
+    return interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
+
+
+def run_saved_model(path):
+    script = f"""if True:
+        import sys, numpy as np, tensorflow as tf
+        given = [tf.constant({SERVED[0].tolist()}), tf.constant({SERVED[1].tolist()})]
+        np.save(sys.argv[1] + ".npy", tf.saved_model.load(sys.argv[1]).serve(given))
+        assert "keras_sparse_opt" not in sys.modules
+    """
+    finish(start_python("-c", script, path))
+    return np.load(f"{path}.npy")
+
+
+RUNTIMES = {
+    "tf_saved_model": (run_saved_model, "model"),
+    "onnx": (run_onnx, "model.onnx"),
+    "litert": (run_litert, "model.tflite"),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("is_attached", [False, True], ids=["plain", "attached"])
+@pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag"])
+def test_it_serves_what_stock_keras_would(kind, is_attached, form, expected, tmp_path, force):
+    force("fused")
+    model = trained(kind, kso.from_keras(adamw()), is_attached)
+    assert is_pending(model) == is_attached
+    run, name = RUNTIMES[form]
+    # On torch an export has one size of batch.
+    specs = [keras.InputSpec(dtype=str(each.dtype), shape=each.shape) for each in SERVED]
+    signature = {"input_signature": [specs]} if BACKEND == "torch" else {}
+    model.export(str(tmp_path / name), form, verbose=False, **signature)
+    assert_close(np.asarray(run(tmp_path / name), "float64"), expected, 1e-4)
+
+
+@pytest.mark.only("tensorflow")
+@pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag"])
+def test_litert_from_a_concrete_function(kind, expected, tmp_path):
+    import tensorflow as tf
+
+    model = trained(kind, adamw(), is_attached=True)
+    function = tf.function(lambda *inputs: model(list(inputs))).get_concrete_function(*SERVED)
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
+    (path := tmp_path / "model.tflite").write_bytes(converter.convert())
+    assert_close(run_litert(path), expected, 1e-4)
