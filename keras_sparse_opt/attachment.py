@@ -76,7 +76,7 @@ class _Attachment:
         self.backend.steps.patch_trainer(model, self.parts.host, self.patches)
         self.patches.wrap(model, "make_train_function", self.make_train_function)
         self.patches.wrap(model, "compile", self.compile)
-        self.parts.after_build[id(model)] = self.refresh
+        self.parts.attachments.add(self)
         self.refresh(is_first=True)
 
     def refresh(self, is_first: bool = False) -> None:
@@ -97,6 +97,8 @@ class _Attachment:
 
     def _patched(self, layer: keras.Layer) -> Variable | None:
         """The layer's table, if its look-ups are ours to see from now on."""
+        if isinstance(layer, keras.Model):
+            self.patches.share(layer, "export", lambda own: own.wrap(layer, "export", _export))
         if isinstance(layer, EmbeddingBag):  # it asks for its `DeferredTable` by itself
             return internals.table_of(layer)
         call = vars(layer).get("call")
@@ -114,7 +116,7 @@ class _Attachment:
                     report.warn(table, causes.stock_inner(type(leaf).__name__))
 
     def detach(self) -> None:
-        del self.parts.after_build[id(self.model)]
+        self.parts.attachments.remove(self)
         for updater in self.parts.stepper.updaters():
             updater.deferred.attach(id(self.model), None)
         self.patches.undo()
@@ -148,6 +150,13 @@ class _Attachment:
                 updater.report.warn_again()
             self.model.make_train_function(force=True)
         return logs
+
+
+def _export(method: Any, *args: Any, **kwargs: Any) -> Any:
+    """A converter may replace the framework's functions while it traces, so catch up before."""
+    for table in filter(None, map(deferred_table_of, method.__self__.weights)):
+        table.before_access()
+    return method(*args, **kwargs)
 
 
 def _drop_compiled_functions(model: keras.Model) -> list[Callable[[], Any]]:

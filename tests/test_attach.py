@@ -27,6 +27,8 @@ from helpers import (
 from twins import X, Y, adamw, attached, compiled, is_pending, steps, stock, twins
 
 LARGE = 20_000, 8
+# No batch repeats an id, so that stock Keras is right on TensorFlow too.
+DISTINCT = (np.arange(72, dtype="int32") * 7 % 18).reshape(X.shape)
 
 
 def assert_on_rows(model):
@@ -62,7 +64,7 @@ def test_it_takes_over_in_the_middle_of_an_epoch_and_follows_the_old_optimizers_
                 old.learning_rate.assign(0.3)
 
         callback = keras.callbacks.LambdaCallback(on_train_batch_end=change)
-        return fit(model, X, Y, callbacks=[callback])
+        return fit(model, DISTINCT, Y, callbacks=[callback])
 
     ours = train(compiled(), True)
     assert_on_rows(ours)
@@ -140,8 +142,8 @@ def test_two_attached_models_that_share_a_table():
             if is_attached:
                 kso.attach(model)
             for start in (0, 4):
-                first.train_on_batch(X[start : start + 2], Y[:2])
-                second.train_on_batch(X[start + 2 : start + 4], Y[:2])
+                first.train_on_batch(DISTINCT[start : start + 2], Y[:2])
+                second.train_on_batch(DISTINCT[start + 2 : start + 4], Y[:2])
         return first
 
     ours = train(True)
@@ -249,7 +251,13 @@ def after_an_epoch():
 
 @pytest.mark.parametrize("steps_per_execution", [1, 5])
 @pytest.mark.parametrize(
-    "how", [{"run_eagerly": True}, {"jit_compile": False}, {"jit_compile": True}], ids=str
+    "how",
+    [
+        {"run_eagerly": True},
+        {"jit_compile": False},
+        pytest.param({"jit_compile": True}, marks=[pytest.mark.heavy] * (BACKEND == "torch")),
+    ],
+    ids=str,
 )
 def test_every_way_to_compile(how, steps_per_execution, after_an_epoch):
     if BACKEND == "torch" and steps_per_execution > 1 and KERAS_VERSION < (3, 16):

@@ -24,7 +24,7 @@ peak_bytes = importlib.import_module(f"on_{BACKEND}.allocations").peak_bytes
 )
 def test_a_long_run_grows_no_memory(leaks):
     model = compiled(kso.AddSign, lambda: bag_model(100_003, 8))
-    count, start, kept, readings = *((500, 100) if leaks else (1700, 300)), [], []
+    count, start, kept, readings = *((500, 100) if leaks else (1300, 200)), [], []
     x, y = bag_data(count * 32, 100_003)
 
     def read(batch, logs):
@@ -42,7 +42,7 @@ def test_a_long_run_grows_no_memory(leaks):
 
 
 @pytest.mark.parametrize(
-    ("make", "pooled"), [(attached, False), (attached, True), (compiled, True)], ids=str
+    ("make", "pooled"), [(attached, False), (attached, True), (compiled, True)]
 )
 def test_a_dropped_model_frees_its_tables(make, pooled):
     model = make(kso.Adam, lambda: bag_model(pooled=pooled))

@@ -218,6 +218,7 @@ def wider():
         (lambda: compiled(kso.RowwiseAdam()), None, r"items/embeddings.*'velocity': \(20,\)"),
         (lambda: compiled(kso.Adam(amsgrad=True)), None, "items/embeddings.*velocity_hat"),
         (lambda: compiled(multi(kso.Adam(), on_others=kso.SGD())), None, "head/kernel.*`SGD`"),
+        (lambda: compiled(keras.optimizers.Adafactor()), None, "named after its variable"),
         (lambda: compiled(kso.Adam()), {"users": range(20)}, r"Received: \['users'\]"),
         (lambda: compiled(kso.Adam()), {"head": range(4)}, r"Received: \['head'\]"),
         (lambda: compiled(kso.Adam()), range(19), "20 rows of 'bags/items/embeddings'.*19 ids"),

@@ -54,7 +54,7 @@ class TorchGuard(Guard):
 
     def watch_pending(self, table: Deferred, patches: Patches) -> None:
         for parameter in map(stored_value, table.guarded):
-            if is_plain(parameter):
+            if is_plain(parameter) and parameter.device.type not in ("meta", "xla"):
                 _set_key(parameter, True)
                 patches.on_undo(_set_key, parameter, False)
             patches.set(parameter, _TABLE, table)

@@ -25,6 +25,13 @@ def length_of(ids: Tensor, size: Tensor) -> Tensor:
     )
 
 
+def run_sums(values: Tensor, size: Tensor) -> Tensor:
+    """The sum of each of `size` equal runs of rows."""
+    length = length_of(values, size)
+    is_fixed = isinstance(length, int) and length > 0  # ONNX can't always name the other size
+    return ops.sum(ops.reshape(values, (-1 if is_fixed else size, length, *values.shape[1:])), 1)
+
+
 def bags_of(ids: Tensor, pooling: Pooling) -> Tensor:
     if pooling.bags is not None:
         return pooling.bags

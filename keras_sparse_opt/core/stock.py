@@ -22,6 +22,10 @@ class _Absent(keras.optimizers.Optimizer):
 
 MultiOptimizer: Any = getattr(keras.optimizers, "MultiOptimizer", _Absent)
 OptimizerMap: Any = getattr(keras.optimizers, "OptimizerMap", _Absent)
+_WITH_CONSTANT_STARTS = (
+    *("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl"),
+    *("Lamb", "Lion", "Nadam", "RMSprop", "SGD"),
+)
 WRAPPERS = keras.optimizers.LossScaleOptimizer, MultiOptimizer
 
 
@@ -49,25 +53,36 @@ def share_of(
 
 def stock_state(optimizer: keras.optimizers.Optimizer, variable: Variable) -> dict[str, Variable]:
     """A stock optimizer's state for a variable. Keras names each piece "<path>_<role>"."""
-
-    def prefix(each: Variable) -> str:
-        return path_of(each).replace("/", "_") + "_"
-
-    own, trained = prefix(variable), keras_internals.trained_variables(optimizer)
-    longer = tuple(p for p in map(prefix, trained) if p != own and p.startswith(own))
+    own, trained = _prefix(variable), keras_internals.trained_variables(optimizer)
+    longer = tuple(p for p in map(_prefix, trained) if p != own and p.startswith(own))
     by_role: dict[str, list[Variable]] = {}
     for state in optimizer.variables:
         if state.name.startswith(own) and not state.name.startswith(longer):
             by_role.setdefault(state.name.removeprefix(own), []).append(state)
     # Variables may share a path. Their state then comes in their own order.
     earlier = trained[: keras_internals.position_of(optimizer, variable)]
-    turn = sum(prefix(each) == own for each in earlier)
+    turn = sum(_prefix(each) == own for each in earlier)
     return {role: states[turn] for role, states in by_role.items() if turn < len(states)}
 
 
+def _prefix(variable: Variable) -> str:
+    return path_of(variable).replace("/", "_") + "_"
+
+
+def check_state_is_named(optimizer: keras.optimizers.Optimizer) -> None:
+    """Raises if `stock_state` would miss some, as it would `Adafactor`'s rows and columns."""
+    paths = tuple(map(_prefix, keras_internals.trained_variables(optimizer)))
+    if lost := [v.name for v in optimizer.variables if v.shape and not v.name.startswith(paths)]:
+        raise ValueError(
+            f"Expected state that is named after its variable. Received: {lost} of "
+            f"`{type(optimizer).__name__}`. Nothing was written. Use another optimizer."
+        )
+
+
 def initial_values(optimizer: keras.optimizers.Optimizer, roles: Iterable[str]) -> dict[str, float]:
-    """What that state starts at. It is empty for a class that isn't Keras's, which doesn't say."""
-    if not type(optimizer).__module__.startswith("keras."):
+    """What that state starts at. It is empty for a class that we don't know, as none says."""
+    cls = type(optimizer)
+    if not (cls.__module__.startswith("keras.") and cls.__name__ in _WITH_CONSTANT_STARTS):
         return {}
     accumulator = getattr(optimizer, "initial_accumulator_value", 0.0)
     return {role: accumulator if role == "accumulator" else 0.0 for role in roles}

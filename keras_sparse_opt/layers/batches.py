@@ -109,7 +109,7 @@ def divided(access: RowAccess, sums: Tensor, rows: Rows, table_size: int, by_roo
     terms = ops.cast(is_real, dtype_of(sums)) if weights is None else ops.where(is_real, weights, 0)
     terms = terms * terms if by_root and weights is not None else terms
     if bags is None:
-        totals = ops.sum(ops.reshape(terms, (size, pooled.length_of(rows.ids, size))), axis=1)
+        totals = pooled.run_sums(terms, size)
     else:
         totals = access.sum_into(terms, bags, size)
     is_empty = ops.equal(totals, 0)

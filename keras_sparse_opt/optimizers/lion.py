@@ -1,11 +1,12 @@
 """Lion."""
 
+from numbers import Real
 from typing import Any
 
 from keras_sparse_opt.core import checks
 from keras_sparse_opt.optimizers.base import Optimizer, Rate
 from keras_sparse_opt.parts.arguments import declared
-from keras_sparse_opt.rules.declaration import Rule, State
+from keras_sparse_opt.rules.declaration import Idle, Rule, State
 from keras_sparse_opt.rules.sign import LION_IDLE, LION_IDLE_UNTIL_UNDERFLOW, lion
 from keras_sparse_opt.runtime import backend
 from keras_sparse_opt.saving.config import register
@@ -49,7 +50,9 @@ class Lion(Optimizer):
         self.beta_2 = beta_2
 
     def rule(self) -> Rule:
-        idle = (
-            LION_IDLE_UNTIL_UNDERFLOW if backend.current().storage.flushes_denormals else LION_IDLE
-        )
+        idle: Idle | str = LION_IDLE_UNTIL_UNDERFLOW
+        if not backend.current().storage.flushes_denormals:
+            betas = self.beta_1, self.beta_2
+            sticks = all(isinstance(beta, Real) and not 0 < beta <= 0.5 for beta in betas)
+            idle = LION_IDLE if sticks else "a beta of 0.5 or less, or a variable, may stop a row"
         return Rule(lion, [State("momentum", inertia="beta_1")], idle=idle)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -26,13 +27,14 @@ class Parts:
     """What an optimizer is made of.
 
     Attributes:
-        after_build: What each attached model wants called once there is state, by its `id`.
+        attachments: Those of its models, to `refresh` once there is state. They are held weakly, as
+            JAX's caches would otherwise keep a dropped model, by way of its table.
     """
 
     arguments: Arguments
     store: Store
     stepper: Stepper
-    after_build: dict[int, Callable[[], None]] = dataclasses.field(default_factory=dict)
+    attachments: weakref.WeakSet[Any] = dataclasses.field(default_factory=weakref.WeakSet)
 
     @property
     def host(self) -> Host:
@@ -81,8 +83,8 @@ class RowOptimizer(keras.optimizers.Optimizer):
         parts, variables, count = self._parts, list(variables), len(internals.own_variables(self))
         parts.stepper.build(variables, functools.partial(super().build, variables))
         parts.store.after_build(count)
-        for function in parts.after_build.values():
-            function()
+        for attachment in list(parts.attachments):
+            attachment.refresh()
 
     # Steps
 

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from keras_sparse_opt.core import keras_internals, per_table
+from keras_sparse_opt.core import keras_internals, per_table, stock
 from keras_sparse_opt.core.tensors import Variable, path_of
 from keras_sparse_opt.deferred import deferred_table_of
 from keras_sparse_opt.parts.stepper import Stepper
 from keras_sparse_opt.rules.formula import AVERAGE
 from keras_sparse_opt.state.rows import RowArrays
+from keras_sparse_opt.state.table import TableState
 
 
 def reset_rows(stepper: Stepper, table: Variable, ids: Any) -> None:
@@ -36,6 +37,8 @@ def reset_rows(stepper: Stepper, table: Variable, ids: Any) -> None:
 
 
 def _check_resettable(state: RowArrays) -> None:
+    if not isinstance(state, TableState):
+        stock.check_state_is_named(state.optimizer)
     known, rows = {*state.initial_values, AVERAGE}, state.variable.shape[:1]
     if unknown := [r for r, a in state.arrays.items() if r not in known or a.shape[:1] != rows]:
         raise ValueError(

@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_sparse_opt.core.gradients import Rows
-from keras_sparse_opt.core.pooled import length_of
+from keras_sparse_opt.core.pooled import run_sums
 from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.runtime.engine import ReadKind
 from keras_sparse_opt.runtime.row_access import RowAccess
@@ -133,5 +133,4 @@ class Bags:
         each = ops.where(ops.equal(ids, rows.ids)[:, None], each, 0.0)
         if bags is not None:
             return self.rows.sum_into(each, bags, size)
-        length = length_of(rows.ids, size)
-        return ops.sum(ops.reshape(each, (size, length, matrix.shape[1])), axis=1)
+        return run_sums(each, size)

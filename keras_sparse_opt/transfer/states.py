@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from keras_sparse_opt.core import keras_internals as internals
+from keras_sparse_opt.core.stock import check_state_is_named
 from keras_sparse_opt.core.tensors import Variable
 from keras_sparse_opt.optimizers.base import Optimizer, updater_of
 from keras_sparse_opt.parts.router import state_in
@@ -54,6 +55,8 @@ def progress_of(leaf: Any) -> Progress:
 def states_of(leaf: Any) -> list[tuple[Variable, VariableState]]:
     if not leaf.built:
         return []
+    if not isinstance(leaf, Optimizer):
+        check_state_is_named(leaf)
     classes, progress, found = [cls.__name__ for cls in type(leaf).__mro__], progress_of(leaf), []
     for variable in internals.trained_variables(leaf):
         if state := state_in(leaf, variable):

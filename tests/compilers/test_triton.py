@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 import keras_sparse_opt as kso
 from catalog import every_variant, make
 from helpers import bag_data, bag_model, fit, lines, table
-from keras_sparse_opt.gpu import kernel
+from keras_sparse_opt.gpu import kernel, skeleton
 from keras_sparse_opt.runtime import backend
 
 
@@ -27,7 +27,8 @@ def compiled(request, monkeypatch, tmp_path):
         )
         (file := tmp_path / "kernel.cubin").write_bytes(result.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file])
-        assert re.findall(rb"(?:STACK|LOCAL):(\d+)", usage) == [b"0", b"0"], "it spills"
+        # The assembler may give up two registers, to fit one more block on a core.
+        assert sum(map(int, re.findall(rb"(?:STACK|LOCAL):(\d+)", usage))) <= 8, "it spills"
         assert not re.search(r"\b(atom|red)\.", result.asm["ptx"])
         names[result.name] = result.asm["ptx"]
 
@@ -65,9 +66,25 @@ def test_other_dtypes(dtype, compiled):
 
 
 @pytest.mark.parametrize("pooled", [False, True])
-def test_rows_that_lag(pooled, compiled):
+def test_deferred_steps(pooled, compiled):
     model = bag_model(width=64, pooled=pooled)
     model.compile(make("AdamW", lazy=False, clipnorm=1.0 if pooled else None, table_l2=0.1), "mse")
     kso.attach(model)
     fit(model, *bag_data(8))
     assert {"step_sorted", "step_listed", "pool" if pooled else "look_up"} <= compiled.keys()
+
+
+def test_a_tile_that_is_too_large_is_seen_to_spill(compiled, monkeypatch):
+    monkeypatch.setattr(kernel, "_TILE", 2048)
+    monkeypatch.setattr(backend.current().engines[0], "by_program", {})
+    with pytest.raises(AssertionError, match="it spills"):
+        step(make("RowwiseAdam"))
+
+
+def test_amds_back_end_takes_the_options():
+    from triton.backends.amd.compiler import HIPOptions
+
+    driver = types.SimpleNamespace(get_current_target=lambda: GPUTarget("hip", "gfx942", 64))
+    triton.runtime.driver.set_active(driver)
+    options = kernel.Launcher(skeleton.make_keys, 1).options
+    assert options.keys() <= HIPOptions.__dataclass_fields__.keys()

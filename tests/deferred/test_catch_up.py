@@ -259,15 +259,15 @@ def test_idle_steps_that_are_declared_wrongly():
 
 
 @pytest.mark.only("jax", "torch")  # one flushes denormal numbers, as TensorFlow does, and one not
-@pytest.mark.parametrize("beta_2", [0.5, 0.75])
+@pytest.mark.parametrize("beta_2", [0.25, 0.55])
 def test_lion_stops_where_the_dense_rule_does(beta_2, short_history):
     """An idle row moves at full speed until its mean underflows, if it ever does."""
 
     def trained(make):
         model = make(lambda: keras.optimizers.Lion(2.0**-10, beta_2=beta_2))
-        x = np.array([[0, 1, 2]] + [[3, 3, 3]] * 399, "int32")
-        return fit(model, x, np.ones((400, 1), "float32"), 1)
+        x = np.array([[0, 1, 2]] + [[3, 3, 3]] * 199, "int32")
+        return fit(model, x, np.ones((200, 1), "float32"), 1)
 
     ours = trained(attached)
-    assert lines(ours.optimizer)[0].idle_rows == "deferred" or BACKEND == "torch"
+    assert (lines(ours.optimizer)[0].update == "dense") == (BACKEND == "torch" and beta_2 < 0.5)
     assert_close(array(ours.weights[0])[:3], array(trained(stock).weights[0])[:3], 1.1 * 2.0**-10)

@@ -1,5 +1,6 @@
 """A trained model leaves for serving whole. Each export runs in its real runtime."""
 
+import jax
 import keras
 import numpy as np
 import pytest
@@ -67,14 +68,13 @@ def run_litert(path):
 
 
 def run_saved_model(path):
-    script = f"""if True:
-        import sys, numpy as np, tensorflow as tf
-        given = [tf.constant({SERVED[0].tolist()}), tf.constant({SERVED[1].tolist()})]
-        np.save(sys.argv[1] + ".npy", tf.saved_model.load(sys.argv[1]).serve(given))
-        assert "keras_sparse_opt" not in sys.modules
-    """
-    finish(start_python("-c", script, path))
-    return np.load(f"{path}.npy")
+    import tensorflow as tf
+
+    # A call into Python is the one thing that would run here and in no other process.
+    assert b"PyFunc" not in (path / "saved_model.pb").read_bytes()
+    loaded = tf.saved_model.load(path)
+    assert len(loaded.variables) == 3
+    return loaded.serve(SERVED)
 
 
 RUNTIMES = {
@@ -96,7 +96,9 @@ def test_it_serves_what_stock_keras_would(kind, is_attached, form, expected, tmp
     # On torch an export has one size of batch.
     specs = [keras.InputSpec(dtype=str(each.dtype), shape=each.shape) for each in SERVED]
     signature = {"input_signature": [specs]} if BACKEND == "torch" else {}
-    model.export(str(tmp_path / name), form, verbose=False, **signature)
+    # torch's LiteRT converter needs JAX's 64 bits, and Keras turns them off after one export.
+    with jax.enable_x64((BACKEND, form) == ("torch", "litert")):
+        model.export(str(tmp_path / name), form, verbose=False, **signature)
     assert_close(np.asarray(run(tmp_path / name), "float64"), expected, 1e-4)
 
 
@@ -110,3 +112,17 @@ def test_litert_from_a_concrete_function(kind, expected, tmp_path):
     converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
     (path := tmp_path / "model.tflite").write_bytes(converter.convert())
     assert_close(run_litert(path), expected, 1e-4)
+
+
+@pytest.mark.only("tensorflow", "jax")
+def test_a_saved_model_runs_without_this_package(expected, tmp_path):
+    trained("EmbeddingBag", adamw(), is_attached=True).export(tmp_path / "model", verbose=False)
+    script = f"""if True:
+        import sys, numpy as np, tensorflow as tf
+        loaded = tf.saved_model.load(sys.argv[1] + "/model")
+        given = [tf.constant({SERVED[0].tolist()}), tf.constant({SERVED[1].tolist()})]
+        np.save(sys.argv[1] + "/served.npy", loaded.serve(given))
+        assert "keras_sparse_opt" not in sys.modules
+    """
+    finish(start_python("-c", script, tmp_path))
+    assert_close(np.load(tmp_path / "served.npy"), expected, 1e-4)

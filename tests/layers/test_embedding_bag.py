@@ -98,11 +98,16 @@ def test_a_step_equals_float64(combiner, is_weighted, path):
     assert line_of_table(model)[1:3] == ("rows", path)
 
 
-@pytest.mark.parametrize("how", ["as it is", "jit_compile", "run_eagerly"])
+@pytest.mark.parametrize("how", [
+        "as it is",
+        pytest.param("jit_compile", marks=[pytest.mark.heavy] * (BACKEND == "torch")),
+        "run_eagerly",
+    ],
+)
 @pytest.mark.parametrize("library", [keras.optimizers, kso], ids=["stock", "ours"])
 def test_under_any_optimizer_and_compiler(library, how):
     options = {} if how == "as it is" else {how: True}
-    with quick_compiler():
+    with quick_compiler(how == "jit_compile"):
         check_a_step(library.SGD(1.0), "mean", True, **options)
 
 

@@ -55,7 +55,7 @@ def test_the_rows_hold_what_an_unused_row_does(case):
     optimizer.reset_rows(variable, [4, 1, 3, 1])
     assert_close(variable, weights, 0)
     for state, first, old in zip(per_row(optimizer), fresh, before, strict=True):
-        old[[1, 3, 4]] = (weights if "average" in state.name else first)[[1, 3, 4]]
+        old[[1, 3, 4]] = (weights if state.name.endswith("average") else first)[[1, 3, 4]]
         assert_close(state, old, 0)
 
 

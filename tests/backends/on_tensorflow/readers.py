@@ -66,7 +66,8 @@ def archive(model):
     def written():
         with tempfile.TemporaryDirectory() as folder:
             own.write_out(folder, verbose=False)
-            return tf.saved_model.load(folder).serve(IDS)
+            loaded = tf.saved_model.load(folder)
+        return loaded.serve(IDS)
 
     return written
 

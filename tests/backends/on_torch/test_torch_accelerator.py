@@ -179,7 +179,7 @@ def test_deterministic_when_asked(is_asked, padded):
         torch.use_deterministic_algorithms(False)
 
 
-def test_nor_when_rows_lag():
+def test_nor_when_steps_are_deferred():
     if KERAS_VERSION < (3, 16):
         pytest.skip("this Keras can't fill a tensor on the meta device")
     with keras.device("meta"):
