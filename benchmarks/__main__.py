@@ -17,7 +17,7 @@ import psutil
 from llvmlite import binding
 from matplotlib.figure import Figure
 
-from benchmarks.ids import SHAPES, Shape
+from benchmarks.ids import SHAPES
 from benchmarks.publish import PAGE, ROOT, publish, table
 from benchmarks.timing import HEAP_KEPT, measure
 
@@ -72,13 +72,38 @@ def best(r: Results) -> float:
     return min(time for name, time in r.items() if name.startswith("stock"))
 
 
-def headline() -> str:
+@functools.cache
+def _headline() -> list[Results]:
     """Each ratio is between rivals in one process."""
     results = []
     for runs in zip(on_each("headline"), on_each("headline", **HEAP_KEPT), strict=True):
         hardest = min(runs, key=lambda r: best(r) / r["ours"])
         installed = {"installed": runs[0]["stock"], "beside": runs[0]["ours"]}
         results.append({**hardest, **installed})
+    return results
+
+
+@functools.cache
+def _dense_results() -> list[Results]:
+    return on_each("dense_results", **HEAP_KEPT)
+
+
+def speed() -> str:
+    """The README's table."""
+    rows = []
+    for stock, ours, results in (
+        ("Keras's AdamW", "With `kso.attach`", _dense_results()),
+        ("Keras's Adagrad", "`kso.Adagrad`", _headline()),
+    ):
+        rows += [
+            [f"{stock}, ms", *(f"{best(r):.0f}" for r in results)],
+            [f"{ours}, ms", *(f"{r['ours']:.1f}" for r in results)],
+            ["**Speed-up**", *(f"**{best(r) / r['ours']:.0f}x**" for r in results)],
+        ]
+    return table(["", *BACKENDS.values()], rows)
+
+
+def headline() -> str:
     rows: dict[str, Callable[[Results], str]] = {
         "`keras.optimizers.Adagrad` at its best": lambda r: f"{best(r):.0f} ms",
         "`kso.Adagrad`": lambda r: f"{r['ours']:.1f} ms",
@@ -88,7 +113,7 @@ def headline() -> str:
             f"{r['installed']:.0f} / {r['beside']:.1f} ms = {r['installed'] / r['beside']:.0f}x"
         ),
     }
-    return by_backend("One `fit` step, 1M x 64 table", results, rows)
+    return by_backend("One `fit` step, 1M x 64 table", _headline(), rows)
 
 
 def attached() -> str:
@@ -96,11 +121,11 @@ def attached() -> str:
         "`keras.optimizers.AdamW` at its best": lambda r: f"{best(r):.0f} ms",
         "The same with `kso.attach`": lambda r: f"{r['ours']:.1f} ms",
         "**Speed-up, with the same results**": lambda r: f"**{best(r) / r['ours']:.0f}x**",
-        "Attached / lazy `kso.AdamW`": ratio("ours", "lazy"),
+        "Attached / `kso.AdamW(lazy=True)`": ratio("ours", "lazy"),
         "Attached, 10M rows / 1M rows": ratio("10M", "1M"),
         "One pass, to catch up all rows": lambda r: f"{r['pass']:.0f} ms",
     }
-    return by_backend("One `fit` step, 1M x 64 table", on_each("dense_results", **HEAP_KEPT), rows)
+    return by_backend("One `fit` step, 1M x 64 table", _dense_results(), rows)
 
 
 def sizes() -> str:
@@ -191,17 +216,12 @@ def quality() -> str:
     return table(["Table", "Held-out RMSE"], [[k, f"{v:.4f}"] for k, v in results.items()])
 
 
-@functools.cache
-def _whole_steps() -> dict[tuple[Shape, str], Results]:
-    return {
+def steps() -> str:
+    results = {
         (shape, name): measure(backend, "pooling", "whole_steps", index, **HEAP_KEPT)
         for index, shape in enumerate(SHAPES)
         for backend, name in BACKENDS.items()
     }
-
-
-def steps() -> str:
-    """Every time of `_whole_steps`."""
     columns = {
         "ours row-wise": "Ours, row-wise",
         "fbgemm row-wise": "FBGEMM, row-wise",
@@ -213,21 +233,9 @@ def steps() -> str:
     }
     rows = [
         [str(shape), name, *(f"{times[key]:.1f}" for key in columns)]
-        for (shape, name), times in _whole_steps().items()
+        for (shape, name), times in results.items()
     ]
     return table(["ms a step", "Backend", *columns.values()], rows)
-
-
-def fbgemm() -> str:
-    def cell(r: Results) -> str:
-        ours, theirs = r["ours row-wise"], r["fbgemm row-wise"]
-        return f"{ours:.1f} ({r['empty']:.1f}) / {theirs:.1f} ms; {r['fbgemm'] / r['ours']:.1f}x"
-
-    rows = [
-        [str(shape), *(cell(_whole_steps()[shape, name]) for name in BACKENDS.values())]
-        for shape in SHAPES
-    ]
-    return table(["Tables x rows x width, batch x bag", *BACKENDS.values()], rows)
 
 
 def growth() -> str:
@@ -278,7 +286,7 @@ def replicas() -> str:
 
 SECTIONS: dict[str, Callable[[], str]] = {
     **{f.__name__: f for f in (machine, headline, sizes, small, frozen, update, tuning, quality)},
-    **{f.__name__: f for f in (attached, steps, fbgemm, growth, penalty, wide)},
+    **{f.__name__: f for f in (attached, speed, steps, growth, penalty, wide)},
     "rules": lambda: ratios("rules", "Step / `kso.Adagrad`'s"),
     "options": lambda: ratios("options", "Step / a plain one, 2M rows"),
     "replicas": replicas,

@@ -18,9 +18,9 @@ EPOCHS, ADAM = {128: 6, 4096: 20}, {128: 0.002, 4096: 0.005}
 RULES: dict[str, Callable[..., keras.Optimizer]] = {
     "`Adagrad`": lambda batch, **options: kso.Adagrad(0.05, 1e-5, **options),
     "`SGD`": lambda batch, **options: kso.SGD(batch * 0.01, **options),
-    "`Adam`, `lazy=False`": lambda batch, **options: kso.Adam(ADAM[batch], lazy=False, **options),
-    "`Adam`, lazy": lambda batch, **options: kso.Adam(ADAM[batch], **options),
-    "The same, at half the rate": lambda batch, **options: kso.Adam(ADAM[batch] / 2, **options),
+    "`Adam`": lambda batch, **options: kso.Adam(ADAM[batch], **options),
+    "`LazyAdam`": lambda batch, **options: kso.LazyAdam(ADAM[batch], **options),
+    "The same, at half the rate": lambda batch, **options: kso.LazyAdam(ADAM[batch] / 2, **options),
 }
 
 

@@ -39,7 +39,11 @@ def headline() -> dict[str, float]:
 
 def dense_results() -> dict[str, float]:
     stock = keras.optimizers.AdamW
-    runners = {"stock": bags(stock()), "lazy": bags(kso.AdamW()), "ours": attached(stock())}
+    runners = {
+        "stock": bags(stock()),
+        "lazy": bags(kso.AdamW(lazy=True)),
+        "ours": attached(stock()),
+    }
     if keras.backend.backend() != "jax":
         runners["stock compiled"] = bags(stock())
         runners["stock compiled"].model.jit_compile = True
@@ -91,7 +95,8 @@ def _against_plain(makers: dict[str, Callable[[], Fit]], plain: Fit) -> dict[str
 
 
 def rules() -> dict[str, float]:
-    makers = {name: lambda name=name: bags(getattr(kso, name)()) for name in RULES}
+    lazy = {name: {"lazy": True} for name in ("Adam", "AdamW", "Adamax", "Nadam", "Lion")}
+    makers = {n: lambda n=n: bags(getattr(kso, n)(**lazy.get(n, {}))) for n in RULES}
     makers["Adagrad, bfloat16 table"] = lambda: bags(kso.Adagrad(), dtype="bfloat16")
     return _against_plain(makers, bags(kso.Adagrad()))
 

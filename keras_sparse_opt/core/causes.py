@@ -102,7 +102,7 @@ WRONG_IDLE = Cause(
 # These need no warning: they were asked for, or they end by themselves.
 AVERAGING = Cause(
     "`use_ema` averages every row at each step",
-    "Call `kso.attach(model)` after `compile`, which puts that off for a table with no constraint",
+    "Call `kso.attach(model)` after `compile`, which defers that for a table with no constraint",
 )
 OVERWRITING = Cause("each step that `ema_overwrite_frequency` names writes every row")
 ACCUMULATION = Cause(

@@ -187,7 +187,7 @@ class DeferredTable:
                 backend.replicas.on_each(if_pending, [self.variable])
 
     def reset_rows(self, ids: Tensor) -> None:
-        """`TableState.reset_rows`, once those rows have taken the steps that they had put off."""
+        """`TableState.reset_rows`, once those rows have taken the steps that they had deferred."""
         guard = self.backend.guard
         with self.lock, guard.stored([self]), guard.catching_up(self):
             if self.status is Status.PENDING:

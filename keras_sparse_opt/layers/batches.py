@@ -108,10 +108,7 @@ def divided(access: RowAccess, sums: Tensor, rows: Rows, table_size: int, by_roo
     is_real = is_inside(rows.ids, table_size)
     terms = ops.cast(is_real, dtype_of(sums)) if weights is None else ops.where(is_real, weights, 0)
     terms = terms * terms if by_root and weights is not None else terms
-    if bags is None:
-        totals = pooled.run_sums(terms, size)
-    else:
-        totals = access.sum_into(terms, bags, size)
+    totals = pooled.run_sums(terms, size) if bags is None else access.sum_into(terms, bags, size)
     is_empty = ops.equal(totals, 0)
     totals = ops.where(is_empty, 1, totals)  # before the division, or its gradient would be NaN
     return sums * ops.where(is_empty, 0, ops.rsqrt(totals) if by_root else 1 / totals)[:, None]

@@ -49,7 +49,7 @@ class State:
 
 @dataclasses.dataclass(frozen=True)
 class Idle:
-    """What any number of zero gradients do to a row, so that `kso.attach` can put them off.
+    """What any number of zero gradients do to a row, so that `kso.attach` can defer them.
 
     A few numbers, the same for all rows that have been idle equally long, sum up the steps missed.
     They reach the two functions as a dict, `past`. Both work in arithmetic and `keras.ops`.

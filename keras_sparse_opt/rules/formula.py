@@ -74,7 +74,7 @@ class Formula:
         has_limit: Each element of the gradient is clipped.
         has_frozen_rows: No step is ever asked of those, but a catch-up must leave them alone.
         rounding: The 16-bit dtype to round to stochastically, if any.
-        deferred: The steps that idle rows put off. A *stamp* holds the history's time when each
+        deferred: The steps that idle rows defer. A *stamp* holds the history's time when each
             row was last written, and the formula first makes up for the steps since.
     """
 
@@ -166,7 +166,7 @@ class _OnArraysOf:
 
 
 class CatchUp(_OnArraysOf):
-    """Applies the steps that a row has put off."""
+    """Applies the steps that a row has deferred."""
 
     @property
     def scalar_names(self) -> tuple[str, ...]:

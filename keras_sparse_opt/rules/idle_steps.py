@@ -59,7 +59,7 @@ class IdleSteps:
 
     @property
     def most_pending(self) -> int:
-        """The steps that a row may put off. Two entries are at their start: now's and the next."""
+        """The steps that a row may defer. Two entries are at their start: now's and the next."""
         return self.length - 2
 
 

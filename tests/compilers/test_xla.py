@@ -109,7 +109,7 @@ def step_of(optimizer, **layer):
 CASES = {
     "plain": lambda: step_of(kso.RowwiseAdagrad()),
     "pooled": lambda: step_of(kso.Adagrad(clipnorm=1.0, table_l2=0.1), pooled=True),
-    "lagging": lambda: step_of(kso.AdamW(lazy=False)),
+    "deferred": lambda: step_of(kso.AdamW(lazy=False)),
     "loss scaling": lambda: step_of(kso.LossScaleOptimizer(kso.LazyAdam())),
     "16 bits": lambda: step_of(kso.LazyAdam(), dtype="bfloat16"),
 }

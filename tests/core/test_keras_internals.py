@@ -33,5 +33,5 @@ def test_no_other_module_uses_one():
 
 
 def test_the_docs_list_each():
-    text = (ROOT / "docs" / "architecture.md").read_text()
+    text = (ROOT / "docs" / "private-apis.md").read_text()
     assert [name for name in private_uses(ADAPTER) if f"`{name}" not in text] == []

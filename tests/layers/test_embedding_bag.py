@@ -98,7 +98,9 @@ def test_a_step_equals_float64(combiner, is_weighted, path):
     assert line_of_table(model)[1:3] == ("rows", path)
 
 
-@pytest.mark.parametrize("how", [
+@pytest.mark.parametrize(
+    "how",
+    [
         "as it is",
         pytest.param("jit_compile", marks=[pytest.mark.heavy] * (BACKEND == "torch")),
         "run_eagerly",

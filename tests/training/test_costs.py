@@ -149,7 +149,7 @@ CASES = {
     "The same, with a decay that is a variable or a schedule": [
         lambda: bags(kso.RMSprop(rho=keras.Variable(0.9), lazy=False))
     ],
-    "`lazy=False`, otherwise": [lambda: bags(kso.Adam(lazy=False))],
+    "`lazy=False` otherwise, as `Adam` has by default": [lambda: bags(kso.Adam())],
     "`lazy=False` or `use_ema`, [attached](attach.md#what-can-be-deferred)": [
         lambda: attached(bags(kso.AdamW(lazy=False, use_ema=True, clipnorm=1.0), dtype="bfloat16")),
         lambda: attached(linear_loss(kso.LossScaleOptimizer(kso.Adam(lazy=False)))),

@@ -263,3 +263,22 @@ def test_a_step_under_vmap(force):
 
     (tables,), _ = jax.vmap(step)(jnp.ones((2, 5, 1)), jnp.array([[0], [4]]))
     assert_close(tables, [[0, 1, 1, 1, 1], [1, 1, 1, 1, 0]])
+
+
+def test_a_bags_second_derivative_is_right_in_reverse_mode_and_forward_mode_raises():
+    values = np.random.default_rng(0).normal(size=(5, 4)).astype("float32")
+    layer, ids = kso.layers.EmbeddingBag(5, 4, "sum", weights=values), jnp.array([[1, 3], [3, 0]])
+
+    def ours(table, weights):
+        return layer.stateless_call([table], [], ids, weights)[0]
+
+    def penalty(sums):
+        first = jax.grad(lambda *given: jnp.sin(sums(*given)).sum(), (0, 1))
+        total = jax.grad(lambda *given: sum((g**2).sum() for g in first(*given)), (0, 1))
+        return jax.jit(total)(values, values[:2, :2])
+
+    expected = penalty(lambda table, weights: (table[ids] * weights[..., None]).sum(1))
+    for own, other in zip(penalty(ours), expected, strict=True):
+        assert_close(own, np.array(other), 1e-4)
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jvp(ours, (values, values[:2, :2]), (values, values[:2, :2]))

@@ -86,3 +86,12 @@ def test_under_xla_no_id_outside_the_table_is_in_the_gradient():
         return [tf.reduce_max(slices.indices), tf.convert_to_tensor(slices)]
 
     assert_as_plain_ops(lambda layer: tf.function(gradient, jit_compile=True)(layer))
+
+
+def test_forward_mode():
+    def tangent(layer):
+        with tf.autodiff.ForwardAccumulator(weights := tf.identity(WEIGHTS), WEIGHTS) as forward:
+            sums = layer(IDS, weights)
+        return [forward.jvp(sums)]
+
+    assert_as_plain_ops(tangent)

@@ -149,3 +149,10 @@ def test_a_table_that_changes_before_the_backward_pass_raises(path):
     optimizer.apply([layer.embeddings.value.grad], [layer.embeddings])
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         total.backward()
+
+
+def test_forward_mode_under_torch_func():
+    layer, ids = kso.layers.EmbeddingBag(7, 4, "sum"), torch.tensor([[1, 2, -1], [3, 3, 4]])
+    weights = torch.rand(2, 3)
+    sums, tangent = torch.func.jvp(lambda own: layer(ids, own), (weights,), (2 * weights,))
+    torch.testing.assert_close(tangent, 2 * sums)

@@ -56,7 +56,7 @@ CASES = {
     "global_clipnorm": (lambda: make("RowwiseAdagrad", global_clipnorm=0.1), {}),
     "clipvalue": (lambda: make("Ftrl", clipvalue=0.05, lazy=False), {}),
     "counters": (lambda: make("RMSprop", lazy=False, frozen_rows=FROZEN), {}),
-    "lagging": (lambda: make("AdamW", lazy=False, frozen_rows=FROZEN), {}),
+    "deferred": (lambda: make("AdamW", lazy=False, frozen_rows=FROZEN), {}),
     "averages": (lambda: make("Momentum", use_ema=True, ema_overwrite_frequency=3), {}),
     "accumulation": (
         lambda: make("Adam", gradient_accumulation_steps=2, global_clipnorm=0.1, use_ema=True),
@@ -76,8 +76,8 @@ CASES = {
 @pytest.mark.parametrize(
     ("case", "kind", "forced"),
     [(case, layers.Embedding, "auto") for case in CASES]
-    + [(case, kso.layers.EmbeddingBag, "auto") for case in ("clipnorm", "lagging", "wrapped")]
-    + [(case, layers.Embedding, "native") for case in ("schedule", "counters", "lagging")],
+    + [(case, kso.layers.EmbeddingBag, "auto") for case in ("clipnorm", "deferred", "wrapped")]
+    + [(case, layers.Embedding, "native") for case in ("schedule", "counters", "deferred")],
 )
 def test_only_the_batch_crosses(case, kind, forced, force):
     optimizer, layer = CASES[case]
