@@ -3,7 +3,7 @@
 from keras.optimizers import schedules
 
 from keras_sparse_opt import layers, ops, released_names
-from keras_sparse_opt.attachment import attach
+from keras_sparse_opt.attachment import attach, detach
 from keras_sparse_opt.convert import from_keras
 from keras_sparse_opt.core.gradients import RowGradient
 from keras_sparse_opt.core.stock import OptimizerMap
@@ -65,6 +65,7 @@ __all__ = [
     "Rule",
     "State",
     "attach",
+    "detach",
     "exchange_rows",
     "from_keras",
     "layers",

@@ -1,43 +1,47 @@
-"""`attach`, which shows a model's look-ups and training steps to its optimizer."""
+"""`attach`, which shows a model's look-ups and steps to its optimizer, and its undoing."""
 
 import contextlib
-import copy
 import functools
+import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
-from keras import ops
 
 from keras_sparse_opt.convert import taken_over
-from keras_sparse_opt.core import causes, stock
+from keras_sparse_opt.core import causes, checks, per_table, stock
 from keras_sparse_opt.core import keras_internals as internals
-from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
-from keras_sparse_opt.deferred import deferred_table_of
+from keras_sparse_opt.core.tensors import Variable, path_of
+from keras_sparse_opt.deferred import deferred_tables_of, watch_look_ups
 from keras_sparse_opt.distribute import exchange_rows
 from keras_sparse_opt.layers import EmbeddingBag
 from keras_sparse_opt.parts.interface import RowOptimizer, parts_of
+from keras_sparse_opt.revert import check_revertible, revert
 from keras_sparse_opt.runtime import backend
 from keras_sparse_opt.runtime.patches import Patches
 from keras_sparse_opt.training import report
 
 _ATTACHMENT = "_keras_sparse_opt_attachment"
+_NO_SCOPE = contextlib.nullcontext()
 
 
-def attach(model: keras.Model) -> None:
+def attach(model: keras.Model, tables: Sequence[str] | None = None) -> None:
     """Gives the dense rule's results at the cost of the batch. Call it after `compile`.
 
     A stock optimizer becomes ours with `lazy=False`, in place and with all its state. With one of
-    ours, this changes what a step costs and never its result. The idle steps of a row in an
-    `Embedding` or an `EmbeddingBag` are deferred, and applied before anything sees that row.
+    ours, this changes what a step costs and never its result. The idle steps of a table's row
+    are deferred, and applied before anything sees that row. Any layer may look the rows up, through
+    `Embedding`, `EmbeddingBag` or `keras.ops.take(table, ids, axis=0)`.
 
     It also does what `exchange_rows` does, keeps look-ups on rows under `torch.compile`, and spares
     the cast of a whole table under a mixed policy, or its copy to another device. It lasts until
-    the next `compile`, and nothing of it is saved. Calling it twice is harmless.
+    the next `compile` or `detach`, and nothing of it is saved. Calling it twice is harmless.
 
     Args:
         model: A model that is compiled with one of our optimizers, or one that `from_keras` knows.
+        tables: Regular expressions that are added to the optimizer's `tables`, to find the paths of
+            tables that aren't named `embeddings`.
 
     Example:
 
@@ -47,14 +51,9 @@ def attach(model: keras.Model) -> None:
     >>> print(isinstance(model.optimizer, kso.AdamW), model.optimizer.lazy)
     True False
     """
-    optimizer = getattr(model, "optimizer", None) if isinstance(model, keras.Model) else None
-    if optimizer is None:
-        raise ValueError(
-            f"Expected a compiled `keras.Model`. Received: {model!r}, which has no optimizer. Call "
-            "`kso.attach(model)` after `model.compile` or `load_model`."
-        )
-    own = backend.current()
-    with own.storage.scope_for_state_of(internals.step_variable(optimizer)), taken_over(optimizer):
+    optimizer, own = _optimizer_of(model, "attach"), backend.current()
+    scope = own.storage.scope_for_state_of(internals.step_variable(optimizer))
+    with scope, taken_over(optimizer, _patterns_by_optimizer(model, tables or [])):
         if own.replicas.needs_set_up():
             exchange_rows(model)
     internals.record_optimizer(model)
@@ -65,13 +64,79 @@ def attach(model: keras.Model) -> None:
     _Attachment(model, optimizer)
 
 
+def detach(model: keras.Model) -> None:
+    """Undoes `attach`, and turns the optimizer into Keras's own, in place and with all its state.
+
+    A file that is saved afterwards opens and resumes without this package. If Keras lacks the rule
+    or one of its options, this raises and changes nothing.
+
+    Args:
+        model: A compiled model, attached or not.
+
+    Example:
+
+    >>> model = keras.Sequential([keras.layers.Embedding(100, 8), keras.layers.Dense(1)])
+    >>> model.compile("adamw", "mse")
+    >>> kso.attach(model)
+    >>> kso.detach(model)
+    >>> print(isinstance(model.optimizer, keras.optimizers.AdamW))
+    True
+    """
+    optimizer = _optimizer_of(model, "detach")
+    check_revertible(optimizer)
+    ours = [each for each in stock.optimizers_in(optimizer) if isinstance(each, RowOptimizer)]
+    for attachment in {each for own in ours for each in parts_of(own).attachments}:
+        attachment.detach()
+    scope = backend.current().storage.scope_for_state_of(internals.step_variable(optimizer))
+    with _remaking(model), scope:
+        if any(parts_of(own).store.waiting for own in ours):
+            optimizer.build(model.trainable_variables)
+        revert(optimizer)
+    if bags := [each.name for each in internals.layers_in(model) if isinstance(each, EmbeddingBag)]:
+        warnings.warn(
+            f"The layers {bags} are `EmbeddingBag`s, so loading this model still needs "
+            "keras_sparse_opt. An export of it doesn't.",
+            stacklevel=2,
+        )
+
+
+def _optimizer_of(model: Any, function: str) -> Any:
+    optimizer = getattr(model, "optimizer", None) if isinstance(model, keras.Model) else None
+    if optimizer is None:
+        raise ValueError(
+            f"Expected a compiled `keras.Model`. Received: {model!r}, which has no optimizer. Call "
+            f"`kso.{function}(model)` after `model.compile` or `load_model`."
+        )
+    return optimizer
+
+
+def _patterns_by_optimizer(model: keras.Model, tables: Sequence[str]) -> Callable[[Any], list[str]]:
+    """For each optimizer that takes steps, the patterns that name one of its variables."""
+    patterns = list(checks.patterns("tables", tables))
+    if not (patterns and all(layer.built for layer in internals.layers_in(model))):
+        return lambda leaf: patterns
+    if lone := [each for each in patterns if each not in _naming(patterns, model.weights)]:
+        raise ValueError(
+            f"Expected each pattern of `tables` to match one of {list(map(path_of, model.weights))}. "
+            f"Received: {lone}. Correct the pattern."
+        )
+    variables, outer = model.trainable_variables, model.optimizer
+    shares = {id(leaf): stock.share_of(leaf, outer, variables) for leaf in stock.leaves_of(outer)}
+    return lambda leaf: _naming(patterns, shares.get(id(leaf), variables))
+
+
+def _naming(patterns: Sequence[str], variables: Sequence[Variable]) -> list[str]:
+    return [each for each in patterns if any(re.search(each, path_of(v)) for v in variables)]
+
+
 class _Attachment:
-    """Patches one model and its layers, until `detach`."""
+    """Patches one model, its layers and its tables, until `detach`."""
 
     def __init__(self, model: keras.Model, optimizer: RowOptimizer) -> None:
         self.model, self.optimizer, self.parts = model, optimizer, parts_of(optimizer)
         self.backend, self.patches = backend.current(), Patches()
         self.tables: dict[int, Variable] = {}
+        self._patch(model)  # first, as another attachment may share these and outlast the rest
         self.patches.set(model, _ATTACHMENT, self)
         self.backend.steps.patch_trainer(model, self.parts.host, self.patches)
         self.patches.wrap(model, "make_train_function", self.make_train_function)
@@ -81,45 +146,42 @@ class _Attachment:
 
     def refresh(self, is_first: bool = False) -> None:
         """Finds the layers and tables, some of which may not have existed before."""
+        leaves = stock.leaves_of(self.optimizer)
+        patterns = [pattern for leaf in leaves for pattern in getattr(leaf, "tables", None) or ()]
+        tables = [each for each in self.model.weights if per_table.is_table(each, patterns)]
+        new = [table for table in tables if id(table) not in self.tables]
         is_tracing = self.backend.control.is_tracing(internals.step_variable(self.optimizer))
-        layers = [] if is_tracing else internals.layers_in(self.model)
-        new = [table for table in map(self._patched, layers) if table is not None]
-        new = [table for table in new if id(table) not in self.tables]
-        stale = _drop_compiled_functions(self.model) if new or is_first else []
-        for table in new:
-            self.tables[id(table)] = table
-            self.backend.guard.watch(table, None, self.patches)
-        for updater in self.parts.stepper.updaters():
-            updater.deferred.attach(id(self.model), set(self.tables))
-        for make in stale:  # a callback may be calling, in the middle of `fit`
-            make()
-        self._warn_of_stock_optimizers()
-
-    def _patched(self, layer: keras.Layer) -> Variable | None:
-        """The layer's table, if its look-ups are ours to see from now on."""
-        if isinstance(layer, keras.Model):
-            self.patches.share(layer, "export", lambda own: own.wrap(layer, "export", _export))
-        if isinstance(layer, EmbeddingBag):  # it asks for its `DeferredTable` by itself
-            return internals.table_of(layer)
-        call = vars(layer).get("call")
-        if type(layer).call is not keras.layers.Embedding.call or not isinstance(
-            call, _LookUp | None
-        ):
-            return None
-        self.patches.share(layer, "call", lambda own: own.set(layer, "call", _LookUp(layer)))
-        return internals.table_of(layer)
-
-    def _warn_of_stock_optimizers(self) -> None:
-        for leaf in stock.leaves_of(self.optimizer):
+        with _remaking(self.model) if (new or is_first) and not is_tracing else _NO_SCOPE:
+            for layer in internals.layers_in(self.model):
+                self._patch(layer)
+            for table in new:
+                self.tables[id(table)] = table
+                self.backend.guard.watch(table, None, self.patches)
+                if not self.backend.guard.blindness:
+                    watch_look_ups(table, self.patches)
+            for updater in self.parts.stepper.updaters():
+                updater.deferred.attach(id(self.model), set(self.tables))
+        for leaf in leaves:
             if leaf.built and not isinstance(leaf, RowOptimizer):
-                for table in stock.trained_by(leaf, list(self.tables.values())):
+                for table in stock.trained_by(leaf, tables):
                     report.warn(table, causes.stock_inner(type(leaf).__name__))
+
+    def _patch(self, layer: keras.Layer) -> None:
+        storage = self.backend.storage
+        if isinstance(layer, keras.Model):
+            self.patches.share(layer, "inference", functools.partial(_patch_inference, layer))
+        elif type(layer) is keras.layers.Embedding and layer.built and layer.lora_enabled:
+            # LoRA adds to the whole table, which must then be done where that is.
+            call = functools.partial(storage.call_on_device_of, internals.table_of(layer))
+            if storage.other_device(internals.table_of(layer)):
+                self.patches.share(layer, "call", lambda own: own.wrap(layer, "call", call))
 
     def detach(self) -> None:
         self.parts.attachments.remove(self)
-        for updater in self.parts.stepper.updaters():
-            updater.deferred.attach(id(self.model), None)
-        self.patches.undo()
+        with _remaking(self.model):
+            for updater in self.parts.stepper.updaters():
+                updater.deferred.attach(id(self.model), None)
+            self.patches.undo()
 
     def compile(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.detach()
@@ -130,69 +192,33 @@ class _Attachment:
         if model.train_function is not None and not force:
             return method()
         model.train_function = None
-        # TensorFlow's trainer builds in the first step, by when the look-ups have been traced.
+        # TensorFlow's trainer would build it in the first step, which then takes the whole pass.
         if not optimizer.built and all(layer.built for layer in internals.layers_in(model)):
             optimizer.build(model.trainable_variables)
         self.refresh()
-        result = method(force=True)
-        if not optimizer.built:
-            model.train_function = functools.partial(self.first_step, [model.train_function])
-        return result
-
-    def first_step(self, functions: list[Callable[..., Any]], *args: Any) -> Any:
-        """Runs the first step of an unbuilt model densely, then retraces so that later steps stay
-        on rows. The function comes in a list, so that its graph can be let go of."""
-        with warnings.catch_warnings(action="ignore", category=report.DenseGradientWarning):
-            logs = functions[0](*args)
-        if self.optimizer.built:
-            functions.clear()
-            for updater in self.parts.stepper.updaters():
-                updater.report.warn_again()
-            self.model.make_train_function(force=True)
-        return logs
+        return method(force=True)
 
 
-def _export(method: Any, *args: Any, **kwargs: Any) -> Any:
-    """A converter may replace the framework's functions while it traces, so catch up before."""
-    for table in filter(None, map(deferred_table_of, method.__self__.weights)):
-        table.before_access()
-    return method(*args, **kwargs)
+def _patch_inference(model: keras.Model, patches: Patches) -> None:
+    def export(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        for table in deferred_tables_of(model):  # a converter may replace the framework's functions
+            table.before_access()
+        return method(*args, **kwargs)
+
+    patches.wrap(model, "export", export)
+    tables = functools.partial(deferred_tables_of, model)
+    backend.current().steps.patch_inference(model, tables, patches)
 
 
-def _drop_compiled_functions(model: keras.Model) -> list[Callable[[], Any]]:
-    """Those of the models in this one, which read its tables unseen. Returns their makers."""
-    makers = []
-    for each in (layer for layer in internals.layers_in(model) if isinstance(layer, keras.Model)):
-        for kind in ("train", "test", "predict"):
-            if getattr(each, f"{kind}_function") is not None:
-                setattr(each, f"{kind}_function", None)
-                makers.append(getattr(each, f"make_{kind}_function"))
-    return makers
-
-
-class _LookUp:
-    """Stands in for the `call` of a stock `Embedding`, while its model is attached."""
-
-    def __init__(self, layer: keras.layers.Embedding) -> None:
-        self.layer = layer
-        self.control, self.storage = backend.current().control, backend.current().storage
-        self.is_renewed = backend.current().steps.reuses_traces
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        # Like the bound method that it stands in for, it must then be a new object at each use.
-        if self.is_renewed and vars(self.layer).get("call") is self:
-            vars(self.layer)["call"] = copy.copy(self)
-        return self.control.uncompiled(self.look_up, inputs)
-
-    def look_up(self, ids: Tensor) -> Tensor:
-        layer = self.layer
-        # The rows are cast, and not the table. LoRA adds to the whole table, in the cast's dtype.
-        with contextlib.nullcontext() if layer.lora_enabled else internals.no_autocast():
-            return self.storage.call_on_device_of(internals.table_of(layer), self.rows_at, ids)
-
-    def rows_at(self, ids: Tensor) -> Tensor:
-        layer = self.layer
-        if layer.lora_enabled or (table := deferred_table_of(layer.embeddings)) is None:
-            return type(layer).call(layer, ids)
-        ids = ids if dtype_of(ids) in ("int32", "int64") else ops.cast(ids, "int32")
-        return ops.cast(table.look_up(ids), layer.compute_dtype)
+@contextlib.contextmanager
+def _remaking(model: keras.Model) -> Iterator[None]:
+    """Drops the compiled functions of the models in this one, and makes them anew afterwards, as
+    a callback may be calling in the middle of `fit`."""
+    models = [layer for layer in internals.layers_in(model) if isinstance(layer, keras.Model)]
+    names = [f"{kind}_function" for kind in ("train", "test", "predict")]
+    dropped = [(each, n) for each in models for n in names if getattr(each, n) is not None]
+    for each, name in dropped:
+        setattr(each, name, None)
+    yield
+    for each, name in dropped:
+        getattr(each, f"make_{name}")()

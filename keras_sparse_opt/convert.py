@@ -28,9 +28,10 @@ from keras_sparse_opt.parts.interface import RowOptimizer, parts_of
 from keras_sparse_opt.state.table import BUFFER
 
 Stock: TypeAlias = keras.optimizers.Optimizer
+TablesOf: TypeAlias = Callable[[Stock], list[str]]
 
 _OPTIONS = ("lazy", "tables", "use_locking", "seed", "table_l2", "frozen_rows")
-_EQUIVALENTS: dict[str, type[Optimizer]] = {
+EQUIVALENTS: dict[str, type[Optimizer]] = {
     cls.__name__: cls
     for cls in (Adadelta, Adagrad, Adam, AdamW, Adamax, Ftrl, Lion, Nadam, RMSprop, SGD)
 }
@@ -75,30 +76,35 @@ def _copied(stock: Stock, options: dict[str, Any]) -> Any:
 
 
 @contextlib.contextmanager
-def taken_over(optimizer: Stock) -> Iterator[None]:
+def taken_over(optimizer: Stock, tables_of: TablesOf) -> Iterator[None]:
     """Turns a stock optimizer into ours with `lazy=False`, and back if the block raises.
 
     It stays the same object and keeps its variables, so whoever holds either loses nothing.
+
+    Args:
+        tables_of: For an optimizer that takes steps, the patterns to add to its `tables`.
     """
     with contextlib.ExitStack() as undo:
-        _take_over(optimizer, undo)
+        _take_over(optimizer, tables_of, undo)
+        for leaf in keras_optimizers.leaves_of(optimizer):
+            if isinstance(leaf, Optimizer) and set(tables_of(leaf)) - set(had := leaf.tables or ()):
+                undo.callback(setattr, leaf, "tables", leaf.tables)
+                leaf.tables = list(dict.fromkeys([*had, *tables_of(leaf)]))
         yield
         undo.pop_all()
 
 
-def _take_over(optimizer: Stock, undo: contextlib.ExitStack) -> Any:
+def _take_over(optimizer: Stock, tables_of: TablesOf, undo: contextlib.ExitStack) -> Any:
     if isinstance(optimizer, RowOptimizer):
         return optimizer
-    cls, arguments = _equivalent(optimizer, lambda inner: _take_over(inner, undo))
-    stock = _moved(optimizer, object.__new__(type(optimizer)))
-    undo.callback(_moved, stock, optimizer)
+    cls, arguments = _equivalent(optimizer, lambda inner: _take_over(inner, tables_of, undo))
+    stock = move_attributes(optimizer, object.__new__(type(optimizer)))
+    undo.callback(move_attributes, stock, optimizer)
     object.__setattr__(optimizer, "__class__", cls)
     if issubclass(cls, Optimizer):
-        optimizer.__init__(
-            **arguments | {"learning_rate": internals.stored_rate(stock)}, lazy=False
-        )
-    else:
-        optimizer.__init__(**arguments)
+        rate, tables = internals.stored_rate(stock), tables_of(optimizer) or None
+        arguments |= {"learning_rate": rate, "lazy": False, "tables": tables}
+    optimizer.__init__(**arguments)
     internals.adopt_own_variable(optimizer, *map(internals.step_variable, (optimizer, stock)))
     _continue(stock, optimizer, inherits=True)
     _keep_attributes(stock, optimizer)
@@ -106,7 +112,7 @@ def _take_over(optimizer: Stock, undo: contextlib.ExitStack) -> Any:
     return optimizer
 
 
-def _moved(source: Stock, target: Stock) -> Stock:
+def move_attributes(source: Stock, target: Stock) -> Stock:
     """Gives the target the source's class and attributes, and leaves the source empty."""
     object.__setattr__(target, "__class__", type(source))
     vars(target).clear()
@@ -138,13 +144,13 @@ def _equivalent(stock: Stock, convert: Callable[[Stock], Any]) -> tuple[Any, dic
         routes, scale = _routes(stock, convert), stock.loss_scale_factor
         return MultiOptimizer, {"optimizer_map": routes, "loss_scale_factor": scale, "name": name}
     # A user's subclass may compute anything. On torch, Keras has subclasses of its own.
-    if cls.__name__ not in _EQUIVALENTS or not cls.__module__.startswith("keras."):
+    if cls.__name__ not in EQUIVALENTS or not cls.__module__.startswith("keras."):
         raise ValueError(
-            f"Expected one of Keras's {', '.join(_EQUIVALENTS)}, LossScaleOptimizer or "
+            f"Expected one of Keras's {', '.join(EQUIVALENTS)}, LossScaleOptimizer or "
             f"MultiOptimizer. Received: {cls.__module__}.{cls.__name__}. Subclass `kso.Optimizer` "
             "for its rule, or keep it for the dense layers with `kso.MultiOptimizer`."
         )
-    return _EQUIVALENTS[cls.__name__], internals.config_with_live_rate(stock)
+    return EQUIVALENTS[cls.__name__], internals.config_with_live_rate(stock)
 
 
 def _routes(stock: Stock, convert: Callable[[Stock], Any]) -> Any:
@@ -152,7 +158,7 @@ def _routes(stock: Stock, convert: Callable[[Stock], Any]) -> Any:
     for inner in stock.optimizers:  # now, so that one that can't be converted raises at once
         convert(inner)
     if not isinstance(routes, OptimizerMap):
-        return lambda variable: convert(routes(variable))
+        return functools.wraps(routes, (), ())(lambda variable: convert(routes(variable)))
     patterns = {pattern: convert(inner) for pattern, inner in routes.items()}
     return OptimizerMap(convert(routes.default_optimizer), patterns)
 

@@ -135,3 +135,17 @@ def always_pooled(monkeypatch):
 def short_history(monkeypatch):
     """So that a few steps go round it."""
     monkeypatch.setattr("keras_sparse_opt.deferred.history.LENGTH", 8)
+
+
+@pytest.fixture
+def real_sizes(monkeypatch):
+    """Small tables are stepped whole, as they are for a user."""
+    from helpers import SMALLEST_DEFERRED, backend
+
+    monkeypatch.setattr(backend.current().steps, "smallest_table", SMALLEST_DEFERRED)
+
+
+@pytest.fixture
+def always_logged(monkeypatch):
+    """Accumulation lists its ids, however small the table."""
+    monkeypatch.setattr("keras_sparse_opt.training.accumulation.SMALL_TABLE", 0)

@@ -19,7 +19,7 @@ MODULES = [name for name in MODULES if ".gpu." not in name]  # those need Triton
 
 
 @pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=lambda page: page.name)
-def test_a_pages_examples_run(page, tmp_path, monkeypatch, policy):
+def test_a_pages_examples_run(page, tmp_path, monkeypatch, policy, real_sizes):
     monkeypatch.chdir(tmp_path)
     run_examples(page)
 

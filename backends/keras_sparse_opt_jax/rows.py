@@ -14,6 +14,9 @@ from keras_sparse_opt_jax import ordering
 
 
 class JaxRows(RowAccess):
+    def needs_static_shapes(self) -> bool:
+        return True
+
     def merge(self, rows: Rows, size: int) -> Rows:
         ids, values = jnp.where(is_inside(rows.ids, size), rows.ids, size), unpooled(rows).values
         if len(ids) < 2:

@@ -12,15 +12,15 @@ import keras
 from keras_sparse_opt.core.tensors import Tensor, Variable, as_column
 from keras_sparse_opt.runtime.guard import Deferred
 from keras_sparse_opt.runtime.patches import Patches
-from keras_sparse_opt.runtime.steps import Host, Steps, current_step
-from keras_sparse_opt_jax import loops, trainer
+from keras_sparse_opt.runtime.steps import Host, Steps, Tables, current_step
+from keras_sparse_opt_jax import inference, loops, trainer
 from keras_sparse_opt_jax.guard import carried
 from keras_sparse_opt_jax.storage import is_traced
 from keras_sparse_opt_jax.tracing import LOOK_UP, SAME_TABLE
 
 
 class JaxSteps(Steps):
-    reuses_traces = True
+    smallest_table = 2**20
 
     def as_step(self, function: Callable[..., Any], host: Host) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -41,6 +41,9 @@ class JaxSteps(Steps):
 
     def patch_trainer(self, model: keras.Model, host: Host, patches: Patches) -> None:
         trainer.patch_trainer(model, host, patches)
+
+    def patch_inference(self, model: keras.Model, tables: Tables, patches: Patches) -> None:
+        inference.patch_inference(model, tables, patches)
 
     def can_look_up(self, operands: Sequence[Tensor], in_step: bool, is_pending: bool) -> bool:
         """Outside a step, the table might change before a traced look-up's backward pass."""

@@ -5,7 +5,6 @@ deferred table that isn't ours. Such a table is caught up first, and stepped who
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -64,22 +63,38 @@ def run_step(
 ) -> tuple[list[Tensor], Any]:
     """`function` takes the variables' values. It returns them anew, and whatever else it likes."""
 
-    def attempt(deferring: Sequence[Deferred], values: list[Tensor]) -> Any:
-        with opened(Step(deferring, list(zip(variables, values, strict=True)))):
-            return function(values)
-
     with carrying(tables):
         read = list(tables)
         if any(map(is_traced, values)):
-            trace = jax.make_jaxpr(functools.partial(attempt, tables), return_shape=True)
-            traced, shapes = trace(values)
-            found = _read_tables(traced.jaxpr, variables, tables)
-            if not (read := [table for table in tables if table in found or table.was_read]):
-                results = core.jaxpr_as_fun(traced)(*values)
-                return jax.tree.unflatten(jax.tree.structure(shapes), results)
+            replay, read = traced(function, Step(tables), variables, values)
+            # A table that the step passes over is up to date all through it, if it starts so.
+            if not any(table.defers for table in read):
+                return replay(caught_up(read, variables, values) if read else values)
         for table in read:
             table.was_read = True
-        return attempt([t for t in tables if t not in read], caught_up(read, variables, values))
+        values, others = caught_up(read, variables, values), [t for t in tables if t not in read]
+        with opened(Step(others, list(zip(variables, values, strict=True)))):
+            return function(values)
+
+
+def traced(
+    function: Callable[[list[Tensor]], tuple[list[Tensor], Any]],
+    step: Step,
+    variables: Sequence[Variable],
+    values: list[Tensor],
+) -> tuple[Callable[[list[Tensor]], Any], list[Deferred]]:
+    """The function's trace as a function, and the tables that it reads as if they were current."""
+
+    def in_step(values: list[Tensor]) -> Any:
+        with opened(step._replace(values=list(zip(variables, values, strict=True)))):
+            return function(values)
+
+    def replay(values: list[Tensor]) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(shapes), core.jaxpr_as_fun(jaxpr)(*values))
+
+    jaxpr, shapes = jax.make_jaxpr(in_step, return_shape=True)(values)
+    found = _read_tables(jaxpr.jaxpr, variables, step.tables)
+    return replay, [table for table in step.tables if table in found or table.was_read]
 
 
 def caught_up(

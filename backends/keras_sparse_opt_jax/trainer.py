@@ -8,9 +8,9 @@ from typing import Any
 import keras
 
 from keras_sparse_opt.core import keras_internals
-from keras_sparse_opt.runtime import backend
 from keras_sparse_opt.runtime.patches import Patches
 from keras_sparse_opt.runtime.steps import Host
+from keras_sparse_opt_jax.inference import as_stored, locked
 from keras_sparse_opt_jax.tracing import CarriedState, carrying, run_step
 
 
@@ -27,23 +27,11 @@ def patch_trainer(model: keras.Model, host: Host, patches: Patches) -> None:
         made = model.train_function
         if (made.state.tables if isinstance(made, _TrainFunction) else []) != host.tables():
             model.make_train_function(force=True)  # a callback has changed an argument
-        return as_stored(method, *args, **kwargs)
-
-    def as_stored(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with backend.current().guard.stored(host.tables()):
-            return locked(method, *args, **kwargs)
-
-    def locked(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            for table in host.tables():
-                stack.enter_context(table.lock)
-            return method(*args, **kwargs)
+        return as_stored(host.tables, method, *args, **kwargs)
 
     patches.wrap(model, "make_train_function", make_train_function)
     patches.wrap(model, keras_internals.TAKE_JAX_STATE, take_state)
-    patches.wrap(model, keras_internals.name_of_jax_state_sync(model), as_stored)
-    # It leaves in the variables the arrays that it is about to donate, as a catch-up would too.
-    patches.wrap(model, "train_on_batch", locked)
+    patches.wrap(model, "train_on_batch", functools.partial(locked, host.tables))
 
 
 class _TrainFunction:

@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_sparse_opt.core.gradients import Rows
@@ -17,6 +19,7 @@ from keras_sparse_opt_tensorflow import broadcasts, internals
 from keras_sparse_opt_tensorflow.graphs import current_notes
 from keras_sparse_opt_tensorflow.internals import is_in_xla, untaped, with_gradient
 
+_PERIOD = 32  # in calls of a graph
 _DROPPED = (
     "Expected the gradient of an `EmbeddingBag`. Received: a copy of its ops that lacks it, as "
     "`tf.vectorized_map` makes of a function that was traced earlier. Give it a new function."
@@ -52,8 +55,7 @@ class TensorFlowBags(Bags):
         if (notes := current_notes()) is None:
             return super().after_check(value, ids, lost)
         if internals.is_in_keras_trainer() and not tf.distribute.has_strategy():
-            alarm = notes.after_call.get(notes) or notes.after_call.setdefault(notes, _Alarm())
-            cast(_Alarm, alarm).add(lost.are_all_lost(ids), lost)
+            notes.after_call.add(_Alarm(ids, lost))
         return value
 
     def pool(
@@ -119,16 +121,20 @@ class TensorFlowBags(Bags):
 
 
 class _Alarm:
-    """Lets a graph's layers warn after its call, by way of one variable. XLA can't call Python."""
+    """Lets a graph's layer warn after a call, by way of a variable. XLA can't call Python.
 
-    def __init__(self) -> None:
-        self.layers: list[LostIds] = []
-        self.number = internals.scratch_variable(0, tf.int64)
+    A few ops, or a read of the variable, would show in a small step. So the graph only keeps its
+    ids, unless XLA fuses their check, and a long run looks at them now and then.
+    """
 
-    def add(self, are_lost: tf.Tensor, layer: LostIds) -> None:
-        self.layers.append(layer)
-        self.number.assign(tf.where(are_lost, tf.constant(len(self.layers), tf.int64), self.number))
+    def __init__(self, ids: tf.Tensor, lost: LostIds) -> None:
+        self.lost, self.calls, self.is_checked = lost, itertools.count(), is_in_xla()
+        kept = tf.cast(lost.are_all_lost(ids), tf.int64) if self.is_checked else ids
+        self.variable = internals.scratch_variable(kept.dtype)
+        self.variable.assign(kept, read_value=False)
 
     def __call__(self) -> None:
-        if number := int(self.number.numpy()):
-            self.layers[number - 1].warn()
+        if (count := next(self.calls)) < _PERIOD or count % _PERIOD == 0:
+            kept = np.asarray(self.variable.numpy())
+            if kept if self.is_checked else self.lost.are_all_lost(kept):
+                self.lost.warn()

@@ -95,20 +95,26 @@ class Notes:
     Attributes:
         reads: The variables that it uses as if no step were pending.
         steps: The tables on which it may leave steps pending. It catches up before it reads those.
+        looks_up: The tables whose look-ups it catches up, by their stamps.
         current: Each (graph or branch, replica, table) that it has caught up since its last step.
         versions: The optimizers whose Python values it holds.
-        needs_lock: It steps outside `locked_call`, so all of its call must hold the tables' lock.
+        needs_lock: It does either outside `locked_call`, so all of its call must hold their lock.
         has_mutex: It has a `locked_call`.
         after_call: What to call after each call of it.
     """
 
     reads: set["Watch"] = dataclasses.field(default_factory=set)
     steps: dict[Deferred, None] = dataclasses.field(default_factory=dict)
+    looks_up: dict[Deferred, None] = dataclasses.field(default_factory=dict)
     current: set[Any] = dataclasses.field(default_factory=set)
     versions: dict[TensorFlowTraces, int] = dataclasses.field(default_factory=dict)
     needs_lock: bool = False
     has_mutex: bool = False
-    after_call: dict[Any, Callable[[], None]] = dataclasses.field(default_factory=dict)
+    after_call: set[Callable[[], None]] = dataclasses.field(default_factory=set)
+
+    @property
+    def tables(self) -> list[Deferred]:
+        return list(self.steps | self.looks_up)
 
     def claim(self, table: Deferred) -> bool:
         """Whether it may leave steps pending. An earlier read could be in a loop with the step."""
@@ -166,8 +172,8 @@ class _Bracketed:
             watch.before_access()
         if outer := current_notes():
             return _add_call(outer, notes, call, tensor_inputs)
-        result = _run_steps(self.graph, notes, call) if notes.steps else call()
-        for function in notes.after_call.values():
+        result = _run_steps(self.graph, notes, call) if notes.tables else call()
+        for function in notes.after_call:
             function()
         return result
 
@@ -175,10 +181,13 @@ class _Bracketed:
 def _run_steps(graph: tf.Graph, notes: Notes, call: Callable[[], Any]) -> Any:
     """A graph that waits for data between steps lets go of the lock, or its source might hang."""
     with contextlib.ExitStack() as running, contextlib.ExitStack() as locks:
-        for table in notes.steps:
+        for table in notes.tables:
             locks.enter_context(table.lock)
+        for table in notes.steps:
             running.enter_context(table.running_step())
-        for traces in {traces_of(table) for table in notes.steps}:
+        for traces in {traces_of(table) for table in notes.tables}:
+            if notes.needs_lock and not notes.has_mutex and traces.running:
+                locks.enter_context(traces.between_steps())
             traces.running.append(graph)
             running.callback(traces.running.remove, graph)
         if not notes.needs_lock:
@@ -188,12 +197,13 @@ def _run_steps(graph: tf.Graph, notes: Notes, call: Callable[[], Any]) -> Any:
 
 def _add_call(outer: Notes, notes: Notes, call: Callable[[], Any], inputs: list[tf.Tensor]) -> Any:
     outer.versions.update(notes.versions)
+    outer.looks_up.update(notes.looks_up)
     outer.after_call.update(notes.after_call)
     refused = [table for table in notes.steps if not outer.claim(table)]
     in_replica = tf.distribute.has_strategy() and tf.distribute.get_replica_context()
     if notes.needs_lock and not (notes.has_mutex or refused or is_in_xla() or in_replica):
         outer.has_mutex = True
-        for traces in sorted({traces_of(table) for table in notes.steps}, key=id):
+        for traces in sorted({traces_of(table) for table in notes.tables}, key=id):
             call = functools.partial(traces.locked_call, call, inputs)
     else:
         outer.needs_lock |= notes.needs_lock or bool(refused)

@@ -65,10 +65,11 @@ def is_in_keras_trainer() -> bool:
     return not is_saving() and is_called_from("keras.src.backend.tensorflow.trainer")
 
 
-def scratch_variable(value: int, dtype: tf.DType) -> tf.Variable:
-    """A `tf.function` refuses a `tf.Variable` that is made in any trace but its first."""
-    with tf.init_scope():
-        return ResourceVariable(value, trainable=False, dtype=dtype)
+def scratch_variable(dtype: tf.DType) -> tf.Variable:
+    """Of any shape. A `tf.function` refuses a `tf.Variable` that a later trace makes."""
+    # A GPU holds no variable of int32.
+    with tf.init_scope(), tf.device("CPU" if dtype == tf.int32 else None):
+        return ResourceVariable(0, trainable=False, dtype=dtype, shape=tf.TensorShape(None))
 
 
 def with_gradient(

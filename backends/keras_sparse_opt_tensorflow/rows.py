@@ -25,6 +25,9 @@ _THROUGH_THE_HOST = Cause(
 class TensorFlowRows(RowAccess):
     """XLA drops ids outside the table by itself. Elsewhere the ops raise, so we filter them."""
 
+    def needs_static_shapes(self) -> bool:
+        return is_in_xla()
+
     def merge(self, rows: Rows, size: int) -> Rows:
         if is_in_xla():  # its `unique` has a dynamic shape and loops over the ids one by one
             return super().merge(rows, size)

@@ -5,11 +5,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.runtime.guard import Deferred
-from keras_sparse_opt.runtime.steps import Host, Steps
+from keras_sparse_opt.runtime.patches import Patches
+from keras_sparse_opt.runtime.steps import Host, Step, Steps, Tables, opened
 from keras_sparse_opt_tensorflow.graphs import current_notes, traces_of
 from keras_sparse_opt_tensorflow.internals import (
     is_in_callback,
@@ -20,6 +22,8 @@ from keras_sparse_opt_tensorflow.internals import (
 
 
 class TensorFlowSteps(Steps):
+    smallest_table = 2**20
+
     def as_step(self, function: Callable[..., Any], host: Host) -> Callable[..., Any]:
         deferring = super().as_step(function, host)
 
@@ -35,6 +39,16 @@ class TensorFlowSteps(Steps):
 
         return step
 
+    def patch_inference(self, model: keras.Model, tables: Tables, patches: Patches) -> None:
+        def make(name: str, method: Callable[..., Any], force: bool = False) -> Any:
+            if force or getattr(model, name) is None:
+                functions = [(method(force=True), getattr(model, name))[1] for _ in range(2)]
+                setattr(model, name, _Inference(tables, *functions))
+            return getattr(model, name)
+
+        for name in ("test_function", "predict_function"):
+            patches.wrap(model, f"make_{name}", functools.partial(make, name))
+
     def can_look_up(self, operands: Sequence[Tensor], in_step: bool, is_pending: bool) -> bool:
         is_plain = (
             not is_in_callback() if tf.executing_eagerly() else in_step and not is_vectorized()
@@ -42,9 +56,10 @@ class TensorFlowSteps(Steps):
         return is_plain and super().can_look_up(operands, in_step, is_pending)
 
     def looking_up(self, table: Deferred) -> contextlib.AbstractContextManager[Any]:
-        return (
-            traces_of(table).between_steps() if tf.executing_eagerly() else contextlib.nullcontext()
-        )
+        if (notes := current_notes()) is None:
+            return traces_of(table).between_steps()
+        notes.looks_up[table], notes.needs_lock = None, True
+        return contextlib.nullcontext()
 
     def look_up(
         self, table: Variable, ids: Tensor, caught_up: Callable[[Tensor, Tensor], Tensor] | None
@@ -55,3 +70,20 @@ class TensorFlowSteps(Steps):
 
     def with_values(self, rows: Tensor, values: Tensor) -> Tensor:
         return with_gradient(values, [rows], lambda gradient: [gradient])
+
+
+class _Inference:
+    """Keras's function twice over. While steps are pending, the one whose look-ups catch up."""
+
+    def __init__(self, tables: Tables, plain: Any, catching_up: Any) -> None:
+        self.tables, self.plain, self.catching_up = tables, plain, catching_up
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.plain, name)
+
+    def __call__(self, *args: Any) -> Any:
+        tables = self.tables()
+        if not (tf.executing_eagerly() and any(table.is_pending for table in tables)):
+            return self.plain(*args)
+        with opened(Step(tables, trains=False)):
+            return self.catching_up(*args)

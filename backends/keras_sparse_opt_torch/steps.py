@@ -11,6 +11,8 @@ from keras_sparse_opt_torch.storage import needs_plain_ops
 
 
 class TorchSteps(Steps):
+    smallest_table = 2**21
+
     def can_look_up(self, operands: Sequence[Tensor], in_step: bool, is_pending: bool) -> bool:
         return is_pending and not needs_plain_ops() and super().can_look_up(operands, in_step, True)
 
@@ -18,7 +20,7 @@ class TorchSteps(Steps):
         self, table: Variable, ids: Tensor, caught_up: Callable[[Tensor, Tensor], Tensor] | None
     ) -> Tensor:
         ids = ops.convert_to_tensor(ids)
-        rows = ops.take(table, ids, axis=0)
+        rows = ops.take(table.value, ids, axis=0)
         if caught_up:
             with torch.no_grad():  # the look-up's backward pass has no use for the rows
                 stored = rows.detach().view(ids.numel(), *table.shape[1:])

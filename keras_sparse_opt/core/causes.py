@@ -75,12 +75,12 @@ NOT_ATTACHED = Cause(
 )
 NO_TABLE = Cause(
     "the rule moves its idle rows too, and only a table's steps can be deferred",
-    "Name it in `tables=[...]`, or give the optimizer `lazy=True`, which leaves idle rows still",
+    "Name it in `kso.attach(model, tables=[...])`, or give the optimizer `lazy=True`, which leaves idle rows still",
     "large",
 )
 NOT_LOOKED_UP = Cause(
-    "the rule moves its idle rows too, and `kso.attach` sees none of its look-ups",
-    "Keep it in a stock `Embedding`, with no `call` of your own, of the model attached last",
+    "the rule moves its idle rows too, and it isn't among the weights of the model attached last",
+    "Call `kso.attach` on the model that trains it",
     "large",
 )
 OUTSIDE_STEP = Cause(
@@ -90,7 +90,7 @@ OUTSIDE_STEP = Cause(
 )
 READ_IN_STEP = Cause(
     "the step uses it, or its state, other than by a look-up, so no step can be deferred",
-    "Read it only by calling the layer",
+    "Read it only through `Embedding` or `keras.ops.take(table, ids, axis=0)`, on the variable itself",
     "large",
 )
 WRONG_IDLE = Cause(
@@ -106,11 +106,13 @@ AVERAGING = Cause(
 )
 OVERWRITING = Cause("each step that `ema_overwrite_frequency` names writes every row")
 ACCUMULATION = Cause(
-    "each updating step of `gradient_accumulation_steps` passes over the whole table",
-    "A larger batch avoids that",
+    "each updating step of `gradient_accumulation_steps` passes over a variable that is no table",
+    "Name it in `tables=[...]`",
 )
 SAT_OUT = Cause("it had no gradient, which moves the counter of each row on")
 TURNED_OFF = Cause("KERAS_SPARSE_OPT_PATH=dense turns capture off")
+SMALL = Cause("a pass over so small a table is quicker than deferring its steps")
+FIRST_STEP = Cause("the optimizer wasn't built yet when the step began")
 NOT_BUILT = Cause("the optimizer wasn't built yet when `scale_loss` ran")
 PORTABLE = Cause("the portable path copies the table at each write")
 

@@ -285,6 +285,9 @@ def skip_ddp(model: keras.Model) -> None:
 
 # The state of the process
 
+# The module whose `take` is behind `keras.ops.take`. Keras has moved it.
+numpy_ops = getattr(backend, "ops", backend).numpy
+
 
 def torch_device() -> str:
     """The one to which `keras.ops` move their operands."""

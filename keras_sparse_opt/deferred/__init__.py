@@ -5,7 +5,14 @@ update catches up the rows that it writes. Any other access, at any time, meets 
 which first catches up the whole table. So a use that we haven't thought of is slow, and not wrong.
 """
 
+from keras_sparse_opt.deferred.lookups import watch_look_ups
 from keras_sparse_opt.deferred.steps import DeferredSteps
-from keras_sparse_opt.deferred.table import DeferredTable, Status, deferred_table_of
+from keras_sparse_opt.deferred.table import DeferredTable, deferred_table_of, deferred_tables_of
 
-__all__ = ["DeferredSteps", "DeferredTable", "Status", "deferred_table_of"]
+__all__ = [
+    "DeferredSteps",
+    "DeferredTable",
+    "deferred_table_of",
+    "deferred_tables_of",
+    "watch_look_ups",
+]

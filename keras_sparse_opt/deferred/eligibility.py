@@ -28,8 +28,8 @@ def obstacle(state: TableState, parameters: Hyperparameters, is_attached: bool) 
         return causes.VARYING_DECAY
     if not plan.is_table:
         return causes.NO_TABLE
-    if optimizer.gradient_accumulation_steps:
-        reason = "`gradient_accumulation_steps` steps all rows at once"
+    if optimizer.gradient_accumulation_steps and optimizer.use_ema:
+        reason = "under accumulation, `use_ema` averages between the updates too"
     elif state.variable.constraint is not None:
         reason = CONSTRAINED
     elif plan.is_lazy or rule.still_when_idle:

@@ -20,6 +20,7 @@ from keras_sparse_opt.runtime import dispatch
 from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt.runtime.interface import Traces
 from keras_sparse_opt.runtime.patches import Patches
+from keras_sparse_opt.runtime.steps import current_step
 from keras_sparse_opt.state.hyperparameters import Hyperparameters
 from keras_sparse_opt.state.table import TableState
 
@@ -31,7 +32,7 @@ class DeferredSteps:
 
     Attributes:
         tables: Those that can defer, by their state.
-        obstacles: For each variable, why it can't, even if it is attached.
+        obstacles: For each variable, why it doesn't, even if it is attached.
     """
 
     def __init__(
@@ -84,8 +85,10 @@ class DeferredSteps:
             for state in self.states:
                 obstacle = eligibility.obstacle(state, self.parameters, attached)
                 obstacle = obstacle or self.backend.guard.blindness
-                self.obstacles[state], formula = obstacle, state.plan.formula
-                is_seen = id(state.variable) in looked_up and size_of(state.variable)
+                is_seen, formula = id(state.variable) in looked_up, state.plan.formula
+                if is_seen and size_of(state.variable) <= self.backend.steps.smallest_table:
+                    obstacle = obstacle or causes.SMALL
+                self.obstacles[state] = obstacle
                 if obstacle or not is_seen or not (state.moves_idle_rows or averages):
                     continue
                 decays = formula.has_weight_decay and state.moves_idle_rows
@@ -126,7 +129,9 @@ class DeferredSteps:
         guard, cause = self.backend.guard, None
         if state.variable.constraint is not None:  # it has been given one since
             cause = causes.not_deferrable(eligibility.CONSTRAINED)
-        elif not table.is_in_step:
+        elif (step := current_step.get()).trains and not step.tables:
+            cause = causes.FIRST_STEP
+        elif not (table.is_in_step and step.trains):
             cause = causes.READ_IN_STEP if table.was_read else causes.OUTSIDE_STEP
         elif isinstance(gradient, Rows):
             table.set_exposure(guard.exposure(table))

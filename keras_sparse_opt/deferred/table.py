@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import keras
 from keras import ops
 
 from keras_sparse_opt.core import causes, keras_internals, precision, settings
@@ -118,6 +119,10 @@ class DeferredTable:
 
     # Status
 
+    @property
+    def is_pending(self) -> bool:
+        return self.status is Status.PENDING
+
     def _set_status(self, status: Status) -> None:
         if status is not Status.PENDING:
             self._while_pending.undo()
@@ -164,12 +169,12 @@ class DeferredTable:
     def catch_up(self) -> None:
         """Brings every row up to date now, in one pass. It does nothing if none is behind."""
         backend, storage = self.backend, self.backend.storage
-        if self.status is not Status.PENDING:
+        if not self.is_pending:
             return
         with self.lock, backend.guard.stored([self]), backend.guard.catching_up(self):
             if not all(map(storage.is_current, self.variables)):
                 return  # a JAX loop holds them
-            if self.status is Status.PENDING and storage.awaited(storage.read(self.flag)) != 0:
+            if self.is_pending and storage.awaited(storage.read(self.flag)) != 0:
                 self._pass_now()
             if not self._running_steps and backend.replicas.reaches_all_copies():
                 self._set_status(Status.EXPOSED if self.exposure else Status.CURRENT)
@@ -190,7 +195,7 @@ class DeferredTable:
         """`TableState.reset_rows`, once those rows have taken the steps that they had deferred."""
         guard = self.backend.guard
         with self.lock, guard.stored([self]), guard.catching_up(self):
-            if self.status is Status.PENDING:
+            if self.is_pending:
                 self._rows_now(ids)
             self.state.reset_rows(ids)
 
@@ -225,15 +230,18 @@ class DeferredTable:
 
     # Look-ups
 
+    @property
+    def read_with(self) -> list[Variable]:
+        """What a look-up reads beside the table."""
+        step = keras_internals.step_variable(self.state.optimizer)
+        return [*self.variables[1:], self.history.entries, step]
+
     def can_look_up(self, *operands: Tensor) -> bool:
         """Whether a look-up by these gets rows that are caught up, and spares the others."""
-        is_pending = self.status is Status.PENDING
-        return self.backend.steps.can_look_up(operands, self.is_in_step, is_pending)
+        return self.backend.steps.can_look_up(operands, self.is_in_step, self.is_pending)
 
     def look_up(self, ids: Tensor) -> Tensor:
-        """`ops.take` along the first axis."""
-        if not self.can_look_up(ids):
-            return ops.take(self.variable, ids, axis=0)
+        """`ops.take` along the first axis, for ids that it `can_look_up`."""
 
         def caught_up(ids: Tensor, rows: Tensor) -> Tensor:
             return self._read("look_up", Rows(ids, rows))
@@ -250,22 +258,20 @@ class DeferredTable:
             with self._looking_up(), scope():
                 return self._read(kind, rows)
 
-        step = keras_internals.step_variable(self.state.optimizer)
-        others = [*self.variables[1:], self.history.entries, step]
         with self._looking_up():
             steps.note_look_up(self.variable)
-            return self.backend.bags.pool(self.variable, rows, read, others)
+            return self.backend.bags.pool(self.variable, rows, read, self.read_with)
 
     @contextlib.contextmanager
     def _looking_up(self) -> Iterator[None]:
         with self.lock, self.backend.guard.stored([self]), self.backend.steps.looking_up(self):
+            self.traces.note()
             yield
 
     def _read(self, kind: ReadKind, rows: Rows) -> Tensor:
         backend, forced, formula = self.backend, settings.forced_path(), self.formulas.weight
         if not self.history.steps.moves:
             return dispatch.read_stored(backend, self.variable, forced, kind, rows)
-        self.traces.note()
         (scalars, entries), salt = self._present(formula), self.state.plan.salt
         work = Read(kind, formula, self.variables, rows, scalars, salt, entries)
         return dispatch.read(backend, work, forced)
@@ -303,3 +309,7 @@ class DeferredTable:
 
 def deferred_table_of(variable: Variable) -> DeferredTable | None:
     return _by_variable.get(id(variable))
+
+
+def deferred_tables_of(layer: keras.Layer) -> list[DeferredTable]:
+    return list(filter(None, map(deferred_table_of, layer.weights))) if _by_variable else []

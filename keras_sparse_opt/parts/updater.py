@@ -11,7 +11,14 @@ from keras_sparse_opt.core import causes, checks, precision, settings, stock
 from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
-from keras_sparse_opt.core.tensors import SIXTEEN_BIT, Variable, dtype_of, path_of
+from keras_sparse_opt.core.tensors import (
+    SIXTEEN_BIT,
+    SMALL_TABLE,
+    Variable,
+    dtype_of,
+    path_of,
+    size_of,
+)
 from keras_sparse_opt.deferred import DeferredSteps
 from keras_sparse_opt.parts import common_arguments
 from keras_sparse_opt.parts.arguments import Arguments
@@ -20,6 +27,7 @@ from keras_sparse_opt.parts.stepper import Stepper
 from keras_sparse_opt.rules.declaration import Rule
 from keras_sparse_opt.rules.formula import AVERAGE
 from keras_sparse_opt.runtime.intake import take_in
+from keras_sparse_opt.runtime.patches import Patches
 from keras_sparse_opt.saving.layout import Layout
 from keras_sparse_opt.saving.store import Role, Store
 from keras_sparse_opt.state.counters import CounterWatch
@@ -50,6 +58,7 @@ class Updater(Stepper):
         self.builder, self.report = Builder(self.optimizer, self.backend.storage, store), Report()
         self.states: dict[Any, TableState] = {}
         self.follows_saved_laziness = self._is_resumed = False
+        self._watches = Patches()
         store.rule = self
 
     @property
@@ -60,9 +69,22 @@ class Updater(Stepper):
         return [self] if self.is_built else []
 
     def carried(self) -> list[Variable]:
-        """The bookkeeping of deferred steps, if the running step needs it among the variables."""
-        is_carried = self.is_built and any(map(self.backend.steps.carries, self.deferred_tables()))
-        return self.deferred.bookkeeping if is_carried else []
+        """The bookkeeping that a step needs among the variables, to get it from one to the next."""
+        if not self.is_built:
+            return []
+        accumulator = self.pipeline.accumulator
+        logs = (
+            [v for log in accumulator.logs.values() for v in log.variables] if accumulator else []
+        )
+        is_carried = any(map(self.backend.steps.carries, self.deferred_tables()))
+        return logs + self.deferred.bookkeeping if is_carried else logs
+
+    def release(self) -> None:
+        """Leaves the state as the dense rule has it, in plain variables, for another optimizer."""
+        self.deferred.release()
+        for state in self.states.values():
+            state.settle(state.idle_decays)
+        self._watches.undo()
 
     def state_for(self, variable: Variable) -> TableState | None:
         return self.states.get(internals.key_of(self.optimizer, variable))
@@ -94,7 +116,7 @@ class Updater(Stepper):
         self.parameters, accumulator = parameters, None
         if optimizer.gradient_accumulation_steps:
             present = builder.shared(PRESENT, (len(plans),), 0.0, "float32")
-            accumulator = Accumulator(backend, states, present)
+            accumulator = Accumulator(backend, states, present, self._watches)
         with backend.storage.eagerly():
             for state in states:
                 if state.plan.frozen:
@@ -102,7 +124,7 @@ class Updater(Stepper):
         if optimizer.use_ema and any(dtype_of(variable) in SIXTEEN_BIT for variable in stepped):
             backend.replicas.prepare_averages(optimizer)
         if any(state.counters for state in states):
-            CounterWatch(optimizer, states)
+            CounterWatch(optimizer, states, self._watches)
         traces, report = self.arguments.traces, self.report
         self.deferred = DeferredSteps(backend, states, parameters, traces, report.note_pass)
         self.pipeline = Pipeline(backend, parameters, states, self.deferred, accumulator, report)
@@ -269,11 +291,13 @@ class Updater(Stepper):
     def _passing_option(self, state: TableState) -> tuple[Cause | None, bool]:
         """The option that passes over the table in some steps, and whether it did in the latest."""
         optimizer = self.optimizer
+        if self.deferred.obstacles[state] is causes.SMALL and optimizer.use_ema:
+            return causes.SMALL, False
         if optimizer.use_ema and not self.deferred.defers(state):
             return causes.AVERAGING, True
-        cause, period = causes.ACCUMULATION, optimizer.gradient_accumulation_steps
-        if optimizer.use_ema:
-            cause, period = causes.OVERWRITING, optimizer.ema_overwrite_frequency
+        cause, period = causes.OVERWRITING, optimizer.use_ema and optimizer.ema_overwrite_frequency
+        if not (period or state.plan.is_table) and size_of(state.variable) > SMALL_TABLE:
+            cause, period = causes.ACCUMULATION, optimizer.gradient_accumulation_steps
         if not period:
             return None, False
         step = internals.step_variable(optimizer)
@@ -314,6 +338,8 @@ class Updater(Stepper):
             self._replan("weight_decay")
         for state in states:
             state.complete([role for role, v in state.arrays.items() if id(v) in loaded], decays)
+        if self.pipeline.accumulator:
+            self.pipeline.accumulator.forget_ids()
 
 
 def _idle_decays(parameters: Hyperparameters, plans: Sequence[Plan]) -> dict[str, float] | None:

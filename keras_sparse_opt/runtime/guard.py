@@ -22,11 +22,18 @@ class Deferred(Protocol):
     clock: Variable
     lock: threading.RLock
     traces: Traces
+    defers: bool
     was_read: bool
     exposure: Cause | None
 
     @property
     def is_in_step(self) -> bool: ...
+
+    @property
+    def is_pending(self) -> bool: ...
+
+    @property
+    def read_with(self) -> list[Variable]: ...
 
     def before_access(self) -> None: ...
 

@@ -1,6 +1,7 @@
 """The one way in which we change an object that isn't ours, and change it back.
 
-A patch is always made on an instance, never on a class or a module, so no other model sees it.
+A patch is made on an instance and never on a class, so no other model sees it. The one that is made
+on a module, for `take`, passes on whatever isn't an attached table.
 """
 
 import contextlib
@@ -8,7 +9,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-_OWNERS = "_keras_sparse_opt_owners"
+from keras_sparse_opt.core import keras_internals
+
+_OWNERS, _CALLBACK = "_keras_sparse_opt_owners", "_keras_sparse_opt_before_assign"
 
 
 class Patches:
@@ -113,3 +116,17 @@ class CopiedPlain:
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         state = {name: v for name, v in vars(self).items() if not name.startswith("_keras_sparse")}
         return object.__new__, (plain_class(self),), state
+
+
+def before_assign(patches: Patches, variable: Any, callback: Callable[[Any], Any]) -> None:
+    """Calls back with each value that a user assigns. A result other than `None` replaces it."""
+    patches.set(variable, _CALLBACK, callback)
+    patches.extend(variable, _Announcing)
+
+
+class _Announcing(CopiedPlain):
+    def assign(self: Any, value: Any) -> Any:
+        if keras_internals.stateless_scope() is None:
+            new = vars(self)[_CALLBACK](value)
+            value = value if new is None else new
+        return super().assign(value)  # type: ignore[misc]

@@ -18,6 +18,10 @@ class RowAccess:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
 
+    def needs_static_shapes(self) -> bool:
+        """Whether a tensor's size can't depend on another's values, as under XLA."""
+        return False
+
     def merge(self, rows: Rows, size: int) -> Rows:
         """Sums repeated ids, and pads the result with the id `size`."""
         rows = pooled.unpooled(rows)

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 from keras import ops
@@ -35,18 +35,21 @@ class Host(NamedTuple):
 
 
 class Step(NamedTuple):
-    """The training step that is being run or traced.
+    """The step that is being run or traced.
 
     Attributes:
         tables: Those whose look-ups catch up by themselves, and whose update may be deferred.
         values: On a stateless backend, the variables' values when the step began.
+        trains: It is no step of `predict` or `evaluate`.
     """
 
     tables: Sequence[Deferred] = ()
     values: Sequence[tuple[Variable, Tensor]] = ()
+    trains: bool = True
 
 
-current_step = contextvars.ContextVar("current_step", default=Step())  # noqa: B039
+current_step = contextvars.ContextVar("current_step", default=Step(trains=False))  # noqa: B039
+Tables: TypeAlias = Callable[[], Sequence[Deferred]]
 
 
 @contextlib.contextmanager
@@ -58,7 +61,7 @@ def opened(step: Step) -> Iterator[None]:
         yield
     finally:
         current_step.reset(token)
-    for table in step.tables:
+    for table in step.tables if step.trains else ():
         table.end_step()
 
 
@@ -66,11 +69,10 @@ class Steps:
     """The answers here suit a backend whose variables hold their own values.
 
     Attributes:
-        reuses_traces: A function that it has seen before isn't traced again, so it would go on
-            reading the tables of the first trace.
+        smallest_table: The elements from which deferring is quicker than a pass.
     """
 
-    reuses_traces = False
+    smallest_table = 0
 
     def as_step(self, function: Callable[..., Any], host: Host) -> Callable[..., Any]:
         """The function of `Optimizer.training_step`."""
@@ -100,6 +102,12 @@ class Steps:
 
         patches.wrap(model, "train_step", train_step)
 
+    def patch_inference(self, model: keras.Model, tables: Tables, patches: Patches) -> None:
+        """Makes `predict` and `evaluate` catch up only the rows that they look up.
+
+        An eager look-up does so by itself.
+        """
+
     def can_look_up(self, operands: Sequence[Tensor], in_step: bool, is_pending: bool) -> bool:
         """Whether a look-up should catch up its own rows. If not, it reads as others do."""
         return (in_step or is_pending) and keras_internals.stateless_scope() is None
@@ -125,7 +133,7 @@ class Steps:
                 `None` if the stored ones are right.
         """
         ids = ops.convert_to_tensor(ids, sparse=False)
-        rows = ops.take(table, ids, axis=0)
+        rows = ops.take(table.value, ids, axis=0)
         if caught_up is None:
             return rows
         stored = ops.reshape(ops.stop_gradient(rows), (-1, *table.shape[1:]))

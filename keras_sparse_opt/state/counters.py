@@ -12,43 +12,30 @@ import keras
 from keras import ops
 
 from keras_sparse_opt.core import keras_internals
-from keras_sparse_opt.core.tensors import Tensor, Variable
-from keras_sparse_opt.runtime.patches import CopiedPlain, Patches
+from keras_sparse_opt.core.tensors import Variable
+from keras_sparse_opt.runtime.patches import Patches, before_assign
 from keras_sparse_opt.state.table import TableState
-
-_CALLBACK = "_keras_sparse_opt_before_assign"
-
-
-class _Announcing(CopiedPlain):
-    def assign(self: Any, value: Any) -> Tensor:
-        if keras_internals.stateless_scope() is None:
-            vars(self)[_CALLBACK](value)
-        return super().assign(value)  # type: ignore[misc]
 
 
 class CounterWatch:
     """Sees each `assign` to the step count, to a counter and to state that decays."""
 
-    def __init__(self, optimizer: keras.optimizers.Optimizer, states: Sequence[TableState]) -> None:
+    def __init__(
+        self, optimizer: keras.optimizers.Optimizer, states: Sequence[TableState], patches: Patches
+    ) -> None:
         self.optimizer, self.step = optimizer, keras_internals.step_variable(optimizer)
         self.states = [state for state in states if state.counters]
         self.storage = states[0].backend.storage
         # The step count at which each table's counters were last given, by a restore in progress.
         self.given_at: dict[TableState, int] = {}
-        self._watch(self.step, self._before_step)
+        watch = functools.partial(before_assign, patches)
+        watch(self.step, self._before_step)
         for state in self.states:
             for counter in state.counters:
-                self._watch(counter, functools.partial(self._before_counter, state, counter))
+                watch(counter, functools.partial(self._before_counter, state, counter))
             for slot in state.plan.formula.rule.slots:
                 if slot.idle_decay:
-                    self._watch(
-                        state.arrays[slot.name], functools.partial(self._before_slot, state)
-                    )
-
-    def _watch(self, variable: Variable, callback: Any) -> None:
-        patches = Patches()  # never undone, as the variable is the optimizer's own
-        patches.set(variable, _CALLBACK, callback)
-        patches.extend(variable, _Announcing)
+                    watch(state.arrays[slot.name], functools.partial(self._before_slot, state))
 
     def _count(self, *variables: Variable) -> int | None:
         """`None` where a training loop is only handing its values back, or is being traced."""

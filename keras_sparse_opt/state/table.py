@@ -42,6 +42,7 @@ class TableState(RowArrays):
             up for its idle steps when it is next used, the average and accumulation's two.
         stamps: While the table defers its steps, the time at which each row was last written.
             They are no state, as a table is caught up before anyone sees it.
+        log: Under accumulation, the ids of the micro-batches so far, which are no state either.
         idle_decays: By name, what rows with a `last_step` have yet to multiply their state by
             for each step. It is `None` if one of them may change at any step.
     """
@@ -57,6 +58,7 @@ class TableState(RowArrays):
         super().__init__(backend, optimizer, plan.variable, arrays)
         self.plan, self.idle_decays = plan, idle_decays
         self.stamps: Variable | None = None
+        self.log: Variable | None = None
 
     @property
     def counters(self) -> list[Variable]:
@@ -64,7 +66,7 @@ class TableState(RowArrays):
 
     @property
     def nbytes(self) -> int:
-        arrays = [*self.arrays.values(), *([] if self.stamps is None else [self.stamps])]
+        arrays = [*self.arrays.values(), *(v for v in (self.stamps, self.log) if v is not None)]
         return sum(math.prod(array.shape) * ITEM_BYTES[dtype_of(array)] for array in arrays)
 
     @property

@@ -1,18 +1,25 @@
-"""Gradient accumulation: a micro-step adds its rows to a buffer, and marks them as seen."""
+"""Gradient accumulation: a micro-step adds its rows to a buffer, and marks them as seen.
+
+The updating step takes a large table's rows from its `IdLog`, and passes over any other variable.
+"""
 
 from collections.abc import Container, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from keras import ops
 
-from keras_sparse_opt.core.gradients import Dense, Gradient
-from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
+from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
+from keras_sparse_opt.core.tensors import SMALL_TABLE, Tensor, Variable, dtype_of, size_of
 from keras_sparse_opt.rules.declaration import Rule, State
 from keras_sparse_opt.rules.formula import Formula
 from keras_sparse_opt.runtime import dispatch
 from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt.runtime.engine import Update
+from keras_sparse_opt.runtime.patches import Patches
+from keras_sparse_opt.runtime.row_access import RowAccess
 from keras_sparse_opt.state.table import BUFFER, SEEN, TableState
+from keras_sparse_opt.training.id_log import IdLog
 from keras_sparse_opt.training.idle_rows import with_idle_rows
 
 PRESENT = "present"
@@ -27,12 +34,20 @@ _RULE = Rule(_add, [State(SEEN, per="row")])
 _FORMULAS = {dtype: Formula(_RULE, dtype, row_wise=True) for dtype in ("float32", "float64")}
 
 
+# For each table whose rows an update takes from its log: their count, and the most that it takes.
+Logged: TypeAlias = Mapping[TableState, tuple[Tensor, Tensor]]
+
+
 class Accumulator:
     """`present` holds a 1 for each of `states` that has had a gradient since the last update."""
 
-    def __init__(self, backend: Backend, states: Sequence[TableState], present: Variable) -> None:
+    def __init__(
+        self, backend: Backend, states: Sequence[TableState], present: Variable, patches: Patches
+    ) -> None:
         self.backend, self.states, self.present = backend, states, present
         self.storage = backend.storage
+        large = [s for s in states if s.plan.is_table and size_of(s.variable) > SMALL_TABLE]
+        self.logs = {state: IdLog(state, patches) for state in large}
 
     def add(
         self, gradients: Mapping[TableState, Gradient], steps: int, forced: str
@@ -50,33 +65,68 @@ class Accumulator:
         self.storage.write(self.present, ops.maximum(self.storage.read(self.present), present))
         return paths
 
+    def ways_to_update(
+        self, gradients: Mapping[TableState, Gradient], deferring: Container[TableState]
+    ) -> list[tuple[Tensor, Logged]]:
+        """Logs the micro-step. Returns each way with the flag for it, of which just one is true."""
+        logged, fits = {}, ops.convert_to_tensor(True)
+        for state, log in self.logs.items():
+            gradient = gradients.get(state)
+            if not isinstance(gradient, Dense) and (
+                state in deferring or not state.moves_idle_rows
+            ):
+                count = log.append(gradient)
+                logged[state] = count, (capacity := log.capacity(count, gradient))
+                fits = ops.logical_and(fits, count <= capacity)
+        return [(fits, logged), (ops.logical_not(fits), {})] if logged else [(fits, {})]
+
     def was_present(self, state: TableState) -> Tensor:
         return self.storage.read(self.present)[self.states.index(state)] > 0
 
-    def means(self, surely_present: Container[TableState]) -> dict[TableState, Gradient]:
-        """The averaged gradients, masked to the rows that take a step."""
+    def means(
+        self,
+        access: RowAccess,
+        logged: Logged,
+        surely_present: Container[TableState],
+        deferring: Container[TableState],
+    ) -> dict[TableState, Gradient]:
+        """The averaged gradients, of the rows that take a step or masked to them."""
         means: dict[TableState, Gradient] = {}
         for state in self.states:
+            if state in logged:
+                means[state] = self.logs[state].mean(access, *logged[state])
+                continue
             seen = self.storage.read(state.arrays[SEEN]) > 0
-            if not state.moves_idle_rows:
+            steps_all = state.moves_idle_rows and state not in deferring
+            if not steps_all:
                 mask = seen
             elif state in surely_present:
                 mask = None
             else:
                 with self.storage.on_device_of(state.variable):
                     mask = ops.broadcast_to(self.was_present(state), tuple(seen.shape))
-            used = seen if state.moves_idle_rows and state.plan.formula.has_l2 else None
+            used = seen if steps_all and state.plan.formula.has_l2 else None
             means[state] = Dense(self.storage.read(state.arrays[BUFFER]), mask, used=used)
         return means
 
-    def reset(self) -> None:
-        buffers = [state.arrays[role] for state in self.states for role in (BUFFER, SEEN)]
-        for variable in (*buffers, self.present):
-            self.storage.clear(variable)
+    def reset(self, access: RowAccess, means: Mapping[TableState, Gradient]) -> None:
+        for state, mean in means.items():
+            if log := self.logs.get(state):
+                log.clear(access, mean if isinstance(mean, Rows) else None)
+            else:
+                self.storage.clear(state.arrays[BUFFER])
+                self.storage.clear(state.arrays[SEEN])
+        self.storage.clear(self.present)
+
+    def forget_ids(self) -> None:
+        """Follows a restore of the buffers."""
+        for log in self.logs.values():
+            log.lose()
 
     def resume(self, is_under_way: bool) -> None:
         """Follows buffers that have come from another optimizer, which may have filled them."""
         self.storage.assign(self.present, np.full(self.present.shape, float(is_under_way)))
+        self.forget_ids()
 
     def adopt_sums(self, steps: int, is_under_way: bool) -> None:
         """Takes over buffers that a stock optimizer has filled with sums of dense gradients."""

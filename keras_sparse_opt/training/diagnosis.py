@@ -37,6 +37,8 @@ def diagnose(
     is_wide = is_dense and not plan.is_table
     if is_wide and not _is_behind_a_sparse_input(plan.variable, gradient):
         return None
+    if obstacle is causes.SMALL:
+        obstacle, idling = None, obstacle
     if obstacle and (is_wide or not is_dense):
         return obstacle
     if constraints.couples_rows(plan.variable):

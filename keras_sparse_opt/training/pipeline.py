@@ -1,6 +1,7 @@
 """One step of an optimizer: unscale, accumulate, freeze, clip, update, constrain and average."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -18,7 +19,7 @@ from keras_sparse_opt.runtime.row_access import RowAccess
 from keras_sparse_opt.state.hyperparameters import Hyperparameters, as_scalar
 from keras_sparse_opt.state.table import TableState
 from keras_sparse_opt.training import averaging, constraints
-from keras_sparse_opt.training.accumulation import Accumulator
+from keras_sparse_opt.training.accumulation import Accumulator, Logged
 from keras_sparse_opt.training.clipping import clip_of
 from keras_sparse_opt.training.idle_rows import with_idle_rows
 from keras_sparse_opt.training.report import Report
@@ -62,19 +63,22 @@ class Pipeline:
 
     def _accumulate(self, accumulator: Accumulator, gradients: Gradients, forced: str) -> None:
         optimizer = self.parameters.optimizer
-        steps = optimizer.gradient_accumulation_steps
+        steps, access = optimizer.gradient_accumulation_steps, self.backend.rows_on(forced)
+        deferring = set(filter(self.deferred.defers, self.states))
 
-        def update() -> None:
-            self._update(accumulator.means(gradients), forced)
+        def update(logged: Logged) -> None:
+            self._update(means := accumulator.means(access, logged, gradients, deferring), forced)
             for state in self.states:
                 if state not in gradients:
                     state.sit_out(ops.logical_not(accumulator.was_present(state)))
-            accumulator.reset()
+            accumulator.reset(access, means)
 
         self.report.note_paths(gradients, accumulator.add(gradients, steps, forced))
         is_due = ops.equal((keras_internals.step_variable(optimizer) + 1) % steps, 0)
         written = [*(state.variable for state in self.states), *optimizer.variables]
-        self.backend.control.run_if(is_due, update, written)
+        for flag, logged in accumulator.ways_to_update(gradients, deferring):
+            run = functools.partial(update, logged)
+            self.backend.control.run_if(ops.logical_and(is_due, flag), run, written)
 
     def _update(self, gradients: Gradients, forced: str) -> None:
         backend, storage, access = self.backend, self.backend.storage, self.backend.rows_on(forced)

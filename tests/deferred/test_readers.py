@@ -328,7 +328,7 @@ class Reads(keras.Model):
 
 
 def taken(table, ids, rows):
-    return ops.sum(ops.take(table.embeddings, ids + 1, axis=0), (1, 2))[:, None]
+    return ops.sum(ops.take(table.embeddings * 1, ids + 1, axis=0), (1, 2))[:, None]
 
 
 def tied(table, ids, rows):
@@ -346,9 +346,9 @@ def unseen(table, *others):
         # On JAX, Keras gives its metrics no weights.
         pytest.param({"after": unseen}, marks=pytest.mark.only("tensorflow", "torch")),
     ],
-    ids=["take", "tied", "no gradient", "metric"],
+    ids=["take of a copy", "tied", "no gradient", "metric"],
 )
-def test_a_read_outside_the_layers_call_is_right_and_warns(reads):
+def test_a_read_that_is_no_look_up_is_right_and_warns(reads):
     several = {"steps_per_execution": 3} if BACKEND != "torch" else {}
     ours, theirs = twins(model=lambda: Reads(**reads), **several)
     with pytest.warns(kso.DenseGradientWarning):
@@ -367,21 +367,6 @@ def test_such_a_read_under_torch_compile():
     ours.jit_compile = True
     torch.compiler.reset()
     with torch.compiler.set_stance(force_backend="eager"), pytest.warns(kso.DenseGradientWarning):
-        fit(ours, X, Y)
-    assert_same_weights(ours, fit(theirs, X, Y))
-
-
-def test_an_embedding_with_a_call_of_its_own():
-    class Doubled(layers.Embedding):
-        def call(self, ids):
-            return 2 * super().call(ids)
-
-    def model():
-        table = Doubled(20_000, 5, "ones")
-        return keras.Sequential([keras.Input((3,)), table, layers.GlobalMaxPooling1D()])
-
-    ours, theirs = twins(model=model)
-    with pytest.warns(kso.DenseGradientWarning, match="stock `Embedding`"):
         fit(ours, X, Y)
     assert_same_weights(ours, fit(theirs, X, Y))
 

@@ -13,9 +13,14 @@ from keras import ops
 
 import keras_sparse_opt as kso
 from keras_sparse_opt.optimizers.base import updater_of
+from keras_sparse_opt.runtime import backend
 
 # Tracing makes millions of objects, which the collector would otherwise keep walking.
 gc.set_threshold(100_000, 20, 20)
+
+# The tests' tables are tiny, and must defer all the same. The fixture `real_sizes` undoes this.
+SMALLEST_DEFERRED = backend.current().steps.smallest_table
+backend.current().steps.smallest_table = 0
 
 BACKEND = keras.backend.backend()
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")

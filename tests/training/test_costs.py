@@ -21,6 +21,7 @@ from helpers import (
     lines,
     quick_compiler,
 )
+from keras_sparse_opt.training.accumulation import Accumulator
 
 pytestmark = pytest.mark.filterwarnings("ignore::keras_sparse_opt.DenseGradientWarning")
 
@@ -34,6 +35,13 @@ makes_a_table = importlib.import_module(f"on_{BACKEND}.allocations").makes_a_tab
 def small_history(monkeypatch):
     """The real one has about as many bytes as these tables have rows."""
     monkeypatch.setattr("keras_sparse_opt.deferred.history.LENGTH", 512)
+
+
+@pytest.fixture(autouse=True)
+def no_lost_log(monkeypatch):
+    """XLA's program would show the pass for one. test_accumulation.py shows when that runs."""
+    ways = Accumulator.ways_to_update
+    monkeypatch.setattr(Accumulator, "ways_to_update", lambda *arguments: ways(*arguments)[:1])
 
 
 def documented():
@@ -68,14 +76,14 @@ def attached(model):
     return model
 
 
-def read_twice():
+def read_twice(read):
     class Twice(keras.Layer):
         def __init__(self, *arguments):
             super().__init__()
             self.table = layers.Embedding(*arguments)
 
         def call(self, ids):
-            return self.table(ids) + ops.take(self.table.embeddings, ids + 1, axis=0)
+            return self.table(ids) + read(self.table.embeddings, ids + 1)
 
     return on_ids(lambda twice, ids: pooled(twice(ids)), kso.Adam(lazy=False), Twice)
 
@@ -154,11 +162,16 @@ CASES = {
         lambda: attached(bags(kso.AdamW(lazy=False, use_ema=True, clipnorm=1.0), dtype="bfloat16")),
         lambda: attached(linear_loss(kso.LossScaleOptimizer(kso.Adam(lazy=False)))),
     ],
-    "The same, with a constraint or accumulation": [
-        lambda: attached(bags(kso.Adam(lazy=False), embeddings_constraint=constraints.NonNeg())),
-        lambda: attached(bags(kso.Adam(lazy=False, gradient_accumulation_steps=2))),
+    "The same, in a subclass of `Embedding` or a layer of one's own": [
+        lambda: attached(read_twice(lambda table, ids: ops.take(table, ids, axis=0)))
     ],
-    "The same, with another read of the table in the step": [lambda: attached(read_twice())],
+    "The same, with a constraint, or with both `use_ema` and accumulation": [
+        lambda: attached(bags(kso.Adam(), embeddings_constraint=constraints.NonNeg())),
+        lambda: attached(bags(kso.Adam(use_ema=True, gradient_accumulation_steps=2))),
+    ],
+    "The same, with another read of the table in the step": [
+        lambda: attached(read_twice(lambda table, ids: ops.take(table.value, ids, axis=0)))
+    ],
     "Clipping, `loss_scale_factor`, lazy weight decay": [
         lambda: bags(kso.Adagrad(global_clipnorm=1.0, loss_scale_factor=8.0, weight_decay=0.1))
     ],
@@ -171,8 +184,10 @@ CASES = {
         lambda: bags(kso.Adagrad(frozen_rows=[0]), embeddings_constraint=Halved()),
     ],
     "Any other constraint": [lambda: bags(embeddings_constraint=constraints.UnitNorm(axis=0))],
-    "Accumulation, a micro-step": [lambda: bags(kso.Adagrad(gradient_accumulation_steps=1000))],
-    "Accumulation, the updating step": [lambda: bags(kso.Adagrad(gradient_accumulation_steps=2))],
+    "[Accumulation](options.md#accumulation), lazy or attached": [
+        lambda: bags(kso.Adagrad(gradient_accumulation_steps=2, clipnorm=1.0)),
+        lambda: attached(bags(kso.Adam(gradient_accumulation_steps=2))),
+    ],
     "`use_ema`": [lambda: bags(kso.Adagrad(use_ema=True))],
     "`kso.LossScaleOptimizer`, `kso.MultiOptimizer`": [
         lambda: bags(kso.LossScaleOptimizer(multi()))
@@ -237,7 +252,7 @@ WITHOUT_THE_KERNEL = {
     "counters": lambda: bags(kso.AddSign(clipvalue=1.0, table_l2=0.1, frozen_rows=[1, 2, 5])),
     "options": lambda: bags(kso.LazyAdam(clipnorm=1.0, loss_scale_factor=8.0, weight_decay=0.1)),
     "wrappers": lambda: bags(kso.LossScaleOptimizer(multi(kso.Adagrad(global_clipnorm=1.0)))),
-    "micro-step": lambda: bags(kso.Adagrad(gradient_accumulation_steps=1000)),
+    "accumulation": lambda: bags(kso.Adagrad(gradient_accumulation_steps=2)),
     "row-wise, 16 bits, constrained": lambda: bags(
         kso.RowwiseAdagrad(), dtype="float16", embeddings_constraint=constraints.UnitNorm(axis=1)
     ),

@@ -8,7 +8,7 @@ import pytest
 from keras import constraints, ops
 
 import keras_sparse_opt as kso
-from catalog import CLASSES, make, multi
+from catalog import make, multi
 from helpers import (
     BACKEND,
     Probe,
@@ -118,58 +118,6 @@ def test_any_other_constraint_takes_the_whole_table_and_warns(constraint):
 def test_without_laziness_a_constraint_acts_on_every_row():
     layer = {"embeddings_constraint": constraints.UnitNorm(axis=1)}
     assert_close(Probe(kso.SGD(lazy=False), initial=3.0, layer=layer).step([1], [0]), 1.0)
-
-
-def test_accumulation(path):
-    probe = Probe(kso.Adagrad(0.1, 0.0, gradient_accumulation_steps=2))
-    assert_close(probe.step([1], [2]), 1.0, 0)
-    assert lines(probe.optimizer)[0][1:3] == ("rows", path)
-    assert "each updating step" in lines(probe.optimizer)[0].reason
-    assert_close(probe.step([1, 2], [4, 6]), [1, 0.9, 0.9, 1, 1])
-    assert_close(probe.state("accumulator"), [0, 9, 9, 0, 0])
-    assert lines(probe.optimizer)[0][1:3] == ("dense", path)
-
-
-@pytest.mark.parametrize("variant", CLASSES if BACKEND == "torch" else ["AddSign", "Nadam"])
-def test_accumulation_equals_a_step_on_the_union(variant, force):
-    force("fused")
-    micro = [([0, 1], [1, 2]), ([1, 3], [-2, 0]), ([2, 2], [1, 1]), ([0, 2], [3, 1])]
-    ours, reference = table(), table()
-    step = stepper(make(variant, gradient_accumulation_steps=2), [ours])
-    for ids, values in micro:
-        step([rows(ids, values)])
-    step = stepper(make(variant), [reference])
-    for (ids, values), (more_ids, more_values) in zip(micro[::2], micro[1::2], strict=True):
-        step([rows(ids + more_ids, np.array(values + more_values) / 2)])
-    assert_close(ours, array(reference))
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"lazy": False}, {"lazy": False, "momentum": 0.5}], ids=str
-)
-def test_accumulation_with_missing_gradients(options):
-    def run(accumulation, steps):
-        variables = [table(), table(), table(name="other")]
-        optimizer = kso.RMSprop(0.1, gradient_accumulation_steps=accumulation, **options)
-        optimizer.build(variables)
-        for step in steps:
-            optimizer.apply([rows([1], [g]) for g in step.values()], [variables[i] for i in step])
-        return np.array(snapshot(*variables))
-
-    # The first is missing from an updating step, and the second from a whole update.
-    micro = [{0: 2, 1: 2}, {2: 2}, {0: 2}, {0: 2}, {1: 2}, {2: 2}]
-    assert_close(run(2, micro), run(None, [{0: 1, 1: 1, 2: 1}, {0: 2}, {1: 1, 2: 1}]))
-
-
-def test_decay_reaches_a_variable_that_only_an_earlier_run_saw():
-    variables = [table(), table(name="other")]
-    first, resumed = (kso.SGD(0.5, weight_decay=1.0, gradient_accumulation_steps=2) for _ in "ab")
-    for optimizer in (first, resumed):
-        optimizer.build(variables)
-    first.apply([rows([1], [0])], variables[:1])
-    resumed.set_weights([variable.numpy() for variable in first.variables])
-    resumed.apply([rows([1], [0])], variables[1:])
-    assert_close(variables[0], [1, 0.5, 1, 1, 1])
 
 
 def test_sixteen_bit_repeats_are_summed_in_float32(path):

@@ -33,18 +33,13 @@ def compiled_step(model, x, y):
 
 
 def makes_a_table(model, x, y, size=None):
-    if (model.optimizer.gradient_accumulation_steps or 0) == 2:
-        for _ in range(2):  # so that `summary()` tells of an updating step
-            model.train_on_batch(x, y)
     if model.run_eagerly:  # there is no program to read, so see if the table has moved
         before = model.weights[0].value
         address = before.unsafe_buffer_pointer()
         model.train_on_batch(x, y)
         return model.weights[0].value.unsafe_buffer_pointer() != address
     text = compiled_step(model, x, y).as_text()
-    # As on the other backends, two steps count. The loop is accumulation's updating step.
-    skip_loops = (model.optimizer.gradient_accumulation_steps or 0) > 2
-    return bool(hlo.large_results(text, size or model.weights[0].shape[0], skip_loops))
+    return bool(hlo.large_results(text, size or model.weights[0].shape[0]))
 
 
 def peak_bytes(function):

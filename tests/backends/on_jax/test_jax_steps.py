@@ -8,9 +8,11 @@ import keras
 import numpy as np
 import pytest
 
+import hlo
 import keras_sparse_opt as kso
 from helpers import array, assert_close, assert_same_weights, bag_model, fit, lines
-from twins import X, Y, attached, twins
+from on_jax.allocations import USUAL_EMITTERS
+from twins import X, Y, attached, is_pending, steps, twins
 
 
 def logs_the_norm(step, model, state, data):
@@ -109,3 +111,20 @@ def test_a_loops_arrays_cannot_be_used_while_their_steps_are_pending():
         step(third[0], first[1])
     assert np.isnan(optimizer.stateless_catch_up(second[1], third[0])[0][0]).all()
     assert np.isfinite(optimizer.stateless_catch_up(third[1], third[0])[0][0]).all()
+
+
+@pytest.mark.parametrize("path", ["fused", "native"], indirect=True)
+def test_predicting_between_steps_allocates_no_table(path, monkeypatch):
+    def jit(function, **options):
+        def call(*arguments):
+            programs.append(jitted.lower(*arguments).compile(USUAL_EMITTERS).as_text())
+            return jitted(*arguments)
+
+        jitted = jax.jit(function, **options)
+        return call
+
+    programs, model = [], attached(model=lambda: bag_model(1_000_003, 2))
+    steps([model], 1)
+    monkeypatch.setattr("keras.src.backend.jax.trainer.jit", jit)
+    model.predict_on_batch(X[:2])
+    assert hlo.large_results(programs[0], 1_000_003) == [] and is_pending(model)

@@ -12,9 +12,7 @@ def makes_a_table(model, x, y, size=None):
         step = model.train_step
     if model.jit_compile:
         text = step.experimental_get_compiler_ir(data)(stage="optimized_hlo")
-        # With accumulation, the loop is the updating step, which may pass over the table.
-        skip_loops = bool(model.optimizer.gradient_accumulation_steps)
-        return bool(hlo.large_results(text, size, skip_loops))
+        return bool(hlo.large_results(text, size))
     for _ in range(2):
         step(data)
     return peak_bytes(lambda: [step(data) for _ in range(2)]) >= size

@@ -62,6 +62,7 @@ CASES = {
         lambda: make("Adam", gradient_accumulation_steps=2, global_clipnorm=0.1, use_ema=True),
         {},
     ),
+    "accumulation on rows": (lambda: make("Adam", gradient_accumulation_steps=2, lazy=False), {}),
     "constraint": (
         lambda: make("Adam", use_locking=True),
         {"embeddings_constraint": keras.constraints.MaxNorm(1.0, axis=1)},
