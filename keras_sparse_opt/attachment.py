@@ -116,9 +116,10 @@ def _patterns_by_optimizer(model: keras.Model, tables: Sequence[str]) -> Callabl
     if not (patterns and all(layer.built for layer in internals.layers_in(model))):
         return lambda leaf: patterns
     if lone := [each for each in patterns if each not in _naming(patterns, model.weights)]:
+        paths = list(map(path_of, model.weights))
         raise ValueError(
-            f"Expected each pattern of `tables` to match one of {list(map(path_of, model.weights))}. "
-            f"Received: {lone}. Correct the pattern."
+            f"Expected each pattern of `tables` to match one of {paths}. Received: {lone}. Correct "
+            "the pattern."
         )
     variables, outer = model.trainable_variables, model.optimizer
     shares = {id(leaf): stock.share_of(leaf, outer, variables) for leaf in stock.leaves_of(outer)}

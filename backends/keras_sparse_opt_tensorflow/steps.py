@@ -68,6 +68,10 @@ class TensorFlowSteps(Steps):
             return ids.with_flat_values(self.look_up(table, ids.flat_values, caught_up))
         return super().look_up(table, ids, caught_up)
 
+    def matrix_of(self, table: Variable) -> Tensor:
+        """A gather from the variable itself would make each later read copy it."""
+        return tf.convert_to_tensor(table.value)
+
     def with_values(self, rows: Tensor, values: Tensor) -> Tensor:
         return with_gradient(values, [rows], lambda gradient: [gradient])
 

@@ -75,7 +75,8 @@ NOT_ATTACHED = Cause(
 )
 NO_TABLE = Cause(
     "the rule moves its idle rows too, and only a table's steps can be deferred",
-    "Name it in `kso.attach(model, tables=[...])`, or give the optimizer `lazy=True`, which leaves idle rows still",
+    "Name it in `kso.attach(model, tables=[...])`, or give the optimizer `lazy=True`, which leaves "
+    "idle rows still",
     "large",
 )
 NOT_LOOKED_UP = Cause(
@@ -90,7 +91,7 @@ OUTSIDE_STEP = Cause(
 )
 READ_IN_STEP = Cause(
     "the step uses it, or its state, other than by a look-up, so no step can be deferred",
-    "Read it only through `Embedding` or `keras.ops.take(table, ids, axis=0)`, on the variable itself",
+    "Read it only through `Embedding`, or `keras.ops.take(table, ids, axis=0)` on the variable",
     "large",
 )
 WRONG_IDLE = Cause(

@@ -129,7 +129,7 @@ class DeferredSteps:
         guard, cause = self.backend.guard, None
         if state.variable.constraint is not None:  # it has been given one since
             cause = causes.not_deferrable(eligibility.CONSTRAINED)
-        elif (step := current_step.get()).trains and not step.tables:
+        elif (step := current_step.get()).trains and not (step.tables or table.was_read):
             cause = causes.FIRST_STEP
         elif not (table.is_in_step and step.trains):
             cause = causes.READ_IN_STEP if table.was_read else causes.OUTSIDE_STEP

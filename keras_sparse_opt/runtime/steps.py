@@ -133,12 +133,15 @@ class Steps:
                 `None` if the stored ones are right.
         """
         ids = ops.convert_to_tensor(ids, sparse=False)
-        rows = ops.take(table.value, ids, axis=0)
+        rows = ops.take(self.matrix_of(table), ids, axis=0)
         if caught_up is None:
             return rows
         stored = ops.reshape(ops.stop_gradient(rows), (-1, *table.shape[1:]))
         new = ops.reshape(caught_up(ops.reshape(ids, (-1,)), stored), ops.shape(rows))
         return self.with_values(rows, ops.stop_gradient(new))
+
+    def matrix_of(self, table: Variable) -> Tensor:
+        return table.value
 
     def with_values(self, rows: Tensor, values: Tensor) -> Tensor:
         """`values`, whose gradient goes to `rows`."""

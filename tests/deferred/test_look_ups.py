@@ -103,6 +103,7 @@ def test_take_along_another_axis_is_a_read_of_the_whole_table():
 
 # Prediction
 
+PER_CALL = 1 + (BACKEND == "tensorflow")  # the other trainers' `train_on_batch` takes just one
 PREDICTIONS = {
     "predict_on_batch": lambda model: model.predict_on_batch(X[:4]),
     "predict": lambda model: model.predict(X[:12], 4, verbose=0),
@@ -115,10 +116,10 @@ PREDICTIONS = {
     "options",
     [
         {},
-        {"model": lambda: bag_model(pooled=True), "steps_per_execution": 1 + (BACKEND != "torch")},
+        {"model": lambda: bag_model(pooled=True), "steps_per_execution": PER_CALL},
         pytest.param({"jit_compile": True}, marks=pytest.mark.only("tensorflow")),
     ],
-    ids=["plain", "bags, two steps a call", "XLA"],
+    ids=["plain", "bags", "XLA"],
 )
 def test_prediction_catches_up_only_the_rows_that_it_looks_up(options, force):
     force("fused")
@@ -230,7 +231,9 @@ def test_it_traces_its_step_as_often_as_stock_keras(make):
             yield len(traces)
         assert not is_attached or make is tied or lines(model.optimizer)[0].idle_rows == "deferred"
 
-    assert list(counts(True)) == list(counts(False))
+    # TensorFlow traces twice to make an optimizer's variables, which `attach` makes beforehand.
+    spared = BACKEND == "tensorflow" and make is not unbuilt
+    assert list(counts(True)) == [count - spared for count in counts(False)]
 
 
 @pytest.mark.only("jax")

@@ -82,7 +82,8 @@ def test_decay_reaches_a_variable_that_only_an_earlier_run_saw():
 @pytest.mark.parametrize("xla", [False, True] if BACKEND == "tensorflow" else [False])
 def test_the_update_visits_the_logged_rows_alone_unless_the_log_is_in_doubt(xla):
     variable, optimizer = table(np.ones((9, 1))), kso.SGD(1.0, gradient_accumulation_steps=2)
-    step = stepper(optimizer, [variable], xla)
+    optimizer.build([variable])
+    step = optimizer.apply if BACKEND == "jax" else stepper(optimizer, [variable], xla)
     buffer, seen = (v for v in optimizer.variables if v.name.endswith(("accumulator", "seen")))
     planted = np.eye(9, dtype="float32")[8]
     keras.Variable.assign(buffer, planted[:, None])  # unseen by the optimizer
