@@ -126,3 +126,16 @@ def dlrm(optimizer: Any) -> Fit:
         return [np.stack(columns, 1), np.random.default_rng().random((count, 13), "float32")]
 
     return Fit(keras.Model([ids, numbers], layers.Dense(1)(top)), optimizer, 2048, draw)
+
+
+def collected(optimizer: Any, shape: Shape) -> Fit:
+    """The model of `pooled`, with one input and one `EmbeddingCollection`."""
+    bag, combiner = ((shape.bag,), "sum") if shape.bag > 1 else ((), None)
+    ids = keras.Input((shape.tables, *bag), dtype="int32")
+    tables = kso.layers.EmbeddingCollection([shape.rows] * shape.tables, shape.width, combiner)
+    model = keras.Model(ids, layers.Dense(1)(layers.Flatten()(tables(ids))))
+
+    def draw(count: int) -> np.ndarray:
+        return np.ascontiguousarray(shape.draw(count).swapaxes(0, 1).reshape(count, *ids.shape[1:]))
+
+    return Fit(model, optimizer, shape.batch, draw)

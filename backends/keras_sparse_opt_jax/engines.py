@@ -110,5 +110,6 @@ class JaxCpuEngine(CpuEngine):
         return call(tables, operands.inputs, operands.scalars, operands.histories)
 
 
-def _launch(launch: "Launch", *groups: Sequence[Any]) -> None:
-    launch.on_arrays(*(map(np.asarray, group) for group in groups))
+def _launch(launch: "Launch", tables: Any, inputs: Any, scalars: Any, histories: Any) -> None:
+    arrays = [np.asarray(each) for each in (*tables, *inputs, *histories)]
+    launch.on_arrays(arrays, [np.asarray(each) for each in scalars])

@@ -54,13 +54,13 @@ class TensorFlowCpuEngine(CpuEngine):
         with tf.control_dependencies([*operands.inputs, *operands.histories]):
             tables = [owned_buffer(variable) for variable in operands.variables]
 
-        def run(tables: list[np.ndarray], *others: list[np.ndarray]) -> np.ndarray:
+        def run(tables: Any, inputs: Any, scalars: Any, histories: Any) -> np.ndarray:
             if any(array.flags.owndata for array in tables):
                 raise RuntimeError(
                     "The CPU kernel expected the variables' own memory. Received: a copy, so "
                     "nothing was written. Set KERAS_SPARSE_OPT_PATH=native."
                 )
-            launch.on_arrays(tables, *others)
+            launch.on_arrays([*tables, *inputs, *histories], scalars)
             return np.zeros((), "int32")
 
         done = _on_memory(run, tables, operands.inputs, operands, tf.int32)
@@ -75,13 +75,13 @@ class TensorFlowCpuEngine(CpuEngine):
         size, dtype = operands.variables[0].shape[0], tf.as_dtype(result.dtype)
         is_look_up = result.stored is not None
 
-        def run(tables: list[np.ndarray], inputs: list[np.ndarray], *others: Any) -> np.ndarray:
+        def run(tables: Any, inputs: Any, scalars: Any, histories: Any) -> np.ndarray:
             ids, shape = inputs[0], inputs[-1]
             # The plain look-up would raise, but the graph drops it as unused.
             if is_look_up and (outside := ids[(ids < -size) | (ids >= size)]).size:
                 raise ValueError(f"Expected ids in [0, {size}). Received: {outside[0]}")
             new = np.empty(shape, dtype.as_numpy_dtype)
-            launch.on_arrays(tables, [*inputs[:-1], new], *others)
+            launch.on_arrays([*tables, *inputs[:-1], new, *histories], scalars)
             return new
 
         inputs = [*operands.inputs, tf.stack(result.shape)]

@@ -1,14 +1,45 @@
-"""Keeps a step out of `torch.compile`, which would break its graph at every line."""
+"""Keeps a step out of `torch.compile`, and tells when it is like an earlier one."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
+from keras_sparse_opt.core.gradients import Dense
+from keras_sparse_opt.core.keras_internals import stateless_scope, stored_value, torch_device
+from keras_sparse_opt.runtime.engine import Read, Work
 from keras_sparse_opt.runtime.interface import Control, Result
+from keras_sparse_opt_torch.storage import is_capturing, kind_of
 
 
 class TorchControl(Control):
-    @torch.compiler.disable
+    is_eager = True
+
+    @torch.compiler.disable  # it would break its graph at every line
     def uncompiled(self, function: Callable[..., Result], *args: Any) -> Result:
         return function(*args)
+
+    def signature(self, works: Sequence[Work]) -> Hashable | None:
+        if stateless_scope() is not None or is_capturing():
+            return None
+        facts: list[Any] = [torch_device()]
+        first: dict[int, int] = {}  # the first work that has each dict of scalars, and history
+        for place, work in enumerate(works):
+            batch, scalars = work.batch, work.scalars
+            facts += weakref.ref(work.formula), work.salt, kind_of(batch.values)
+            facts += work.kind if isinstance(work, Read) else work.table, type(batch)
+            facts += first.setdefault(id(scalars), place), first.setdefault(id(work.history), place)
+            if first[id(scalars)] == place:
+                facts += map(kind_of, scalars.values())
+            if isinstance(batch, Dense):
+                facts.append(batch.mask is None)
+            else:
+                facts += kind_of(batch.ids), batch.distinct
+                if pooling := batch.pooling:
+                    facts += pooling.is_single, kind_of(pooling.bags), kind_of(pooling.weights)
+            for variable in work.variables:
+                tensor = stored_value(variable)
+                is_aligned = not (tensor.is_cuda and tensor.data_ptr() % 16)
+                facts += kind_of(tensor), is_aligned and tensor.is_contiguous()
+        return tuple(facts)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import keras
@@ -38,6 +39,17 @@ def is_on_host(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and is_plain(tensor)
 
 
+def kind_of(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return type(value), value.shape, value.dtype, value.device
+    return type(value)
+
+
+def is_capturing() -> bool:
+    """Whether the running code is being recorded as a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def other_device(tensor: torch.Tensor) -> str | None:
     """The tensor's device, unless that is the one on which Keras works."""
     if (name := torch_device()) == "cpu" and tensor.is_cpu:
@@ -59,6 +71,11 @@ def _parsed(name: str) -> torch.device:
     return torch.device("xla" if name == "tpu" else name)
 
 
+@functools.lru_cache(256)
+def _vector(numbers: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.tensor(numbers, dtype=dtype, device=device)
+
+
 def needs_plain_ops() -> bool:
     """Whether torch is recording the ops, or `torch.func` is transforming them, as in a `vmap`."""
     is_recorded = torch.jit.is_tracing() or torch.compiler.is_exporting()
@@ -66,7 +83,7 @@ def needs_plain_ops() -> bool:
 
 
 class TorchStorage(Storage):
-    read = staticmethod(read)
+    read, kind_of = staticmethod(read), staticmethod(kind_of)
 
     def tensor(self, value: Any, dtype: str | None = None) -> Tensor:
         if isinstance(value, torch.Tensor):
@@ -74,12 +91,20 @@ class TorchStorage(Storage):
             return value if value.dtype == kind else value.to(kind)
         return super().tensor(value, dtype)
 
+    def like(self, numbers: tuple[int, ...], tensor: Tensor) -> Tensor:
+        make = _vector.__wrapped__ if needs_plain_ops() or not is_plain(tensor) else _vector
+        return make(numbers, tensor.dtype, tensor.device)
+
     def host_value(self, tensor: Tensor) -> np.ndarray | None:
         return tensor.detach().numpy() if is_on_host(tensor) else None
 
     def awaited(self, tensor: Tensor) -> np.ndarray | None:
         has_values = is_plain(tensor) and not tensor.is_meta
         return tensor.detach().cpu().numpy() if has_values else None
+
+    def number(self, scalar: Tensor) -> Tensor:
+        is_free = scalar.dtype == torch.float32 and is_on_host(scalar) and not needs_plain_ops()
+        return np.float32(scalar.item()) if is_free else scalar
 
     def other_device(self, variable: Variable) -> str | None:
         return other_device(read(variable))

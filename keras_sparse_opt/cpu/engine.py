@@ -15,7 +15,7 @@ from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, dtype_of, size_of
 from keras_sparse_opt.program.trace import trace
 from keras_sparse_opt.rules.formula import AnyFormula
-from keras_sparse_opt.runtime.engine import Engine, Job, Read, Update, Work
+from keras_sparse_opt.runtime.engine import Engine, Job, Read, Replayer, Update, Work
 
 if TYPE_CHECKING:
     from keras_sparse_opt.cpu.launch import Launch, Operands
@@ -42,12 +42,12 @@ class CpuEngine(Engine):
 
     Attributes:
         smallest_table: The elements from which a table, or a pooled batch, repays the call.
-        smallest_matrix: The same for a matrix with a dense gradient.
+        smallest_step: Those of all its variables from which a step runs whole in the kernel.
     """
 
     path = "fused"
     smallest_table: float = 2**17
-    smallest_matrix: float = math.inf
+    smallest_step: float = math.inf
 
     @abc.abstractmethod
     def out_of_reach(self, work: Work) -> Cause | None:
@@ -62,31 +62,34 @@ class CpuEngine(Engine):
         """The same for a call that writes no variable, but a new tensor."""
 
     def prepare(self, works: Sequence[Work], forced: str) -> list[Job[Work] | Cause]:
-        wanted = [self._wants(work) for work in works]
+        is_whole = sum(_extent(w) for w in works if isinstance(w, Update)) >= self.smallest_step
+        wanted = [is_whole or _has_rows(work) for work in works]
         # One call serves all tables, so small ones ride along with a large one.
         largest = max(map(_extent, itertools.compress(works, wanted)), default=0)
-        is_worthwhile = forced == self.path or largest >= self.smallest_table
+        is_worthwhile = is_whole or forced == self.path or largest >= self.smallest_table
 
         def answer(work: Work) -> Job[Work] | Cause:
             return (self.out_of_reach(work) or job_for(work)) if is_worthwhile else _TOO_SMALL
 
         return [answer(w) if wants else _NO_ROWS for w, wants in zip(works, wanted, strict=True)]
 
-    def _wants(self, work: Work) -> bool:
-        if isinstance(work, Read) or work.table or isinstance(work.gradient, Rows):
-            return True
-        variable = work.variables[0]
-        return size_of(variable) >= self.smallest_matrix and len(variable.shape) > 1
-
     def run(self, jobs: Sequence[Job[Update]], forced: str) -> None:
-        from keras_sparse_opt.cpu.launch import plan
-
-        self.call(*plan(jobs))
+        CpuEngine.replayer(self, jobs, forced)([job.work for job in jobs])
 
     def read(self, job: Job[Read]) -> Tensor:
-        from keras_sparse_opt.cpu.launch import plan
+        return CpuEngine.replayer(self, [job], self.path)([job.work])
 
-        return self.fill(*plan([job]), _result_of(job.work))
+    def replayer(self, jobs: Sequence[Job[Any]], forced: str) -> Replayer:
+        from keras_sparse_opt.cpu.launch import Plan
+
+        plan = Plan(jobs)
+        if isinstance(jobs[0].work, Read):
+            return lambda works: self.fill(*plan.bind(works), _result_of(works[0]))
+        return lambda works: self.call(*plan.bind(works))
+
+
+def _has_rows(work: Work) -> bool:
+    return isinstance(work, Read) or work.table or isinstance(work.gradient, Rows)
 
 
 def _extent(work: Work) -> int:

@@ -1,37 +1,34 @@
 """One call of the kernel: planned where the step is traced, and run where its memory is known."""
 
 import ctypes
-import dataclasses
+import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
 
-from keras_sparse_opt.core.gradients import Rows
-from keras_sparse_opt.core.tensors import ITEM_BYTES, Tensor, Variable, dtype_of
+from keras_sparse_opt.core.gradients import Dense, Rows
+from keras_sparse_opt.core.tensors import ITEM_BYTES, Tensor, Variable, dtype_of, size_of
 from keras_sparse_opt.cpu import pages, skeleton, threads
 from keras_sparse_opt.cpu.team import Team
 from keras_sparse_opt.rules.formula import Formula
-from keras_sparse_opt.runtime.engine import Job, Read, Work
+from keras_sparse_opt.runtime.engine import Job, Read, Update, Work
 
-# The address and the bytes of contiguous memory, which the caller keeps alive during the call.
-Memory: TypeAlias = tuple[int, int]
-
-_NO_MEMORY = (0, 0)
 _MODES = {
     "look_up": skeleton.LOOKS_UP,
     "sum": skeleton.SUMS,
     "dot": skeleton.DOTS,
     "square": skeleton.SQUARES,
 }
+_WIDEST_STRIP = 256
 
 
 class Operands(NamedTuple):
     """The variables, the inputs of each update, and what they share.
 
-    An update's inputs are its ids, and then whichever of its bags, weights and values it has.
+    An update's inputs are whichever of its ids, bags, weights and values it has.
     """
 
     variables: list[Variable]
@@ -58,155 +55,182 @@ class _Part(NamedTuple):
     is_pooled: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class Launch:
-    """The part of a call that is fixed. It holds no tensor, so a compiled program may keep it.
+class _Checked(NamedTuple):
+    """A call on memory of some sizes. Each list has the place of a piece of it, and its bytes."""
 
-    If the call reads, the memory for its result comes after its inputs.
+    schedule: threads.Schedule
+    large: list[tuple[int, int]]
+    numbers: list[tuple[int, int]]
+    bags: list[tuple[int, int, int]]  # with the number of bags
+
+
+class Plan:
+    """What is the same in the calls for all works that are alike. It holds no tensor."""
+
+    def __init__(self, jobs: Sequence[Job[Work]]) -> None:
+        self.parts: list[_Part] = []
+        self.scalars: list[tuple[int, str]] = []  # a work's place, and one of its scalars
+        self.histories: list[int] = []  # the first work that has each
+        offsets: dict[Any, int] = {}
+        histories: dict[int, int] = {}
+        for place, job in enumerate(jobs):
+            names, history = job.work.formula.scalar_names, job.work.history
+            if (key := (id(job.work.scalars), names)) not in offsets:
+                offsets[key] = len(self.scalars)
+                self.scalars += [(place, name) for name in names]
+            if history is not None and id(history) not in histories:
+                histories[id(history)] = len(histories)
+                self.histories.append(place)
+            self.parts.append(_part(job, offsets[key], histories.get(id(history))))
+        self.checked = functools.lru_cache(8)(functools.partial(_checked, self.parts))
+
+    def bind(self, works: Sequence[Work]) -> tuple["Launch", Operands]:
+        operands = Operands([], [], [], [works[place].history for place in self.histories])
+        for work, part in zip(works, self.parts, strict=True):
+            operands.variables.extend(work.variables)
+            operands.inputs.extend(_inputs(work, part.mode).values())
+        launch = Launch(self, [works[place].scalars[name] for place, name in self.scalars], [])
+        for place, value in enumerate(launch.constants):
+            if not isinstance(value, float | int | np.floating):
+                launch.constants[place] = math.nan
+                launch.fills.append(place)
+                operands.scalars.append(value)
+        return launch, operands
+
+
+class Launch(NamedTuple):
+    """A plan with its numbers. It holds no tensor either, so a compiled program may keep it.
 
     Attributes:
         constants: The scalars of all formulas, one formula after another.
         fills: The places in `constants` that `Operands.scalars` fill at each call.
     """
 
-    parts: list[_Part]
+    plan: Plan
     constants: list[float]
     fills: list[int]
 
     def __call__(
-        self,
-        variables: Sequence[Memory],
-        inputs: Sequence[Memory],
-        scalars: Sequence[float],
-        histories: Sequence[Memory] = (),
-        team: Team | None = None,
+        self, addresses: list[int], sizes: tuple[int, ...], scalars: Sequence[Any], team: Team
     ) -> None:
-        constants = self.constants.copy()
+        """Takes contiguous memory and its bytes: the variables', the inputs', that for the result
+        if the call reads, and the histories'."""
+        constants, call = self.constants.copy(), self.plan.checked(sizes, len(self.constants), team.size)
         for place, scalar in zip(self.fills, scalars, strict=True):
-            constants[place] = scalar
-        values = np.array(constants, "float64")
-        scalars_address = values.ctypes.data
-        columns = skeleton.FIRST_ARRAY + 2 * max(len(part.row_bytes) for part in self.parts)
-        arrays, given, tasks = iter(variables), iter(inputs), []
-        for part in self.parts:
-            own = [next(arrays) for _ in part.row_bytes]
-            named = {name: next(given) for name in part.inputs}
-            history = 0 if part.history is None else histories[part.history][0]
-            task = _task(part, own, named, scalars_address + 8 * part.first_scalar, history)
-            tasks.append(task + [0] * (columns - len(task)))
-        pages.enlarge(variables)
-        threads.run(tasks, [part.distinct for part in self.parts], team)
+            constants[place] = float(scalar)
+        for place, size, bag_count in call.bags:  # the kernel trusts each to exist
+            bags = (ctypes.c_uint32 * (size // 4)).from_address(addresses[place])
+            if np.ctypeslib.as_array(bags).max() >= bag_count:
+                raise _unpooled(size // 4, bag_count)
+        for place, size in call.numbers:
+            ctypes.memset(addresses[place], 0, size)
+        pages.enlarge([(addresses[place], size) for place, size in call.large])
+        call.schedule.run(addresses, constants, team)
 
-    def on_arrays(
-        self,
-        variables: Iterable[np.ndarray],
-        inputs: Iterable[np.ndarray],
-        scalars: Iterable[np.ndarray],
-        histories: Iterable[np.ndarray] = (),
-    ) -> None:
+    def on_arrays(self, arrays: Sequence[np.ndarray], scalars: Sequence[Any] = ()) -> None:
         """The same call on NumPy views of the memory."""
-        views = [list(variables), list(inputs), list(histories)]
-        if not all(array.flags.c_contiguous for arrays in views for array in arrays):
+        if not all([array.flags.c_contiguous for array in arrays]):  # noqa: C419
             raise ValueError("The CPU kernel needs contiguous memory. Received: a strided array")
-        memory = [[(array.ctypes.data, array.nbytes) for array in arrays] for arrays in views]
-        self(memory[0], memory[1], [float(scalar) for scalar in scalars], memory[2])
+        sizes = tuple([array.nbytes for array in arrays])
+        self([array.ctypes.data for array in arrays], sizes, scalars, threads.own_team())
 
 
-def _task(
-    part: _Part, arrays: list[Memory], inputs: dict[str, Memory], scalars: int, history: int
-) -> list[int]:
-    ids, values = inputs["ids"], inputs["values"]
-    count, stride = ids[1] // part.id_bytes, part.width * part.value_bytes
-    expected = [count * stride, *(part.rows * n for n in part.row_bytes)]
-    received, bag_count = [values[1], *(size for _, size in arrays)], count
-    bags = weights = numbers = _NO_MEMORY
+def _inputs(work: Work, mode: int) -> dict[str, Tensor]:
+    batch, inputs = work.batch, {}
+    if isinstance(batch, Rows):
+        inputs["ids"] = batch.ids
+        if batch.pooling and batch.pooling.bags is not None:
+            inputs["bags"] = batch.pooling.bags
+        if batch.pooling and batch.pooling.weights is not None:
+            inputs["weights"] = batch.pooling.weights
+    elif batch.mask is not None:
+        ids = ops.arange(work.variables[0].shape[0], dtype="int32")
+        inputs["ids"] = ops.where(batch.mask, ids, -1)
+    if mode not in (skeleton.LOOKS_UP, skeleton.SUMS):
+        inputs["values"] = batch.values
+    return inputs
+
+
+def _part(job: Job[Work], first_scalar: int, history: int | None) -> _Part:
+    work, step = job.work, job.compiled.address if job.compiled else 0
+    formula, batch, (rows, width) = work.formula, work.batch, _rows_and_width(work)
+    row_bytes = tuple(
+        ITEM_BYTES[dtype_of(variable)] * (1 if array.per_row else width)
+        for variable, array in zip(work.variables, formula.arrays, strict=True)
+    )
+    mode = _MODES[work.kind] if isinstance(work, Read) else skeleton.WRITES
+    kind = dtype_of(work.variables[0]) if mode == skeleton.LOOKS_UP else formula.dtype
+    reads, inputs = mode != skeleton.WRITES, _inputs(work, mode)
+    value_bytes = ITEM_BYTES[kind] if reads or isinstance(formula, Formula) else 0
+    names = (*inputs, *["numbers" if "values" in inputs else "values"] * reads)
+    is_pooled = isinstance(batch, Rows) and batch.pooling is not None
+    # A look-up writes no row of the table, so repeats may go to any thread.
+    distinct = isinstance(batch, Dense) or (batch.distinct and not is_pooled)
+    id_bytes = ITEM_BYTES[dtype_of(inputs["ids"])] if "ids" in inputs else 0
+    sizes = rows, width, id_bytes, distinct or mode == skeleton.LOOKS_UP, row_bytes
+    return _Part(step, value_bytes, work.salt, *sizes, first_scalar, history, mode, names, is_pooled)
+
+
+def _rows_and_width(work: Work) -> tuple[int, int]:
+    variable, batch = work.variables[0], work.batch
+    is_whole = isinstance(work, Update) and isinstance(batch, Dense) and batch.mask is None
+    if is_whole and not (work.table or any(each.per_row for each in work.formula.arrays)):  # type: ignore[union-attr]
+        width = math.gcd(size_of(variable), _WIDEST_STRIP)  # each element steps by itself
+    else:
+        width = math.prod(variable.shape[1:])
+    return size_of(variable) // width, width
+
+
+def _checked(parts: list[_Part], sizes: tuple[int, ...], scalars: int, team_size: int) -> _Checked:
+    arrays = iter(range(first_input := sum(len(part.row_bytes) for part in parts)))
+    given = iter(range(first_input, len(sizes)))
+    first_history = first_input + sum(len(part.inputs) for part in parts)
+    columns = skeleton.FIRST_ARRAY + 2 * max(len(part.row_bytes) for part in parts)
+    tasks, numbers, bags = [], [], []
+    for part in parts:
+        own = [next(arrays) for _ in part.row_bytes]
+        places = {name: next(given) for name in part.inputs}
+        named = {name: sizes[place] for name, place in places.items()}
+        count, bag_count = _counts(part, [sizes[place] for place in own], named)
+        numbers += [(places["numbers"], named["numbers"])] if "numbers" in places else []
+        bags += [(places["bags"], named["bags"], bag_count)] if named.get("bags") else []
+        places |= {} if part.history is None else {"history": first_history + part.history}
+        ids, values, history, *others = (
+            threads.address_of(places[name]) if name in places else 0
+            for name in ("ids", "values", "history", "bags", "weights", "numbers")
+        )
+        task = [part.step, threads.address_of_scalar(part.first_scalar), part.salt, part.rows]
+        task += [part.width, ids, part.id_bytes, values, part.value_bytes, count, 0, 1]
+        task += [history, part.mode, bag_count, *others, len(own)]
+        for place, row_bytes in zip(own, part.row_bytes, strict=True):
+            task += [threads.address_of(place), row_bytes]
+        tasks.append(task + [0] * (columns - len(task)))
+    schedule = threads.Schedule(tasks, [part.distinct for part in parts], scalars, team_size)
+    large = [(place, size) for place, size in enumerate(sizes[:first_input]) if size >= pages.LEAST]
+    return _Checked(schedule, large, numbers, bags)
+
+
+def _counts(part: _Part, arrays: list[int], inputs: dict[str, int]) -> tuple[int, int]:
+    """The ids and the rows of values that memory of these sizes has. It raises if they clash."""
+    count = inputs["ids"] // part.id_bytes if part.id_bytes else part.rows
+    stride, item = part.width * part.value_bytes, part.value_bytes
+    bag_count = inputs["values"] // stride if part.is_pooled else count
     if part.is_pooled:
-        bags, weights, numbers = (inputs.get(n, _NO_MEMORY) for n in ("bags", "weights", "numbers"))
-        bag_count = values[1] // stride
-        expected[0] = bag_count * stride
-        _check_pooling(count, bag_count, part.value_bytes, inputs)
-        if "numbers" in inputs:
-            ctypes.memset(numbers[0], 0, numbers[1])
-    if received != expected or count >= 2**31:
+        sizes = {"bags": 4 * count, "weights": item * count, "numbers": item * count}
+        has_runs = "bags" in inputs or not count or (bag_count and count % bag_count == 0)
+        if not has_runs or any(inputs.get(name, size) != size for name, size in sizes.items()):
+            raise _unpooled(count, bag_count)
+    expected = [bag_count * stride, *(part.rows * n for n in part.row_bytes)]
+    if (received := [inputs["values"], *arrays]) != expected or count >= 2**31:
         raise ValueError(
             f"For {count} indices, the gradient's values, the variable and its state must have "
             f"{expected} bytes. Received: {received}. Pass one row of values for each index."
         )
-    row = [part.step, scalars, part.salt, part.rows, part.width]
-    row += [ids[0], part.id_bytes, values[0], part.value_bytes, count, 0, 1]
-    row += [history, part.mode, bag_count, bags[0], weights[0], numbers[0], len(arrays)]
-    for array, row_bytes in zip(arrays, part.row_bytes, strict=True):
-        row += [array[0], row_bytes]
-    return row
+    return count, bag_count
 
 
-def _check_pooling(count: int, bag_count: int, item: int, inputs: dict[str, Memory]) -> None:
-    """The kernel trusts each id to have a weight, and a bag that exists."""
-    sizes = {"bags": 4 * count, "weights": item * count, "numbers": item * count}
-    fits = all(inputs[name][1] == size for name, size in sizes.items() if name in inputs)
-    if fits and count and "bags" in inputs:
-        bags = np.ctypeslib.as_array((ctypes.c_uint32 * count).from_address(inputs["bags"][0]))
-        fits = bags.max() < bag_count
-    elif fits and count:
-        fits = bag_count > 0 and count % bag_count == 0
-    if not fits:
-        raise ValueError(
-            f"Expected a weight and one of the {bag_count} bags for each of {count} ids. Received: "
-            "weights or bags that don't match them. Give ids and weights the same structure."
-        )
-
-
-def plan(jobs: Sequence[Job[Work]]) -> tuple[Launch, Operands]:
-    launch, operands = Launch([], [], []), Operands([], [], [], [])
-    offsets: dict[tuple[int, tuple[str, ...]], int] = {}
-    histories: dict[int, int] = {}
-    for job in jobs:
-        work, step = job.work, job.compiled.address if job.compiled else 0
-        formula, gradient = work.formula, work.batch
-        rows, *row_shape = work.variables[0].shape
-        if isinstance(gradient, Rows):
-            ids, distinct, pooling = gradient.ids, gradient.distinct, gradient.pooling
-        else:
-            ids, distinct, pooling = ops.arange(rows, dtype="int32"), True, None
-            if gradient.mask is not None:
-                ids = ops.where(gradient.mask, ids, -1)
-
-        key = (id(work.scalars), formula.scalar_names)
-        if key not in offsets:
-            offsets[key] = len(launch.constants)
-            for name in formula.scalar_names:
-                value = work.scalars[name]
-                if not isinstance(value, float | int):
-                    launch.fills.append(len(launch.constants))
-                    operands.scalars.append(value)
-                    value = math.nan
-                launch.constants.append(value)
-
-        width = math.prod(row_shape)
-        row_bytes = tuple(
-            ITEM_BYTES[dtype_of(variable)] * (1 if array.per_row else width)
-            for variable, array in zip(work.variables, formula.arrays, strict=True)
-        )
-        if work.history is not None and id(work.history) not in histories:
-            histories[id(work.history)] = len(histories)
-            operands.histories.append(work.history)
-        mode = _MODES[work.kind] if isinstance(work, Read) else skeleton.WRITES
-        kind = dtype_of(work.variables[0]) if mode == skeleton.LOOKS_UP else formula.dtype
-        reads = mode != skeleton.WRITES
-        value_bytes = ITEM_BYTES[kind] if reads or isinstance(formula, Formula) else 0
-
-        inputs = {"ids": ids}
-        if pooling:
-            optional = {"bags": pooling.bags, "weights": pooling.weights}
-            inputs.update({name: each for name, each in optional.items() if each is not None})
-        if mode not in (skeleton.LOOKS_UP, skeleton.SUMS):
-            inputs["values"] = gradient.values
-        result = ["numbers" if "values" in inputs else "values"] * reads
-        # A look-up writes no row of the table, so repeats may go to any thread.
-        distinct = (distinct and not pooling) or mode == skeleton.LOOKS_UP
-        sizes = (rows, width, ITEM_BYTES[dtype_of(ids)], distinct, row_bytes)
-        rest = (histories.get(id(work.history)), mode, (*inputs, *result), pooling is not None)
-        launch.parts.append(_Part(step, value_bytes, work.salt, *sizes, offsets[key], *rest))
-        operands.variables.extend(work.variables)
-        operands.inputs.extend(inputs.values())
-    return launch, operands
+def _unpooled(count: int, bag_count: int) -> ValueError:
+    return ValueError(
+        f"Expected a weight and one of the {bag_count} bags for each of {count} ids. Received: "
+        "weights or bags that don't match them. Give ids and weights the same structure."
+    )

@@ -11,14 +11,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 _HUGE = 2**21
-_SMALLEST = 2**22
+LEAST = 2**22  # bytes
 _MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
 
 
 def enlarge(arrays: Iterable[tuple[int, int]]) -> None:
     """Takes (address, bytes) pairs. The contents stay as they are, and failure does no harm."""
     for address, size in arrays:
-        if size >= _SMALLEST and _is_allowed():
+        if size >= LEAST and _is_allowed():
             _advise(address, size)
 
 

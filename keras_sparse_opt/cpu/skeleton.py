@@ -26,7 +26,7 @@ SALT = 2
 ROWS = 3  # rows in the table
 WIDTH = 4  # elements in a row
 IDS = 5  # address of the ids
-ID_BYTES = 6
+ID_BYTES = 6  # 0 for consecutive rows, the first of which is IDS itself
 VALUES = 7  # address of the gradient's rows, or of those that a look-up or a sum fills
 VALUE_BYTES = 8
 COUNT = 9  # number of ids
@@ -419,8 +419,13 @@ def _by_row(address: int, at: _Scratch) -> None:
     """Sums each row's gradient, and then steps the row or takes the square of that sum."""
     task, starts = _pointer(address, np.int64), _pointer(at.starts, np.int32)
     keys, other = _pointer(at.keys, np.int64), _pointer(at.other, np.int64)
-    taken = _select(task, keys)
-    keys = _sorted(keys, other, taken, task[ROWS], starts)
+    if task[ID_BYTES]:
+        taken = _select(task, keys)
+        keys = _sorted(keys, other, taken, task[ROWS], starts)
+    else:
+        taken = task[COUNT]
+        for position in range(taken):
+            keys[position] = task[IDS] + position << 32 | position
     runs = _list_runs(task, at, keys, taken, at.rows, np.bool_(False))
     rows, bags = _pointer(at.rows, np.int32), _pointer(at.bags, np.int32)
     ends, start = _pointer(at.ends, np.int32), 0

@@ -14,36 +14,73 @@ from keras_sparse_opt.cpu.team import Team, run_in_python_threads
 _ELEMENTS_PER_THREAD = 2**17  # less than this isn't worth waking a thread for
 _CHUNK = 2**14  # distinct ids in one task
 
+# A schedule is made before its addresses are known. Until then, each is the number of a piece of
+# memory, above an offset. The first three are none, the call's own words and the working memory.
+_OFFSET_BITS, _OWN, _SCRATCH, _FIRST_GIVEN = 44, 1, 2, 3
+_HEAD = skeleton.NEXT_THREAD + 1
+_ADDRESSES = [
+    *(skeleton.SCALARS, skeleton.IDS, skeleton.VALUES, skeleton.HISTORY),
+    *(skeleton.BAGS, skeleton.WEIGHTS, skeleton.NUMBERS),
+]
+
 _local = threading.local()
 
 
-def run(tasks: Sequence[list[int]], distinct: Sequence[bool], team: Team | None) -> None:
-    """Takes one task a table, and for each whether its ids are known to be distinct."""
-    team = team or Team(numba.config.NUMBA_NUM_THREADS, run_in_python_threads)
-    # A row takes a cache line at least. Bags with no ids at all still get their sums of zero.
-    costs = [max(task[COUNT], task[BAG_COUNT]) * max(task[WIDTH], 16) for task in tasks]
-    if not (total := sum(costs)):
-        return
-    count = max(1, min(team.size, total // _ELEMENTS_PER_THREAD))
-    # Two tasks a thread even out uneven shares and late starts.
-    task_cost = total / (2 * count if count > 1 else 1)
-    pieces = [
-        piece
-        for task, cost, is_distinct in zip(tasks, costs, distinct, strict=True)
-        if cost
-        for piece in (_by_range if is_distinct else _by_owner)(task, math.ceil(cost / task_cost))
-    ]
-    share = max(skeleton.scratch_bytes(piece[COUNT], piece[WIDTH]) for piece in pieces)
-    scratch = getattr(_local, "scratch", None)
-    if scratch is None or scratch.nbytes < share * team.size:
-        scratch = _local.scratch = np.empty(share * team.size // 8, "int64")
-    table = np.array(pieces, "int64")
-    fields = [table.ctypes.data, len(table), table.strides[0], scratch.ctypes.data, share, 0, 0]
-    call = np.array(fields, "int64")
-    if count == 1:
-        skeleton.work.ctypes(call.ctypes.data)
-    else:
-        team.run(skeleton.work.address, call.ctypes.data, count)
+def address_of(place: int) -> int:
+    """Stands for the address at that place among those that `Schedule.run` gets."""
+    return _FIRST_GIVEN + place << _OFFSET_BITS
+
+
+def address_of_scalar(place: int) -> int:
+    return (_OWN << _OFFSET_BITS) + 8 * (_HEAD + place)
+
+
+def own_team() -> Team:
+    return Team(numba.config.NUMBA_NUM_THREADS, run_in_python_threads)
+
+
+class Schedule:
+    """The words of a call, for any memory of the same sizes: its fields, scalars and tasks."""
+
+    def __init__(
+        self, tasks: Sequence[list[int]], distinct: Sequence[bool], scalars: int, team_size: int
+    ) -> None:
+        """Takes one task a table, and for each whether its ids are known to be distinct."""
+        # A row takes a cache line at least. Bags with no ids at all still get their sums of zero.
+        costs = [max(task[COUNT], task[BAG_COUNT]) * max(task[WIDTH], 16) for task in tasks]
+        self.threads = max(1, min(team_size, sum(costs) // _ELEMENTS_PER_THREAD))
+        # Two tasks a thread even out uneven shares and late starts.
+        each = sum(costs) / (2 * self.threads if self.threads > 1 else 1)
+        pieces = [
+            piece
+            for task, cost, is_distinct in zip(tasks, costs, distinct, strict=True)
+            if cost
+            for piece in (_by_range if is_distinct else _by_owner)(task, math.ceil(cost / each))
+        ]
+        share = max((skeleton.scratch_bytes(p[COUNT], p[WIDTH]) for p in pieces), default=0)
+        length, self.scratch_bytes = len(tasks[0]), share * team_size
+        head = [address_of_scalar(scalars), len(pieces), 8 * length, _SCRATCH << _OFFSET_BITS]
+        words = [*head, share, 0, 0, *[0] * scalars, *(word for p in pieces for word in p)]
+        columns = [*_ADDRESSES, *range(skeleton.FIRST_ARRAY, length, 2)]
+        starts = _HEAD + scalars + length * np.arange(len(pieces))
+        self.places = np.append(starts[:, None] + columns, [skeleton.TASKS, skeleton.SCRATCH])
+        self.words = np.array(words, "int64")
+        self.sources = self.words[self.places] >> _OFFSET_BITS
+        self.offsets = self.words[self.places] & 2**_OFFSET_BITS - 1
+
+    def run(self, addresses: Sequence[int], scalars: Sequence[float], team: Team) -> None:
+        if getattr(_local, "size", -1) < self.scratch_bytes:
+            _local.scratch = np.empty(self.scratch_bytes // 8, "int64")
+            _local.size, _local.address = self.scratch_bytes, _local.scratch.ctypes.data
+        words = self.words.copy()
+        own = words.ctypes.data
+        known = np.array([0, own, _local.address, *addresses], "int64")
+        words[self.places] = known[self.sources] + self.offsets
+        words.view("float64")[_HEAD : _HEAD + len(scalars)] = scalars
+        if self.threads == 1:
+            skeleton.work.ctypes(own)
+        else:
+            team.run(skeleton.work.address, own, self.threads)
 
 
 def _by_owner(task: list[int], parts: int) -> list[list[int]]:
@@ -59,7 +96,7 @@ def _by_range(task: list[int], parts: int) -> list[list[int]]:
     pieces = []
     for start in range(0, task[COUNT], chunk):
         pieces.append(piece := task.copy())
-        piece[skeleton.IDS] += start * task[skeleton.ID_BYTES]
+        piece[skeleton.IDS] += start * (task[skeleton.ID_BYTES] or 1)
         piece[skeleton.VALUES] += start * task[WIDTH] * task[skeleton.VALUE_BYTES]
         piece[COUNT] = piece[BAG_COUNT] = min(chunk, task[COUNT] - start)
     return pieces

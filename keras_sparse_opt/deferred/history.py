@@ -49,7 +49,7 @@ class History:
 
     def moment(self, scalars: Mapping[str, Tensor]) -> Moment:
         storage = self.storage
-        now, entries = ops.cast(storage.read(self.clock), "int32"), storage.read(self.entries)
+        now, entries = storage.tensor(storage.read(self.clock), "int32"), storage.read(self.entries)
         with storage.on_device_of(self.entries):
             return Moment(ops.copy(entries), {**scalars, NOW: now}, {**scalars, NOW: now + 1})
 
@@ -59,7 +59,7 @@ class History:
         return Update(self.formula, [self.entries], none, moment.after, 0, True, moment.entries)
 
     def set_clock(self, moment: Moment) -> Tensor:
-        now = ops.cast(moment.after[NOW], dtype_of(self.clock))
+        now = self.storage.tensor(moment.after[NOW], dtype_of(self.clock))
         self.storage.write(self.clock, now)
         return now
 

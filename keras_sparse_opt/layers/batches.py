@@ -47,6 +47,14 @@ def check_width(ids: Any) -> None:
         )
 
 
+def as_integers(ids: Tensor) -> Tensor:
+    """In int32 or int64, so that no id outside a table wraps round into it."""
+    if (dtype := dtype_of(ids)) in ("int32", "int64"):
+        return ids
+    is_wide = dtype in ("uint64", "float32", "float64") and keras.backend.backend() != "jax"
+    return ops.cast(ids, "int64" if is_wide else "int32")
+
+
 def flattened(
     backend: Bags, ids: Tensor, weights: Tensor | None, dtype: str
 ) -> tuple[Rows, tuple[Tensor, ...] | None]:
@@ -69,7 +77,7 @@ def flattened(
         _check_rank(ids)
         ids, pooling = entries.values, Pooling(entries.size, entries.bags)
         weights = None if own is None else backend.if_aligned(own, entries)
-    ids = backend.flat(ids if dtype_of(ids) in ("int32", "int64") else ops.cast(ids, "int32"))
+    ids = backend.flat(as_integers(ids))
     if entries and entries.is_real is not None:
         ids = ops.where(entries.is_real, ids, -1)
     if weights is not None:

@@ -1,6 +1,7 @@
 """A look-up that pools its rows."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -62,10 +63,13 @@ class EmbeddingBag(keras.layers.Embedding):
         if self.quantization_mode or kwargs.get("quantization_config"):
             EmbeddingBag.quantize(self)  # Keras wraps the instance's method in checks of its own
         self.combiner, self.supports_masking = combiner, False
-        self._lost_ids = LostIds(self.name, input_dim, mask_zero)
+        expected = f"ids in [0, {input_dim}) for `EmbeddingBag` '{self.name}'"
+        self._lost_ids = LostIds(expected, input_dim, mask_zero)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        batches.check_width(args[0] if args else kwargs.get("ids"))
+        ids = args[0] if args else kwargs.get("ids")
+        for each in keras.tree.flatten(ids) if isinstance(ids, dict | list | tuple) else [ids]:
+            batches.check_width(each)
         return super().__call__(*args, **kwargs)
 
     def call(self, ids: Tensor, weights: Tensor | None = None, training: bool = False) -> Tensor:
@@ -79,23 +83,30 @@ class EmbeddingBag(keras.layers.Embedding):
             and not deferred_table_of(table)
             and (sums := own.bags.full_sums(table, ids)) is not None
         ):
-            if self.combiner != "sum":
+            if self.combiner in ("mean", "sqrtn"):
                 sums = batches.divided_evenly(sums, ids.shape[1], self.combiner == "sqrtn")
             return own.storage.tensor(sums, self.compute_dtype)
-        with keras_internals.no_autocast(), precision.keeping_float64([table]):
-            return own.storage.call_on_device_of(table, self._pooled, ids, weights, training)
+        return self._beside_the_table(self._padded_or_ragged, ids, weights, training)
 
-    def _pooled(self, ids: Tensor, weights: Tensor | None, training: bool) -> Tensor:
-        own = backend.current()
+    def _beside_the_table(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        table = keras_internals.table_of(self)
+        with keras_internals.no_autocast(), precision.keeping_float64([table]):
+            return backend.current().storage.call_on_device_of(table, function, *arguments)
+
+    def _padded_or_ragged(self, ids: Tensor, weights: Tensor | None, training: bool) -> Tensor:
         dtype = compute_dtype(keras_internals.table_of(self))
-        given, shape = batches.flattened(own.bags, ids, weights, dtype)
+        rows, shape = batches.flattened(backend.current().bags, ids, weights, dtype)
+        sums = self._pooled(rows, training)
+        return sums if shape is None else ops.reshape(sums, (*shape, self.output_dim))
+
+    def _pooled(self, given: Rows, training: bool) -> Tensor:
+        own = backend.current()
         rows = batches.masked(own.bags, given, self.mask_zero, self.input_dim)
         if training is True and not rows.inside:
             rows.ids = own.bags.after_check(rows.ids, given.ids, self._lost_ids)
         sums = self._sums(own, rows)
-        if self.combiner != "sum":
+        if self.combiner in ("mean", "sqrtn"):
             sums = batches.divided(own.rows, sums, rows, self.input_dim, self.combiner == "sqrtn")
-        sums = sums if shape is None else ops.reshape(sums, (*shape, self.output_dim))
         return own.storage.tensor(sums, self.compute_dtype)
 
     def _sums(self, own: backend.Backend, rows: Rows) -> Tensor:
@@ -123,8 +134,8 @@ class EmbeddingBag(keras.layers.Embedding):
 
     def quantize(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError(
-            f"Expected a float table in `EmbeddingBag` '{self.name}'. Received: a request to "
-            "quantize it. Use a 16-bit dtype, or load its weights into an `Embedding`."
+            f"Expected a float table in `{type(self).__name__}` '{self.name}'. Received: a request "
+            "to quantize it. Use a 16-bit dtype, or load its weights into an `Embedding`."
         )
 
     def get_config(self) -> dict[str, Any]:

@@ -241,15 +241,24 @@ class Updater(Stepper):
                 self._check_row_wise(state.variable)
             idling = self.deferred.decide(state, gradient)
             if gradient is not None:
-                obstacle = self.deferred.obstacles[state] if state.moves_idle_rows else None
-                cost.had_rows = isinstance(gradient, Rows)
-                cost.cause = diagnose(
-                    state, states, gradient, obstacle, idling, wrapper, cost.cause
-                )
-                if cost.cause:
-                    self.report.warn_once(state, cost.cause)
+                self._diagnose(state, gradient, idling, wrapper)
             elif state.plan.formula.has_last_step or state in self.deferred.tables:
-                cost.cause = causes.SAT_OUT
+                cost.cause, cost.facts = causes.SAT_OUT, None
+
+    def _diagnose(
+        self, state: TableState, gradient: Gradient, idling: Cause | None, wrapper: Cause | None
+    ) -> None:
+        cost, variable = self.report.costs[state], state.variable
+        obstacle = self.deferred.obstacles[state] if state.moves_idle_rows else None
+        cost.had_rows = isinstance(gradient, Rows)
+        options = variable.constraint, getattr(variable, "regularizer", None), state.plan
+        facts = cost.had_rows, gradient.cause, obstacle, idling, wrapper, cost.cause, *options
+        if facts == cost.facts and self.backend.control.is_eager:
+            return
+        states, cost.facts = list(self.states.values()), facts
+        cost.cause = diagnose(state, states, gradient, obstacle, idling, wrapper, cost.cause)
+        if cost.cause:
+            self.report.warn_once(state, cost.cause)
 
     def _check_row_wise(self, variable: Variable) -> None:
         """A row-wise rule is another rule on a variable that is no table."""

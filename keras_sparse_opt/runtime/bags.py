@@ -47,8 +47,8 @@ class LostIds:
         is_checked: A batch has been looked at on the host.
     """
 
-    def __init__(self, name: str, size: int, masks_zero: bool) -> None:
-        self.name, self.size, self.least = name, size, int(masks_zero)
+    def __init__(self, expected: str, size: int, masks_zero: bool) -> None:
+        self.expected, self.size, self.least = expected, size, int(masks_zero)
         self.is_checked = self._has_warned = False
 
     def are_all_lost(self, ids: Tensor) -> Tensor:
@@ -61,9 +61,8 @@ class LostIds:
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"Expected ids in [0, {self.size}) for `EmbeddingBag` '{self.name}'. Received: a "
-                "training batch whose ids are all outside, so no row trains. Map the ids to rows, "
-                "and pad with -1.",
+                f"Expected {self.expected}. Received: a training batch whose ids are all outside, "
+                "so no row trains. Map the ids to rows, and pad with -1.",
                 stacklevel=2,
             )
 

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from keras_sparse_opt.core.causes import Cause
@@ -64,6 +64,7 @@ class Read:
 
 Work: TypeAlias = Update | Read
 Kind = TypeVar("Kind", bound=Work, covariant=True)
+Replayer: TypeAlias = Callable[[Sequence[Any]], Tensor | None]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -102,6 +103,13 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def read(self, job: Job[Read]) -> Tensor:
         """The result of a read that it prepared."""
+
+    def replayer(self, jobs: Sequence[Job[Any]], forced: str) -> Replayer:
+        """`run` or `read`, for any works that have the signature of these. It keeps none of them."""
+        compiled = [job.compiled for job in jobs]
+        if isinstance(jobs[0].work, Read):
+            return lambda works: self.read(Job(works[0], *compiled))
+        return lambda works: self.run(list(map(Job, works, compiled)), forced)
 
     def copy_cause(self, update: Update) -> Cause | None:
         """Why the whole table is copied when this engine writes some of its rows, if it is."""

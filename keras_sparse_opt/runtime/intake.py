@@ -1,6 +1,7 @@
 """Turns what a caller passes as a gradient into a checked `Rows` or `Dense`."""
 
 import numbers
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -29,20 +30,44 @@ def take_in(
     """Captures and checks one gradient, and casts it to the variable's compute dtype."""
     if gradient is None or isinstance(gradient, Rows | Dense):
         return gradient
-    with backend.storage.on_device_of(variable):
-        return _taken(backend, gradient, variable, findings, forced)
-
-
-def _taken(
-    backend: Backend, gradient: Any, variable: Variable, findings: Findings, forced: str
-) -> Gradient:
-    storage, dtype = backend.storage, compute_dtype(variable)
     if isinstance(gradient, RowGradient):
         taken: Gradient = Rows(*gradient)
     elif isinstance(gradient, _ON_THE_HOST):
         taken = Dense(gradient)
     else:
         taken = backend.capture.find(gradient, variable, findings, forced != "dense")
+    if forced != "dense" and _is_as_before(backend, taken, variable, findings):
+        return taken
+    with backend.storage.on_device_of(variable):
+        checked = _checked(backend, taken, variable)
+        if forced == "dense" and isinstance(checked, Rows) and not isinstance(gradient, RowGradient):
+            return Dense(backend.rows.densify(checked, variable), cause=causes.TURNED_OFF)
+    findings.kinds[id(variable)] = _kinds(backend, checked, variable)
+    return checked
+
+
+def _kinds(backend: Backend, gradient: Gradient, variable: Variable) -> Hashable | None:
+    kind_of = backend.storage.kind_of
+    if (values := kind_of(gradient.values)) is None:
+        return None
+    rows = isinstance(gradient, Rows) and (kind_of(gradient.ids), gradient.pooling is None)
+    return values, rows, kind_of(backend.storage.read(variable))
+
+
+def _is_as_before(backend: Backend, taken: Gradient, variable: Variable, findings: Findings) -> bool:
+    """Whether it is in the form that the last one was left in, so that only its ids need a check."""
+    last = findings.kinds.get(id(variable))
+    if last is None or last != _kinds(backend, taken, variable):
+        return False
+    if isinstance(taken, Rows) and not (taken.inside or taken.pooling):
+        if (known := backend.storage.host_value(taken.ids)) is not None:
+            _check_range(known, variable)
+            taken.inside = True
+    return True
+
+
+def _checked(backend: Backend, taken: Gradient, variable: Variable) -> Gradient:
+    storage, dtype = backend.storage, compute_dtype(variable)
     if taken.values is None:
         raise ValueError(f"The values for '{path_of(variable)}' must be a tensor. Received: None")
     values = storage.to_device_of(storage.tensor(_real(taken.values, variable), dtype), variable)
@@ -50,12 +75,8 @@ def _taken(
         _check_shape(values, tuple(variable.shape), variable, "The gradient")
         return with_values(taken, values)
     if taken.pooling:  # only a capture makes those, and their ids outside the table are padding
-        rows = with_values(taken, values)
-    else:
-        rows = _checked_rows(backend, taken, values, variable)
-    if forced == "dense" and not isinstance(gradient, RowGradient):
-        return Dense(backend.rows.densify(rows, variable), cause=causes.TURNED_OFF)
-    return rows
+        return with_values(taken, values)
+    return _checked_rows(backend, taken, values, variable)
 
 
 def _real(values: Any, variable: Variable) -> Any:

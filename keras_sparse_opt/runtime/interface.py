@@ -7,7 +7,7 @@ anything that belongs to one optimizer.
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import keras
@@ -17,7 +17,8 @@ from keras import ops
 from keras_sparse_opt.core import precision
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense, Gradient
-from keras_sparse_opt.core.tensors import Tensor, Variable
+from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
+from keras_sparse_opt.runtime.engine import Work
 
 Result = TypeVar("Result")
 
@@ -38,11 +39,13 @@ class Findings:
     Attributes:
         causes: For each variable that was watched, why its gradient will be dense, if it will.
         fed_sparsely: For each large matrix that was looked at, whether its input was sparse.
+        kinds: For each variable, the form of its latest gradient once that had been checked.
         too_early: The latest loss came before the optimizer was built.
     """
 
     causes: dict[int, Cause | None] = dataclasses.field(default_factory=dict)
     fed_sparsely: dict[int, bool] = dataclasses.field(default_factory=dict)
+    kinds: dict[int, Hashable] = dataclasses.field(default_factory=dict)
     too_early: bool = False
 
 
@@ -89,6 +92,10 @@ class Storage:
         with self.eagerly():
             return self.tensor(value)
 
+    def like(self, numbers: tuple[int, ...], tensor: Tensor) -> Tensor:
+        """A vector that the tensor's own operators take, at no cost to a step."""
+        return np.array(numbers, dtype_of(tensor))
+
     def host_value(self, tensor: Tensor) -> np.ndarray | None:
         """The tensor's value, unless it is being traced or the host would have to wait for it."""
         return ops.convert_to_numpy(tensor)
@@ -96,6 +103,14 @@ class Storage:
     def awaited(self, tensor: Tensor) -> np.ndarray | None:
         """The same, for a check that is worth the wait."""
         return self.host_value(tensor)
+
+    def number(self, scalar: Tensor) -> Tensor:
+        """A scalar, in the form in which arithmetic on it is quickest. That may be NumPy's."""
+        return scalar
+
+    def kind_of(self, tensor: Any) -> Hashable | None:
+        """Its type, shape, dtype and device, on a backend that would check those at each step."""
+        return None
 
     def check_supported(self, variable: Variable) -> None:
         """Raises if the variable can't be trained here."""
@@ -177,7 +192,13 @@ class Traces:
 
 
 class Control:
-    """Branches, locks and the framework's compiler."""
+    """Branches, locks and the framework's compiler.
+
+    Attributes:
+        is_eager: It runs our Python at every step, so a step that is like the last is replayed.
+    """
+
+    is_eager = False
 
     def run_if(
         self, flag: Tensor, function: Callable[[], None], variables: Sequence[Variable]
@@ -219,6 +240,10 @@ class Control:
     def is_tracing(self, variable: Variable) -> bool:
         """Whether uses of the variable are being compiled, along with any Python values."""
         return False
+
+    def signature(self, works: Sequence[Work]) -> Hashable | None:
+        """All that an engine may go by in preparing the works, if they are to be replayed."""
+        return None
 
     def new_traces(self) -> Traces:
         return Traces()

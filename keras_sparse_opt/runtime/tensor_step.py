@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 from keras import ops
 
 from keras_sparse_opt.core import pooled
@@ -85,7 +86,12 @@ def new_values(
         return work.salt, as_column(row, rank), column
 
     context = Context(lambda function: function, row_mean, place, recall)
-    new = formula.evaluate(context, values, gradient, work.scalars)
+    scalars = {
+        name: ops.convert_to_tensor(value) if isinstance(value, np.float32) else value
+        for name, value in work.scalars.items()
+        if name in formula.scalar_names
+    }
+    new = formula.evaluate(context, values, gradient, scalars)
     # A rule may keep the old weight as state, and torch is about to overwrite that very tensor.
     new = [
         ops.copy(after) if any(after is v for v in values if v is not own) else after

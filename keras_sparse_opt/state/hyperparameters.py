@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_sparse_opt.core import checks, keras_internals
@@ -47,7 +48,8 @@ class Hyperparameters:
         return tuple((name, value) for name, value in values.items() if _is_flag(value))
 
     def scalars(self, names: Iterable[str], dtype: str, **given: float) -> dict[str, Tensor]:
-        """This step's values, as floats or tensors of `dtype`, with all that `prepare` returns."""
+        """This step's values, with all that `prepare` returns. Each is a float if it is steady, and
+        otherwise of `dtype`, as a tensor or as `Storage.number` gives it."""
         rule, found = self.rule, dict[str, Tensor](given)
 
         def find(name: str, defaults: Mapping[str, Any]) -> Tensor:
@@ -56,8 +58,11 @@ class Hyperparameters:
             return found[name]
 
         if rule.prepare:
-            made = rule.prepare(**{n: find(n, rule.prepare_inputs) for n in rule.prepare_inputs})
-            found.update({n: as_scalar(self.storage, n, value, dtype) for n, value in made.items()})
+            with np.errstate(all="ignore"):  # as on tensors
+                made = rule.prepare(**{n: find(n, rule.prepare_inputs) for n in rule.prepare_inputs})
+            for name, value in made.items():
+                is_number = isinstance(value, np.float32) and dtype == "float32"
+                found[name] = value if is_number else as_scalar(self.storage, name, value, dtype)
         for name in names:
             find(name, rule.all_inputs)
         return found
@@ -66,11 +71,12 @@ class Hyperparameters:
         """The decays of idle state by name, or `None` unless all are plain numbers."""
         rule = self.rule
         names = [slot.idle_decay for slot in rule.slots if slot.idle_decay]
+        steady: type = numbers.Real
         if rule.prepare:
-            found = self.scalars(names, "float32")
+            found, steady = self.scalars(names, "float32"), float
         else:
             found = {name: getattr(self.optimizer, name, rule.inputs.get(name)) for name in names}
-        is_steady = all(isinstance(found[name], numbers.Real) for name in names)
+        is_steady = all(isinstance(found[name], steady) for name in names)
         return {name: float(found[name]) for name in names} if is_steady else None
 
     def average_momentum(self, dtype: str) -> Tensor:
@@ -79,9 +85,11 @@ class Hyperparameters:
         return ops.cast(ops.not_equal(self.optimizer.iterations, 0), dtype) * later
 
     def _scalar(self, name: str, default: Any, dtype: str) -> Tensor:
-        optimizer = self.optimizer
+        optimizer, storage = self.optimizer, self.storage
         if name in ("step", COUNT):
-            return ops.cast(optimizer.iterations + 1, "int32" if name == COUNT else dtype)
+            done = optimizer.iterations
+            count = (storage.read(done) if isinstance(done, keras.Variable) else done) + 1
+            return storage.number(storage.tensor(count, "int32" if name == COUNT else dtype))
         if name == AVERAGE_MOMENTUM:
             return self.average_momentum(dtype)
         is_shared = name in self.shared_state
@@ -90,11 +98,13 @@ class Hyperparameters:
             raise _unknown(name)
         if is_schedule(value):
             value = value(keras_internals.step_variable(optimizer))  # as the rate's schedule is
-        return value if _is_flag(value) else as_scalar(self.storage, name, value, dtype)
+        if _is_flag(value) or isinstance(value := as_scalar(storage, name, value, dtype), float):
+            return value
+        return storage.number(value)
 
 
 def as_scalar(storage: Storage, name: str, value: Any, dtype: str) -> Tensor:
-    if isinstance(value, numbers.Real):
+    if isinstance(value, float | numbers.Real):
         return float(value)
     if isinstance(value, keras.Variable):
         value = storage.read(value)

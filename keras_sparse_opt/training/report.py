@@ -49,11 +49,13 @@ class Cost:
     Attributes:
         cause: Why it was not O(batch), if it wasn't and the variable has rows.
         had_rows: Its gradient came as rows.
+        facts: What the cause was worked out from.
     """
 
     path: Path | None = None
     cause: Cause | None = None
     had_rows: bool = False
+    facts: tuple[object, ...] | None = None
 
 
 class Report:
@@ -78,9 +80,6 @@ class Report:
         if key not in self._warned and _is_worth_a_warning(state.variable, cause):
             self._warned.add(key)
             warn(state.variable, cause)
-
-    def warn_again(self) -> None:
-        self._warned.clear()
 
     def line(
         self, state: TableState, table: DeferredTable | None, option: Cause | None, has_passed: bool

@@ -39,7 +39,8 @@ def warm_start(
         source: The trained model. After a second `compile` of `model` itself, its old optimizer.
         rows: For each row of a new table, its id in the old one, or -1 if it is fresh. One list for
             all tables, or a dict from patterns of their paths to lists. By default rows keep their
-            places, and any beyond the old table are fresh.
+            places, and any beyond the old table are fresh. In an `EmbeddingCollection` that holds
+            for each feature's table.
 
     Example:
 
@@ -66,9 +67,13 @@ def warm_start(
         raise ValueError(problem)
 
     had, has = {**_set_aside.get(old, {}), **_by_variable(old)}, _by_variable(new)
-    moves = []
+    moves, (layers_rows, values) = [], _moves_of_layers(model, old_model, pairs, maps)
     for before, after in pairs:
-        ids = _rows(before, after, maps) if per_table.is_table(after, patterns) else None
+        if any(after is variable for variable, _ in values):
+            continue
+        ids = layers_rows.get(id(after))
+        if ids is None and per_table.is_table(after, patterns):
+            ids = _rows(before, after, maps)
         states = had.get(internals.key_of(old, before)), has.get(internals.key_of(new, after))
         moves.append(Move(before, after, ids, *states))
         moves[-1].check()
@@ -83,6 +88,8 @@ def warm_start(
         for move in moves:
             with backend.current().storage.on_device_of(move.new):
                 move.carry(counts.get(internals.key_of(new, move.new), 0))
+        for variable, value in values:
+            backend.current().storage.assign(variable, value)
         for leaf, origin in sources.items():
             _take_over(leaf, origin)
         for variable, origin in _other_state(model, new, old_model, old):
@@ -129,6 +136,24 @@ def _build(optimizer: Any, model: keras.Model) -> None:
 def _by_variable(optimizer: Any) -> dict[Any, VariableState]:
     held = [each for leaf in leaves_of(optimizer) for each in states_of(leaf)]
     return {internals.key_of(optimizer, variable): state for variable, state in held}
+
+
+def _moves_of_layers(
+    model: keras.Model, old_model: keras.Model, pairs: Sequence[tuple[Variable, Variable]], maps: Any
+) -> tuple[dict[int, np.ndarray], list[tuple[Variable, Any]]]:
+    """For the layers that know where their rows go: those by table, and other variables' values."""
+    new, old = (
+        {id(internals.table_of(layer)): layer for layer in internals.layers_in(each)}
+        for each in (model, old_model)
+    )
+    rows, values = {}, []
+    for before, after in pairs:
+        layer, source = new.get(id(after)), old.get(id(before))
+        is_given = hasattr(layer, "moved_from") and per_table.value_for("rows", maps, after) is not None
+        if hasattr(layer, "moved_from") and type(source) is type(layer) and source is not layer and not is_given:
+            rows[id(after)], own = layer.moved_from(source)
+            values += own
+    return rows, values
 
 
 def _rows(old: Variable, new: Variable, maps: Any) -> np.ndarray | None:

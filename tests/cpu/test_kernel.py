@@ -74,25 +74,25 @@ def launch_for(variable, ids):
     """The kernel's call for SGD at a rate of 1, to be made on any memory."""
     formula = Formula(kso.SGD().rule(), "float32")
     update = Update(formula, [variable], Rows(ids, None), {"learning_rate": 1.0})
-    return launch.plan([job_for(update)])[0]
+    return launch.Plan([job_for(update)]).bind([update])[0]
 
 
 def test_bad_ids_touch_no_memory():
     ids = np.array([-1, 5, 2, -(2**63), 2**63 - 1, 2**32 + 1, 2**61 + 3])
     memory = np.zeros((25, 4), "float32")
     call = launch_for(table(memory[:5]), ids)
-    call.on_arrays([memory[10:15]], [ids, np.ones((7, 4), "float32")], [])
+    call.on_arrays([memory[10:15], ids, np.ones((7, 4), "float32")])
     assert memory.sum() == memory[12].sum() == -4
     with pytest.raises(ValueError, match="one row of values for each index"):
-        call.on_arrays([memory[10:15]], [ids, np.ones((6, 4), "float32")], [])
+        call.on_arrays([memory[10:15], ids, np.ones((6, 4), "float32")])
 
 
 def test_offsets_beyond_32_bits(monkeypatch):
     monkeypatch.setattr(pages, "enlarge", lambda arrays: None)  # the zeros stay untouched pages
     memory, ids = np.zeros((2**22 + 1, 256), "float32"), np.array([2**22], "int32")
     call = launch_for(table(memory[:1]), ids)
-    call.parts[0] = call.parts[0]._replace(rows=len(memory))
-    call.on_arrays([memory], [ids, np.ones((1, 256), "float32")], [])
+    call.plan.parts[0] = call.plan.parts[0]._replace(rows=len(memory))
+    call.on_arrays([memory, ids, np.ones((1, 256), "float32")])
     assert (memory[-1] == -1).all() and not memory[0].any()
 
 
@@ -101,10 +101,10 @@ def test_offsets_beyond_32_bits(monkeypatch):
 def test_threads_work_in_a_forked_child():
     ids, memory = np.arange(4096), np.zeros((4096, 64), "float32")
     call = launch_for(table(memory), ids)
-    arguments = ([memory], [ids, np.ones_like(memory)], [])
-    call.on_arrays(*arguments)
+    arrays = [memory, ids, np.ones_like(memory)]
+    call.on_arrays(arrays)
     if (child := os.fork()) == 0:
-        call.on_arrays(*arguments)
+        call.on_arrays(arrays)
         has_helper = any(t.name.startswith("keras_sparse_opt") for t in threading.enumerate())
         os._exit(0 if has_helper and (memory == -2).all() else 1)
     assert os.waitpid(child, 0)[1] == 0
@@ -158,7 +158,7 @@ def test_pooling_on_several_threads_equals_float64(size, width, monkeypatch):
     rows = Rows(ids, values, pooling=Pooling(50, bags, weights))
 
     def run(work, *others):
-        launch.plan([job_for(work)])[0].on_arrays([matrix], [ids, bags, weights, *others], [])
+        launch.Plan([job_for(work)]).bind([work])[0].on_arrays([matrix, ids, bags, weights, *others])
         return others[-1]
 
     def result(kind, shape, *given):

@@ -3,7 +3,8 @@
 A pre-hook on each look-up takes its rows and returns `None`, which skips the dense backward. A hook
 on the table then delivers them. Both are for one backward pass alone.
 
-Private API: the id of the running backward pass, a handle's dict of hooks, and a tensor's version.
+Private API: the id of the running backward pass, a handle's dict of hooks, a tensor's version, and
+`_lazy_clone`.
 """
 
 import dataclasses
@@ -17,9 +18,11 @@ from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.core.tensors import dtype_of
 from keras_sparse_opt_torch import bags
 from keras_sparse_opt_torch.capture import pooled_gradient
-from keras_sparse_opt_torch.storage import on_device_of
+from keras_sparse_opt_torch.storage import is_on_host, on_device_of
 
 pass_id: Any = getattr(torch._C, "_current_graph_task_id", None)
+
+_LAZILY = 2**18  # bytes
 
 
 class Lookup(NamedTuple):
@@ -55,9 +58,8 @@ class RowRedirect:
         handles.append(parameter.register_hook(self.deliver))
 
     def no_rows(self) -> torch.Tensor:
-        table = self.parameter
-        ids = torch.empty(0, dtype=torch.int64, device=table.device)
-        return pooled_gradient.sparse(table, ids, table.new_empty((0, *table.shape[1:])))
+        """The same tensor at each step, so `deliver` must hand on another."""
+        return _no_rows(self.parameter.shape, self.parameter.dtype, self.parameter.device)
 
     @torch.compiler.disable
     def note(self, mean: Any, results: tuple[torch.Tensor | None], _: Any) -> None:
@@ -113,8 +115,10 @@ class RowRedirect:
 
     @torch.compiler.disable
     def deliver(self, gradient: torch.Tensor) -> torch.Tensor | None:
-        if pass_id() != self.pass_id or not self.parts:
+        if pass_id() != self.pass_id:
             return None
+        if not self.parts:
+            return gradient.clone() if gradient.is_sparse else None
         parts, self.parts = self.parts, []
         is_rows = gradient.is_sparse and gradient.sparse_dim() == 1
         if is_rows and gradient._nnz():  # joined, as adding would sum 16-bit repeats in 16 bits
@@ -124,7 +128,7 @@ class RowRedirect:
             filled = pooled_gradient.filled(self.parameter, rows)
             return filled if is_rows else gradient + filled
         # `autograd.grad` returns this very tensor. `backward` makes a new one of its contents.
-        self.result = pooled_gradient.holding(self.no_rows(), rows)
+        self.result = pooled_gradient.holding(self.no_rows().clone(), rows)
         self.handles.append(self.parameter.register_post_accumulate_grad_hook(self.keep))
         return self.result
 
@@ -134,7 +138,19 @@ class RowRedirect:
             pooled_gradient.set_as_grad(parameter, vars(self).pop("result"))
 
 
+@functools.lru_cache(1024)
+def _no_rows(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    ids = torch.empty((1, 0), dtype=torch.int64, device=device)
+    values = ids.new_empty((0, *shape[1:]), dtype=dtype)
+    return torch.sparse_coo_tensor(ids, values, shape, check_invariants=False)
+
+
 def _copy(tensor: torch.Tensor, *kind: Any) -> torch.Tensor:
+    """A large one is copied only if its source is written to, or is still held at the step."""
+    if not kind and tensor.nbytes >= _LAZILY and is_on_host(tensor) and tensor.is_contiguous():
+        memory = tensor.untyped_storage()
+        if memory.nbytes() == tensor.nbytes and memory.resizable() and not memory.is_shared():
+            return torch._lazy_clone(tensor)
     return tensor.to(*kind, copy=True, memory_format=torch.contiguous_format)
 
 

@@ -1,13 +1,14 @@
 """The engine that runs the CPU kernel on the tensors' addresses."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import keras
 import torch
 
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine, Result
-from keras_sparse_opt.runtime.engine import Job, Update, Work
+from keras_sparse_opt.runtime.engine import Job, Replayer, Update, Work
 from keras_sparse_opt.runtime.interface import Storage
 from keras_sparse_opt_torch.engines.native import STRIDED, InPlace
 from keras_sparse_opt_torch.engines.team import team
@@ -19,8 +20,7 @@ if TYPE_CHECKING:
 
 class TorchCpuEngine(InPlace, CpuEngine):
     # Here the kernel is one cheap call, where the native path is dozens.
-    smallest_table = 2**12
-    smallest_matrix = 2**15
+    smallest_table = smallest_step = 2**12
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
@@ -33,16 +33,25 @@ class TorchCpuEngine(InPlace, CpuEngine):
         return None if all(tensor.is_contiguous() for tensor in tensors) else STRIDED
 
     def run(self, jobs: Sequence[Job[Update]], forced: str) -> None:
+        self.replayer(jobs, forced)([job.work for job in jobs])
+
+    def replayer(self, jobs: Sequence[Job[Any]], forced: str) -> Replayer:
         with self.storage.on_device_of(jobs[0].work.variables[0]):
-            super().run(jobs, forced)
+            replay = super().replayer(jobs, forced)
+
+        def on_the_host(works: Sequence[Work]) -> Any:
+            with keras.device("cpu"):
+                return replay(works)
+
+        return on_the_host if self.storage.other_device(jobs[0].work.variables[0]) else replay
 
     def call(self, launch: "Launch", operands: "Operands") -> None:
-        tensors = [writable(variable) for variable in operands.variables]
+        tensors = list(map(writable, operands.variables))
         inputs = [tensor.cpu().contiguous() for tensor in operands.inputs]
         # A gradient that is a view of a table would change under the kernel's feet.
         written = {tensor.untyped_storage().data_ptr() for tensor in tensors}
         inputs = [t.clone() if t.untyped_storage().data_ptr() in written else t for t in inputs]
-        _launch(launch, tensors, inputs, operands)
+        _launch(launch, [*tensors, *inputs, *operands.histories], operands.scalars)
         # Autograd must see the write, to refuse a stale graph that saved these tensors.
         torch.autograd.graph.increment_version(tensors)
 
@@ -52,13 +61,13 @@ class TorchCpuEngine(InPlace, CpuEngine):
         else:
             new = result.stored.contiguous()
         inputs = [tensor.cpu().contiguous() for tensor in operands.inputs]
-        _launch(launch, list(map(read, operands.variables)), [*inputs, new], operands)
+        tensors = [*map(read, operands.variables), *inputs, new, *operands.histories]
+        _launch(launch, tensors, operands.scalars)
         return new
 
 
-def _launch(
-    launch: "Launch", tensors: list[torch.Tensor], inputs: list[torch.Tensor], operands: "Operands"
-) -> None:
-    groups = (tensors, inputs, operands.histories)
-    own, given, histories = ([(t.data_ptr(), t.nbytes) for t in group] for group in groups)
-    launch(own, given, [float(scalar) for scalar in operands.scalars], histories, team())
+def _launch(launch: "Launch", tensors: list[torch.Tensor], scalars: list[torch.Tensor]) -> None:
+    from keras_sparse_opt.cpu.threads import own_team
+
+    sizes = tuple([tensor.nbytes for tensor in tensors])
+    launch([tensor.data_ptr() for tensor in tensors], sizes, scalars, team() or own_team())
