@@ -25,7 +25,7 @@ ON_THE_KERNEL := tests/rules/test_rules.py tests/deferred/test_catch_up.py tests
 
 .PHONY: test $(BACKENDS:%=test-%) lint demo bench gpu notebooks check-notebooks check-install \
 	check-heavy check-stacks check-stack check-triton check-interpreted check-compiled check-xla \
-	check-exports
+	check-exports check-libraries
 
 # One backend a process, all at once. All run even if one fails.
 test: $(READY)
@@ -62,10 +62,10 @@ check-interpreted: .venv-triton/ready
 check-compiled: .venv-triton/ready
 	$(WITH_TRITON) tests/compilers/test_triton.py
 
-# Each export in its real runtime.
-check-exports: .venv-exports/ready
+# Each export in its real runtime, and other libraries' layers and readers.
+check-exports check-libraries: check-%: .venv-exports/ready
 	for backend in $(BACKENDS); do \
-		KERAS_BACKEND=$$backend .venv-exports/bin/python -m pytest -q tests/exports || exit; done
+		KERAS_BACKEND=$$backend .venv-exports/bin/python -m pytest -q tests/$* || exit; done
 
 check-xla: .venv-xla/ready
 	KERAS_BACKEND=jax .venv-xla/bin/python -m pytest -q tests/compilers/test_xla.py
@@ -114,12 +114,12 @@ check-stack: test
 	touch $@
 
 # It sees .venv's packages behind its own, so the converters' pins don't reach the other tests.
-.venv-exports/ready: .venv/ready tests/exports/requirements.txt
+.venv-exports/ready: .venv/ready tests/requirements.txt
 	.venv/bin/python -m venv --clear --without-pip .venv-exports
 	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/*/site-packages)')" \
 		> $$(echo .venv-exports/lib/*/site-packages)/main.pth
 	.venv-exports/bin/python -m pip install --quiet --no-compile torch==2.13.0 \
-		--requirement tests/exports/requirements.txt
+		--requirement tests/requirements.txt
 	touch $@
 
 # XLA's compiler needs NVIDIA's assembler, but none of the CUDA libraries.

@@ -45,7 +45,8 @@ settings.load_profile("quick")
 collect_ignore = [name for name in ("tensorflow", "jax", "torch") if name != BACKEND]
 collect_ignore = [f"backends/on_{name}" for name in collect_ignore]
 # These need heavy installs, so their make targets name them.
-collect_ignore += ["compilers", "exports", *["gpu"] * (DEVICE == "cpu" or BACKEND != "torch")]
+collect_ignore += ["compilers", "exports", "libraries"]
+collect_ignore += ["gpu"] * (DEVICE == "cpu" or BACKEND != "torch")
 collect_ignore += ["cpu"] * (DEVICE != "cpu")
 
 

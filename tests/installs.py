@@ -1,6 +1,7 @@
 """Installs the project into three clean environments, with one framework each, and trains there.
 
-Two get the wheel, and one gets the checkout's last commit through a git URL.
+Two get the wheel, and one gets the checkout's last commit through a git URL. Each then
+uninstalls it, and resumes a model that was detached.
 """
 
 import os
@@ -25,6 +26,27 @@ model.compile(kso.Adagrad(0.1), "mse")
 losses = model.fit(np.arange(64), np.ones((64, 1)), epochs=5, verbose=0).history["loss"]
 assert losses[-1] < losses[0] / 2
 assert model.optimizer.summary()[0][1:3] == ("rows", "fused")
+
+model = keras.Sequential([keras.layers.Embedding(300_000, 8), keras.layers.Dense(1)])
+model.compile(keras.optimizers.AdamW(0.1), "mse")
+kso.attach(model)
+model.fit(np.arange(64), np.ones((64, 1)), verbose=0)
+assert model.optimizer.summary()[0].idle_rows == "deferred"
+kso.detach(model)
+model.save("detached.keras")
+model.train_on_batch(np.arange(8), np.ones((8, 1)))
+np.save("expected.npy", model.get_weights()[0])
+"""
+
+RESUME = """
+import importlib.util
+import keras, numpy as np
+
+assert not importlib.util.find_spec("keras_sparse_opt")
+model = keras.saving.load_model("detached.keras")
+model.train_on_batch(np.arange(8), np.ones((8, 1)))
+assert model.optimizer.iterations.numpy() == 3
+np.testing.assert_allclose(model.get_weights()[0], np.load("expected.npy"), 1e-6, 1e-6)
 """
 
 
@@ -56,7 +78,10 @@ def train_in_a_clean_environment(backend, source):
             f"keras-sparse-opt[{backend}] @ {source}",
             *pin,
         )
-        run(python, "-c", TRAIN, backend, cwd=folder, env={**os.environ, "KERAS_BACKEND": backend})
+        options = {"cwd": folder, "env": {**os.environ, "KERAS_BACKEND": backend}}
+        run(python, "-c", TRAIN, backend, **options)
+        run(python, "-m", "pip", "uninstall", "--quiet", "--yes", "keras-sparse-opt")
+        run(python, "-c", RESUME, **options)
 
 
 if __name__ == "__main__":

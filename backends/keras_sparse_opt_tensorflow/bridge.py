@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine, Result
-from keras_sparse_opt.runtime.engine import Read, Update, Work
+from keras_sparse_opt.runtime.engine import Update, Work
 from keras_sparse_opt_tensorflow.graphs import KERNEL_CALL
-from keras_sparse_opt_tensorflow.internals import is_in_xla, is_saving, is_under_a_tape
+from keras_sparse_opt_tensorflow.internals import is_in_xla, is_saving
 from keras_sparse_opt_tensorflow.storage import (
     buffer,
     device_of,
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 _UNDER_XLA = Cause("XLA can't call the CPU kernel")
 _SAVING = Cause("a SavedModel can't hold a call to the CPU kernel")
-_INFERENCE = Cause("a graph that takes no gradient may be one that Keras is exporting")
 _STATELESS = Cause("a stateless call has no variable to lend")
 _DISTRIBUTED = Cause("the CPU kernel doesn't run under `tf.distribute`")
 
@@ -41,9 +40,6 @@ class TensorFlowCpuEngine(CpuEngine):
             return _SAVING
         if tf.distribute.has_strategy() or any(map(is_mirrored, work.variables)):
             return _DISTRIBUTED
-        is_sum = isinstance(work, Read) and work.kind == "sum"
-        if is_sum and not (work.formula.deferred or is_under_a_tape()):
-            return _INFERENCE
         if isinstance(work, Update) and not isinstance(tf_variable(work.variables[0]), tf.Variable):
             return _STATELESS
         is_on_cpu = all(device_type(variable) == "CPU" for variable in work.variables)

@@ -20,7 +20,7 @@ from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.keras_internals import stored_value
 from keras_sparse_opt.runtime.guard import Deferred, Guard
 from keras_sparse_opt.runtime.patches import Patches
-from keras_sparse_opt_torch.storage import is_plain
+from keras_sparse_opt_torch.storage import is_capturing, is_plain
 
 _VIEWED = Cause(
     "another tensor or process shares its memory, as a `state_dict()` or a `.detach()` does, and "
@@ -59,6 +59,14 @@ class TorchGuard(Guard):
                 patches.on_undo(_set_key, parameter, False)
             patches.set(parameter, _TABLE, table)
             patches.extend(parameter, _Pending)
+
+    def obstacle(self, table: Deferred) -> Cause | None:
+        if is_capturing():  # its replays would leave rows behind without our knowing
+            raise ValueError(
+                "Expected no CUDA graph around a step that defers idle rows. Received: a capture of "
+                "one. Give the optimizer `lazy=True`, or leave the model unattached."
+            )
+        return super().obstacle(table)
 
     def exposure(self, table: Deferred) -> Cause | None:
         for parameter in map(stored_value, table.guarded):

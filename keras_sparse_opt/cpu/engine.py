@@ -24,6 +24,7 @@ NOT_ON_CPU = Cause("the CPU kernel serves the CPU alone")
 _NO_ROWS = Cause("the CPU kernel is for tables and rows")
 _TOO_SMALL = Cause("too small to gain from the CPU kernel")
 _EMPTY = Cause("the variable is empty")
+_SINGLE_SHARE = 4
 
 # Weak, since a rule may refer to its optimizer, and so to the tables.
 _row_steps: MutableMapping[AnyFormula, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -97,7 +98,9 @@ def _extent(work: Work) -> int:
     table, rows = work.variables[0], work.batch
     if not (isinstance(rows, Rows) and rows.pooling):
         return size_of(table)
-    count = 0 if rows.pooling.is_single else rows.ids.shape[0]
+    count = rows.ids.shape[0]
+    if rows.pooling.is_single:  # the framework's own gather is as quick, up to some size
+        count = count // _SINGLE_SHARE if isinstance(count, int) else 0
     expanded = (count if isinstance(count, int) else table.shape[0]) * table.shape[1]
     # Merely to read a few rows as they are stored, the framework's own ops are quicker.
     is_plain_read = isinstance(work, Read) and not work.formula.deferred

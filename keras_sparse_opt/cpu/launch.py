@@ -115,7 +115,10 @@ class Launch(NamedTuple):
     ) -> None:
         """Takes contiguous memory and its bytes: the variables', the inputs', that for the result
         if the call reads, and the histories'."""
-        constants, call = self.constants.copy(), self.plan.checked(sizes, len(self.constants), team.size)
+        constants, call = (
+            self.constants.copy(),
+            self.plan.checked(sizes, len(self.constants), team.size),
+        )
         for place, scalar in zip(self.fills, scalars, strict=True):
             constants[place] = float(scalar)
         for place, size, bag_count in call.bags:  # the kernel trusts each to exist
@@ -168,7 +171,9 @@ def _part(job: Job[Work], first_scalar: int, history: int | None) -> _Part:
     distinct = isinstance(batch, Dense) or (batch.distinct and not is_pooled)
     id_bytes = ITEM_BYTES[dtype_of(inputs["ids"])] if "ids" in inputs else 0
     sizes = rows, width, id_bytes, distinct or mode == skeleton.LOOKS_UP, row_bytes
-    return _Part(step, value_bytes, work.salt, *sizes, first_scalar, history, mode, names, is_pooled)
+    return _Part(
+        step, value_bytes, work.salt, *sizes, first_scalar, history, mode, names, is_pooled
+    )
 
 
 def _rows_and_width(work: Work) -> tuple[int, int]:

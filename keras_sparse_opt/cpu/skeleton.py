@@ -206,6 +206,19 @@ def _dot(typing: Any, target: Any, first: Any, second: Any, width: Any, item_byt
 
 
 @intrinsic
+def _copy(typing: Any, target: Any, source: Any, words: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def copy(column: Any, lanes: int) -> None:
+            new, old = (_lanes_at(builder, row, _INT32, column, lanes) for row in args[:2])
+            builder.store(builder.load(old, align=1), new, 1)
+
+        along_row(builder, args[2], copy, _BLOCKS[1:])
+        return context.get_dummy_value()
+
+    return numba.void(*[numba.int64] * 3), generate
+
+
+@intrinsic
 def _prefetch(typing: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         _emit_prefetch(builder, args[0])
@@ -472,6 +485,25 @@ def _by_bag(address: int, at: _Scratch) -> None:
         start = ends[i]
 
 
+@_inlined
+def _is_plain(task: Any) -> bool:
+    return not (task[BAGS] or task[WEIGHTS] or task[STEP])
+
+
+@_inner
+def _copy_rows(task: Any, at: _Scratch) -> None:
+    """`_by_bag` for bags of one id, with no weight and no step."""
+    narrow, wide = _pointer(task[IDS], np.int32), _pointer(task[IDS], np.int64)
+    count, stride, rows = task[COUNT], task[WIDTH] * task[VALUE_BYTES], _pointer(at.keys, np.int64)
+    low, high = count * task[PART] // task[PARTS], count * (task[PART] + 1) // task[PARTS]
+    for i in range(low, high + 2 * _AHEAD):
+        row = -1 if i >= high else wide[i] if task[ID_BYTES] == 8 else narrow[i]
+        rows[i - low] = task[FIRST_ARRAY] + row * stride if 0 <= row < task[ROWS] else at.zeros
+    for i in range(high - low):
+        _prefetch_row(rows[i + 2 * _AHEAD], stride)
+        _copy(task[VALUES] + (low + i) * stride, rows[i], stride // 4)
+
+
 def _work(call_address: Any) -> None:
     """Runs the call's tasks until none is left. Any number of threads may do so at once."""
     call = _pointer(call_address, np.int64)
@@ -484,6 +516,8 @@ def _work(call_address: Any) -> None:
         task = _pointer(address, np.int64)
         if task[MODE] == LOOKS_UP:
             _look_up(address, _pointer(spare, np.int64))
+        elif task[MODE] == SUMS and task[COUNT] == task[BAG_COUNT] and _is_plain(task):
+            _copy_rows(task, _laid_out(task, spare))
         elif task[MODE] >= SUMS:
             _by_bag(address, _laid_out(task, spare))
         else:

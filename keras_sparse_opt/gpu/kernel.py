@@ -50,8 +50,10 @@ class Kernel:
         tile: The places that one program of `main` takes.
         span: What each task's places are padded to a multiple of.
         strips: How many programs share a row in `sum_chunks` and `join_chunks`.
+        can_be_recorded: Its launches have passed their trial as a CUDA graph too.
     """
 
+    can_be_recorded = False
     chunk: int = skeleton.CHUNK.value
 
     def __init__(self, program: Program, layout: Layout, mode: Mode, device: object) -> None:

@@ -94,7 +94,9 @@ class EmbeddingCollection(EmbeddingBag):
 
         self._beside_the_table(lambda: own.replicas.on_each(write, [table]) or ops.zeros(()))
 
-    def moved_from(self, old: "EmbeddingCollection") -> tuple[np.ndarray, list[tuple[Variable, Any]]]:
+    def moved_from(
+        self, old: "EmbeddingCollection"
+    ) -> tuple[np.ndarray, list[tuple[Variable, Any]]]:
         """For `warm_start`: each row's id in the old layer, and no other variable's value."""
         return self._features.rows_from(old._features), []
 
@@ -108,7 +110,9 @@ class EmbeddingCollection(EmbeddingBag):
             lengths = {None if bags.entries(each) else each.shape[1] for each in ids}
             is_weighted = {each is not None for each in weights}
             if None in lengths or len(lengths) > 1 or len(is_weighted) > 1:
-                return self._in_shape(self._beside_the_table(self._joined, training, *ids, *weights))
+                return self._in_shape(
+                    self._beside_the_table(self._joined, training, *ids, *weights)
+                )
             ids = _stacked(ids)
             weights = ops.stack(weights, axis=1) if True in is_weighted else None
         if len(ids.shape) == 2:
@@ -132,7 +136,9 @@ class EmbeddingCollection(EmbeddingBag):
                 return ids + first
         is_beyond = ids >= limits
         is_inside = (ids >= int(self.mask_zero)) & ~is_beyond
-        return ops.where(is_inside, ops.cast(ids + first, "int32"), -1 - ops.cast(is_beyond, "int32"))
+        return ops.where(
+            is_inside, ops.cast(ids + first, "int32"), -1 - ops.cast(is_beyond, "int32")
+        )
 
     def _joined(self, training: bool, *tensors: Tensor) -> Tensor:
         """Each bag's sum. It takes each feature's ids, and then each one's weights."""
@@ -149,7 +155,9 @@ class EmbeddingCollection(EmbeddingBag):
         weights = None
         if any(each.weights is not None for each in poolings):
             pairs = zip(ids, poolings, strict=True)
-            weights = [ops.ones_like(i, dtype) if p.weights is None else p.weights for i, p in pairs]
+            weights = [
+                ops.ones_like(i, dtype) if p.weights is None else p.weights for i, p in pairs
+            ]
             weights = ops.concatenate(weights)
         pooling = Pooling(poolings[0].size * count, ops.concatenate(places), weights)
         return self._pooled(Rows(ops.concatenate(ids), None, pooling=pooling), training)
@@ -157,7 +165,9 @@ class EmbeddingCollection(EmbeddingBag):
     def _checked(self, ids: Any, weights: Any) -> tuple[Any, Any]:
         """Two tensors, or two lists with an entry for each feature. They may be symbolic."""
         features, nests = self._features, Mapping | list | tuple
-        if weights is not None and (not self.combiner or isinstance(ids, nests) != isinstance(weights, nests)):
+        if weights is not None and (
+            not self.combiner or isinstance(ids, nests) != isinstance(weights, nests)
+        ):
             raise ValueError(
                 "Expected `weights` only with a `combiner`, and in the same form as the ids. "
                 f"Received: combiner={self.combiner!r}, and weights in a {type(weights).__name__}."
@@ -165,7 +175,9 @@ class EmbeddingCollection(EmbeddingBag):
         if not isinstance(ids, nests):
             shape, count = tuple(ids.shape), len(features.names)
             is_padded = not (getattr(ids, "ragged", False) or getattr(ids, "sparse", False) is True)
-            is_padded &= isinstance(ids, keras.KerasTensor) or not backend.current().bags.entries(ids)
+            is_padded &= isinstance(ids, keras.KerasTensor) or not backend.current().bags.entries(
+                ids
+            )
             if not (is_padded and 2 <= len(shape) <= 2 + bool(self.combiner) and shape[1] == count):
                 raise ValueError(
                     f"Expected padded ids of shape (batch, {count}), or (batch, {count}, bag) with a "

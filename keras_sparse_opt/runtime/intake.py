@@ -40,7 +40,11 @@ def take_in(
         return taken
     with backend.storage.on_device_of(variable):
         checked = _checked(backend, taken, variable)
-        if forced == "dense" and isinstance(checked, Rows) and not isinstance(gradient, RowGradient):
+        if (
+            forced == "dense"
+            and isinstance(checked, Rows)
+            and not isinstance(gradient, RowGradient)
+        ):
             return Dense(backend.rows.densify(checked, variable), cause=causes.TURNED_OFF)
     findings.kinds[id(variable)] = _kinds(backend, checked, variable)
     return checked
@@ -54,7 +58,9 @@ def _kinds(backend: Backend, gradient: Gradient, variable: Variable) -> Hashable
     return values, rows, kind_of(backend.storage.read(variable))
 
 
-def _is_as_before(backend: Backend, taken: Gradient, variable: Variable, findings: Findings) -> bool:
+def _is_as_before(
+    backend: Backend, taken: Gradient, variable: Variable, findings: Findings
+) -> bool:
     """Whether it is in the form that the last one was left in, so that only its ids need a check."""
     last = findings.kinds.get(id(variable))
     if last is None or last != _kinds(backend, taken, variable):

@@ -59,7 +59,9 @@ class Hyperparameters:
 
         if rule.prepare:
             with np.errstate(all="ignore"):  # as on tensors
-                made = rule.prepare(**{n: find(n, rule.prepare_inputs) for n in rule.prepare_inputs})
+                made = rule.prepare(
+                    **{n: find(n, rule.prepare_inputs) for n in rule.prepare_inputs}
+                )
             for name, value in made.items():
                 is_number = isinstance(value, np.float32) and dtype == "float32"
                 found[name] = value if is_number else as_scalar(self.storage, name, value, dtype)

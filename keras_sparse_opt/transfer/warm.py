@@ -139,7 +139,10 @@ def _by_variable(optimizer: Any) -> dict[Any, VariableState]:
 
 
 def _moves_of_layers(
-    model: keras.Model, old_model: keras.Model, pairs: Sequence[tuple[Variable, Variable]], maps: Any
+    model: keras.Model,
+    old_model: keras.Model,
+    pairs: Sequence[tuple[Variable, Variable]],
+    maps: Any,
 ) -> tuple[dict[int, np.ndarray], list[tuple[Variable, Any]]]:
     """For the layers that know where their rows go: those by table, and other variables' values."""
     new, old = (
@@ -149,8 +152,15 @@ def _moves_of_layers(
     rows, values = {}, []
     for before, after in pairs:
         layer, source = new.get(id(after)), old.get(id(before))
-        is_given = hasattr(layer, "moved_from") and per_table.value_for("rows", maps, after) is not None
-        if hasattr(layer, "moved_from") and type(source) is type(layer) and source is not layer and not is_given:
+        is_given = (
+            hasattr(layer, "moved_from") and per_table.value_for("rows", maps, after) is not None
+        )
+        if (
+            hasattr(layer, "moved_from")
+            and type(source) is type(layer)
+            and source is not layer
+            and not is_given
+        ):
             rows[id(after)], own = layer.moved_from(source)
             values += own
     return rows, values

@@ -158,7 +158,9 @@ def test_pooling_on_several_threads_equals_float64(size, width, monkeypatch):
     rows = Rows(ids, values, pooling=Pooling(50, bags, weights))
 
     def run(work, *others):
-        launch.Plan([job_for(work)]).bind([work])[0].on_arrays([matrix, ids, bags, weights, *others])
+        launch.Plan([job_for(work)]).bind([work])[0].on_arrays(
+            [matrix, ids, bags, weights, *others]
+        )
         return others[-1]
 
     def result(kind, shape, *given):

@@ -1,5 +1,7 @@
 """A trained model leaves for serving whole. Each export runs in its real runtime."""
 
+import itertools
+
 import jax
 import keras
 import numpy as np
@@ -26,6 +28,10 @@ def trained(kind, optimizer, is_attached=False):
     if kind == "EmbeddingBag":
         layer = kso.layers.EmbeddingBag(20, 4, mask_zero=True, embeddings_initializer=initial)
         means = layer(ids, weights) + layer(ids[:, 1:] + 1)
+    elif kind == "EmbeddingCollection":
+        options = {"shared": [(0, 1)], "embeddings_initializer": initial}
+        layer = kso.layers.EmbeddingCollection([20, 20], 4, "mean", True, **options)
+        means = keras.ops.sum(layer([ids, ids[:, 1:] + 1], [weights, None]), axis=1)
     else:
         layer = keras.layers.Embedding(20, 4, initial)
         kept = keras.ops.expand_dims(weights * keras.ops.cast(ids > 0, "float32"), -1)
@@ -86,8 +92,13 @@ RUNTIMES = {
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize("is_attached", [False, True], ids=["plain", "attached"])
-@pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag"])
+@pytest.mark.parametrize(
+    ("kind", "is_attached"),
+    [
+        *itertools.product(["Embedding", "EmbeddingBag"], [False, True]),
+        ("EmbeddingCollection", True),
+    ],
+)
 def test_it_serves_what_stock_keras_would(kind, is_attached, form, expected, tmp_path, force):
     force("fused")
     model = trained(kind, kso.from_keras(adamw()), is_attached)

@@ -18,7 +18,7 @@ from interpreter import watch
 from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.gpu import emit, kernel
 from keras_sparse_opt.runtime import backend
-from keras_sparse_opt_torch.engines.gpu import launch
+from keras_sparse_opt_torch.engines.gpu import graphs, launch
 from on_torch.dispatching import Recorder
 from oracle import Oracle
 
@@ -191,14 +191,61 @@ def test_a_stream_of_ones_own():
 
 
 @on_a_card
-def test_a_cuda_graph_holds_the_native_path():
-    variable, optimizer, rows = table(np.zeros((5, 64))), kso.SGD(1.0), rows_for([1, 4], 64)
-    optimizer.apply([rows], [variable])
+def test_a_cuda_graph_holds_the_kernel_and_reads_the_rate_and_the_step_from_the_card():
+    rows, variables = rows_for([1, 4, 1], 64), [table(np.zeros((5, 64))) for _ in range(2)]
+    captured, plain = kso.LazyAdam(0.1), kso.LazyAdam(0.1)
+    captured.apply([rows], variables[:1])
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured.apply([rows])
+    assert lines(captured)[0].path == "fused"
+    plain.apply([rows], variables[1:])
+    for rate in (0.1, 0.3):
+        captured.learning_rate = plain.learning_rate = rate
+        graph.replay(), plain.apply([rows])
+    assert_close(variables[0], array(variables[1]))
+
+
+def test_once_its_sizes_repeat_a_step_is_one_upload_and_one_graph(monkeypatch):
+    """The interpreter's graph is the first step's launches again, so all else must be uploaded."""
+    recorded, replays = graphs.recorded, []
+
+    def counted(*arguments):
+        replay, number = recorded(*arguments), len(set(replays))
+        return lambda: replays.append(number) or replay()
+
+    optimizer, variables = make("RowwiseAdam"), [table(np.ones((9, 4))) for _ in range(2)]
+    oracles, random = [Oracle(*ASKED_FOR[optimizer], np.ones((9, 4))) for _ in "ab"], np.random
+    for step, count in enumerate([5] * 6 + [3, 5]):
+        gradients = [
+            rows_for(random.default_rng([step, i]).integers(9, size=count), 4) for i in (0, 1)
+        ]
+        optimizer.apply(gradients, variables)
+        monkeypatch.setattr(graphs, "recorded", counted)  # past the trial's
+        for variable, oracle, rows in zip(variables, oracles, gradients, strict=True):
+            oracle.step(rows.ids.cpu().numpy(), array(rows.values))
+            assert_close(variable, oracle.w, 1e-4)
+    assert replays == [0] * 5
+
+
+@interpreted
+def test_a_capture_reads_nothing_on_the_host_and_keeps_the_words_that_it_uploads(monkeypatch):
+    variable, optimizer, rows = table(np.zeros((5, 4))), kso.LazyAdam(), rows_for([1, 4], 4)
+    rows.inside = True  # on a card the ids aren't checked
+    optimizer.apply([rows], [variable])
+    for module in ("control", "engines.gpu.engine", "engines.gpu.graphs"):
+        monkeypatch.setattr(f"keras_sparse_opt_torch.{module}.is_capturing", lambda: True)
+    monkeypatch.setattr(kernel.Launcher, "__call__", lambda *arguments, **options: None)
+    with Recorder() as recorder:
         optimizer.apply([rows])
-    graph.replay(), graph.replay()
-    assert_close(array(variable)[[1, 4]], -3 * array(rows.values))
-    assert "CUDA graph" in lines(optimizer)[0].reason
+    assert lines(optimizer)[0].path == "fused" and "_local_scalar_dense" not in recorder.calls
+    (untried := kso.Lion(lazy=True)).apply([rows], [variable])
+    assert "Take a step before the capture" in lines(untried)[0].reason
+
+    monkeypatch.setattr(graphs, "_unused", [torch.zeros(5, dtype=torch.int64)])
+    pieces = [graphs.pinned([1, 2]), graphs.pinned([3, 4])]
+    assert [piece.tolist() for piece in pieces] == [[1, 2], [3, 4]]
+    with pytest.raises(RuntimeError, match="Capture fewer"):
+        graphs.pinned([5, 6])
 
 
 @on_a_card

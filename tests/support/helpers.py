@@ -158,12 +158,17 @@ def bag_model(size=20, width=4, seed=0, pooled=False, **layer):
     def initializer(offset):
         return keras.initializers.RandomUniform(-1, 1, seed + offset)
 
-    kind = kso.layers.EmbeddingBag if pooled else keras.layers.Embedding
+    def collection(size, width, **options):
+        return kso.layers.EmbeddingCollection([size // 2] * 3, width, shared=[(0, 2)], **options)
+
+    kinds = {False: keras.layers.Embedding, True: kso.layers.EmbeddingBag, "stacked": collection}
     return keras.Sequential(
         [
             keras.Input((3,), dtype="int32"),
-            kind(size, width, embeddings_initializer=initializer(1), name="items", **layer),
-            *([] if pooled else [keras.layers.GlobalAveragePooling1D()]),
+            kinds[pooled](
+                size, width, embeddings_initializer=initializer(1), name="items", **layer
+            ),
+            *([] if pooled is True else [keras.layers.GlobalAveragePooling1D()]),
             keras.layers.Dense(1, kernel_initializer=initializer(2), name="head"),
         ],
         name="bags",

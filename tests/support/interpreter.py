@@ -67,6 +67,7 @@ def install():
     lanes.libdevice = types.SimpleNamespace(**{n: in_numpy(f) for n, f in functions.items()})
     gpu, _, *others = backend.current().engines
     gpu.device_type, backend.current().engines = "cpu", [gpu, *others]
+    backend.current().storage.number = lambda scalar: scalar  # as on a card
 
     load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
     add, upload, call = launch._Tasks.add, launch._Tasks.upload, kernel.Launcher.__call__
@@ -89,9 +90,9 @@ def install():
         add(tasks, update, arrays)
         tasks.held += arrays
 
-    def watched_upload(tasks):
+    def watched_upload(tasks, into=None):
         watch.tensors = tasks.held
-        return upload(tasks)
+        return upload(tasks, into)
 
     def patch_once(function):
         """The interpreter patches the whole language anew at each call inside a kernel."""

@@ -43,7 +43,7 @@ SCENARIOS = {
     ),
     "wrapped": lambda: (
         kso.LossScaleOptimizer(multi(kso.Adagrad(0.1, clipvalue=0.05)), 8.0, 2),
-        {},
+        {"pooled": "stacked"},
     ),
     "dense gradient": lambda: (kso.KerasMomentum(0.1), {"embeddings_regularizer": "l2"}),
 }

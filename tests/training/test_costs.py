@@ -25,7 +25,7 @@ from keras_sparse_opt.training.accumulation import Accumulator
 
 pytestmark = pytest.mark.filterwarnings("ignore::keras_sparse_opt.DenseGradientWarning")
 
-SIZE, WIDTH = 100_003, 8
+SIZE, WIDTH = 100_006, 8
 X, Y = bag_data(4, SIZE)
 
 makes_a_table = importlib.import_module(f"on_{BACKEND}.allocations").makes_a_table
@@ -147,7 +147,8 @@ def tied():
 
 CASES = {
     "`Embedding` or `keras.ops.take`, lazy": [bags],
-    "[`EmbeddingBag`](bags.md), lazy or attached": [
+    "[`EmbeddingBag`](bags.md) or [`EmbeddingCollection`](many-tables.md), lazy or attached": [
+        lambda: attached(bags(kso.Adam(), pooled="stacked")),
         lambda: bags(pooled=True, dtype="mixed_bfloat16"),
         lambda: attached(bags(kso.Adam(lazy=False), pooled=True)),
     ],

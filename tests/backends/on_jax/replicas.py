@@ -54,7 +54,7 @@ def check_program(name):
     layout = distribution.distribution().get_data_layout((BATCH, 3)).backend_layout
     text = compiled_step(model, *jax.device_put(bag_data(BATCH, size), layout)).as_text()
     assert 0 < max(hlo.collective_sizes(text)) <= BATCH * 3 * width * 2
-    skip_loops = bool(optimizer.gradient_accumulation_steps)
+    skip_loops = bool(optimizer.gradient_accumulation_steps)  # one is the pass for a lost log
     assert hlo.large_results(text, size // 2, skip_loops) == []
     table = model.weights[0].value
     for variable in optimizer.variables:

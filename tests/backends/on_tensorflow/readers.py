@@ -80,7 +80,7 @@ HOLDERS = {
     "handle": (handle, (HELD, "`handle` has been taken")),
     "concrete function": (traced, (HELD, "")),
     "dataset": (dataset, (HELD, "`tf.data` pipeline")),
-    "archive": (archive, (HELD, "")),
+    "archive": (archive, ""),
 }
 
 

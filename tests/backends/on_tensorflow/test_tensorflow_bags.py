@@ -95,3 +95,12 @@ def test_forward_mode():
         return [forward.jvp(sums)]
 
     assert_as_plain_ops(tangent)
+
+
+def test_a_training_graph_calls_the_kernel_for_its_sums_and_for_its_update(force):
+    force("fused")
+    model = bag_model(pooled=True)
+    model.compile(kso.Adagrad(), "mse")
+    model.optimizer.build(model.trainable_variables)
+    graph = tf.function(model.train_step).get_concrete_function(bag_data(4)).graph
+    assert [op.type for op in graph.get_operations()].count("PyFunc") == 2

@@ -1,6 +1,7 @@
 """The engine that runs updates in the GPU kernel."""
 
 import math
+import numbers
 import warnings
 import weakref
 from collections.abc import MutableMapping, Sequence
@@ -14,16 +15,19 @@ from keras_sparse_opt.core.tensors import dtype_of
 from keras_sparse_opt.program.nodes import Program
 from keras_sparse_opt.program.trace import trace
 from keras_sparse_opt.rules.formula import AnyFormula, Formula
-from keras_sparse_opt.runtime.engine import Job, Read, Update, Work
+from keras_sparse_opt.runtime.engine import Job, Read, Replayer, Update, Work
 from keras_sparse_opt_torch.engines.gpu import launch, trial
 from keras_sparse_opt_torch.engines.native import STRIDED, InPlace, TorchEngine
-from keras_sparse_opt_torch.storage import is_plain, read
+from keras_sparse_opt_torch.storage import is_capturing, is_plain, read
 
 _WIDEST = 8192  # a row must fit in registers
 
 _SIZE = Cause(f"the GPU kernel takes rows of 1 to {_WIDEST:,} elements, and fewer than 2**31")
 _NO_TABLE = Cause("the GPU kernel steps the rows of a dense gradient for tables alone")
-_GRAPH = Cause("a CUDA graph can't hold the GPU kernel's upload of its addresses")
+_GRAPH = Cause(
+    "a CUDA graph is being captured, and the GPU kernel has yet to be tried",
+    "Take a step before the capture",
+)
 _DISAGREES = Cause(
     "on a small table the GPU kernel gave other numbers than the native path, so it is not used",
     "Please report this, with the card and the versions of torch and Triton",
@@ -50,12 +54,22 @@ class TorchGpuEngine(InPlace):
         return [self._answer(work) for work in works]
 
     def run(self, jobs: Sequence[Job[Update]], forced: str) -> None:
-        groups: dict[Any, list[Update]] = {}
-        for job in jobs:
-            groups.setdefault(job.compiled, []).append(job.work)
-        for kernel, updates in groups.items():
-            with _made_current(kernel.device):
-                launch.write(kernel, updates)
+        self.replayer(jobs, forced)([job.work for job in jobs])
+
+    def replayer(self, jobs: Sequence[Job[Any]], forced: str) -> Replayer:
+        if isinstance(jobs[0].work, Read):
+            return super().replayer(jobs, forced)
+        groups: dict[Any, list[int]] = {}
+        for place, job in enumerate(jobs):
+            groups.setdefault(job.compiled, []).append(place)
+        writers = [(launch.Writer(kernel), places) for kernel, places in groups.items()]
+
+        def write(updates: Sequence[Update]) -> None:
+            for writer, places in writers:
+                with _made_current(writer.kernel.device):
+                    writer([updates[place] for place in places])
+
+        return write
 
     def read(self, job: Job[Read]) -> torch.Tensor:
         with _made_current(job.compiled.device):
@@ -69,8 +83,6 @@ class TorchGpuEngine(InPlace):
             is_there = is_plain(tensor) and tensor.device == device
             if not (is_there and tensor.is_contiguous()) or tensor.data_ptr() % 16:
                 return STRIDED
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return _GRAPH
         width = math.prod(table.shape[1:])
         if isinstance(work, Update) and isinstance(gradient, Dense) and not work.table:
             if gradient.mask is not None or (isinstance(formula, Formula) and formula.row_wise):
@@ -83,10 +95,12 @@ class TorchGpuEngine(InPlace):
         is_listed = isinstance(gradient, Dense) or (gradient.distinct and not gradient.pooling)
         mode = work.kind if isinstance(work, Read) else "listed" if is_listed else "sorted"
         scalars = [work.scalars[name] for name in formula.scalar_names]
-        kinds = tuple(None if isinstance(s, float | int) else dtype_of(s) for s in scalars)
+        kinds = tuple(None if isinstance(s, numbers.Real) else dtype_of(s) for s in scalars)
         key = (tuple(map(dtype_of, work.variables)), width, kinds, mode, device)
         known = self.by_formula.setdefault(formula, {})
         if (kernel := known.get(key)) is None:
+            if is_capturing():
+                return _GRAPH
             kernel = known[key] = self._kernel_for(work, key)
         return kernel if isinstance(kernel, Cause) else Job(work, kernel)
 
@@ -111,11 +125,21 @@ class TorchGpuEngine(InPlace):
             with _made_current(device):
                 kernel = Kernel(program, Layout(*layout), mode, device)
                 if trial.agrees(kernel, self.native, work):
+                    kernel.can_be_recorded = mode == "sorted" and self._records(kernel, work)
                     return kernel
         except Exception as error:
             return from_error("Triton can't run the GPU kernel", error)
         warnings.warn(f"On {device}, {_DISAGREES}.", RuntimeWarning, stacklevel=2)
         return _DISAGREES
+
+    def _records(self, kernel: Any, work: Work) -> bool:
+        if kernel.device.type != "cuda":
+            return True
+        kernel.can_be_recorded = True
+        try:
+            return trial.agrees(kernel, self.native, work, as_graph=True)
+        except RuntimeError:  # as where the sort can't be captured
+            return False
 
 
 def _made_current(device: torch.device) -> Any:

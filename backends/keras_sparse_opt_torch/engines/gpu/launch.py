@@ -1,8 +1,11 @@
 """Runs a kernel on torch's tensors. Nothing here waits for the device."""
 
 import dataclasses
+import functools
+import numbers
 import struct
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,6 +13,7 @@ import torch
 from keras_sparse_opt.core.gradients import Dense, Gradient, Pooling, Rows
 from keras_sparse_opt.rules.formula import Formula
 from keras_sparse_opt.runtime.engine import Read, Update, Work
+from keras_sparse_opt_torch.engines.gpu import graphs
 from keras_sparse_opt_torch.storage import read, writable
 
 if TYPE_CHECKING:
@@ -18,6 +22,7 @@ if TYPE_CHECKING:
 # Keys and places are int32, with room for padding.
 MOST = 2**31 - 2**12
 
+_PATIENCE = 2  # the steps with the same sizes that come before a graph
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
 
 
@@ -55,7 +60,7 @@ class _Tasks:
         self.words += [array.data_ptr() for array in arrays]
         for name in work.formula.scalar_names:
             scalar = work.scalars[name]
-            is_number = isinstance(scalar, float | int)
+            is_number = isinstance(scalar, numbers.Real)
             self.words += _WORD.unpack(_DOUBLE.pack(scalar)) if is_number else [address(scalar)]
         self.count, self.keys = self.count + 1, self.keys + rows + 1
         self.places += -(-count // self.kernel.span) * self.kernel.span
@@ -67,11 +72,15 @@ class _Tasks:
         self.held.append(tensor := _usable(tensor, self.kernel.device, self.written))
         return tensor.data_ptr()
 
-    def upload(self) -> tuple[torch.Tensor, int, int]:
+    def upload(self, into: torch.Tensor | None = None) -> torch.Tensor:
         device: Any = self.kernel.device
-        pinned = device.type == "cuda"  # from any other memory, the copy would wait
-        words = torch.tensor(self.words, dtype=torch.int64, device="cpu", pin_memory=pinned)
-        return words.to(device, non_blocking=True), self.count, len(self.words) // self.count
+        if device.type == "cuda":  # from any other memory, the copy would wait
+            words = graphs.pinned(self.words)
+        else:
+            words = torch.tensor(self.words, dtype=torch.int64, device="cpu")
+        if into is None:
+            return words.to(device, non_blocking=True)
+        return into.copy_(words, non_blocking=True)
 
 
 def sizes_of(table: torch.Tensor, gradient: Gradient, width: int) -> tuple[int, int]:
@@ -80,24 +89,54 @@ def sizes_of(table: torch.Tensor, gradient: Gradient, width: int) -> tuple[int, 
     return rows, rows if isinstance(gradient, Dense) else gradient.ids.numel()
 
 
-def write(kernel: "Kernel", updates: Sequence[Update]) -> None:
-    arrays = [[writable(variable) for variable in update.variables] for update in updates]
-    tensors = [tensor for own in arrays for tensor in own]
-    written = frozenset(tensor.untyped_storage().data_ptr() for tensor in tensors)
-    launches = [_Tasks(kernel, written)]
-    for update, own in zip(updates, arrays, strict=True):
-        rows, count = sizes_of(own[0], update.gradient, kernel.width)
-        if launches[-1].keys + rows > MOST or launches[-1].places + count > MOST:
-            launches.append(_Tasks(kernel, written))
-        if count:
-            launches[-1].add(update, own)
-    for tasks in launches:
-        if tasks.count and kernel.mode == "sorted":
-            _run_sorted(tasks, arrays[0][0], updates[0].formula.dtype, None)
-        elif tasks.count:
-            kernel.main(tasks.places // kernel.tile, *tasks.upload())
-    # Autograd must see the write, to refuse a stale graph that saved these tensors.
-    torch.autograd.graph.increment_version(tensors)
+class Writer:
+    """Runs one kernel's updates. Once its sizes repeat, it is one upload and one CUDA graph.
+
+    The launches read every address and number from the upload, so the graph suits any later step.
+    """
+
+    def __init__(self, kernel: "Kernel", patience: int = _PATIENCE) -> None:
+        self.kernel, self.patience, self.lock = kernel, patience, threading.Lock()
+        self.sizes: tuple[int, ...] = ()
+        self.repeats = 0
+        self.graph: tuple[torch.Tensor, Callable[[], None]] | None = None
+
+    def __call__(self, updates: Sequence[Update]) -> None:
+        kernel, dtype = self.kernel, updates[0].formula.dtype
+        arrays = [[writable(variable) for variable in update.variables] for update in updates]
+        tensors = [tensor for own in arrays for tensor in own]
+        written = frozenset(tensor.untyped_storage().data_ptr() for tensor in tensors)
+        launches = [_Tasks(kernel, written)]
+        for update, own in zip(updates, arrays, strict=True):
+            rows, count = sizes_of(own[0], update.gradient, kernel.width)
+            if launches[-1].keys + rows > MOST or launches[-1].places + count > MOST:
+                launches.append(_Tasks(kernel, written))
+            if count:
+                launches[-1].add(update, own)
+        for tasks in launches:
+            if tasks.count and kernel.mode == "sorted":
+                with self.lock:
+                    self._sorted(tasks, dtype)
+            elif tasks.count:
+                fields = len(tasks.words) // tasks.count
+                kernel.main(tasks.places // kernel.tile, tasks.upload(), tasks.count, fields)
+        # Autograd must see the write, to refuse a stale graph that saved these tensors.
+        torch.autograd.graph.increment_version(tensors)
+
+    def _sorted(self, tasks: _Tasks, dtype: str) -> None:
+        sizes = tasks.count, tasks.places, len(tasks.words), graphs.stream_of(self.kernel.device)
+        if sizes != self.sizes:
+            self.sizes, self.repeats, self.graph = sizes, 0, None
+        self.repeats += 1
+        launch = functools.partial(_run_sorted, self.kernel, tasks.count, tasks.places, dtype)
+        if self.repeats <= self.patience or not self.kernel.can_be_recorded:
+            return launch(tasks.upload())
+        if self.graph is None:
+            words = tasks.upload()
+            self.graph = words, graphs.recorded(functools.partial(launch, words), words.device)
+        else:
+            tasks.upload(into=self.graph[0])
+        self.graph[1]()
 
 
 def result_of(kernel: "Kernel", work: Read) -> torch.Tensor:
@@ -116,9 +155,9 @@ def result_of(kernel: "Kernel", work: Read) -> torch.Tensor:
         return result.zero_()
     tasks.add(work, arrays)
     if kernel.mode == "square":
-        _run_sorted(tasks, table, work.formula.dtype, result)
+        _run_sorted(kernel, 1, tasks.places, work.formula.dtype, tasks.upload(), result)
         return result
-    task = order = starts = tasks.upload()[0]
+    task = order = starts = tasks.upload()
     if kernel.mode != "sum":
         kernel.main(-(-count // kernel.tile), task, *[result] * (kernel.mode == "dot"))
         return result
@@ -130,16 +169,23 @@ def result_of(kernel: "Kernel", work: Read) -> torch.Tensor:
     return result
 
 
-def _run_sorted(tasks: _Tasks, like: torch.Tensor, dtype: str, result: torch.Tensor | None) -> None:
-    kernel, given, chunks = tasks.kernel, tasks.upload(), tasks.places // tasks.kernel.chunk
-    keys = like.new_empty(tasks.places, dtype=torch.int32)
-    kernel.make_keys(tasks.places // kernel.span, *given, keys)
+def _run_sorted(
+    kernel: "Kernel",
+    count: int,
+    places: int,
+    dtype: str,
+    words: torch.Tensor,
+    result: torch.Tensor | None = None,
+) -> None:
+    given, chunks = (words, count, len(words) // count), places // kernel.chunk
+    keys = words.new_empty(places, dtype=torch.int32)
+    kernel.make_keys(places // kernel.span, *given, keys)
     keys, order = keys.sort(stable=True)
-    sums = like.new_empty(chunks * kernel.width, dtype=getattr(torch, dtype))
+    sums = words.new_empty(chunks * kernel.width, dtype=getattr(torch, dtype))
     kernel.sum_chunks(chunks, *given, keys, order, sums, across=kernel.strips)
     kernel.join_chunks(chunks, *given, keys, sums, across=kernel.strips)
     result = sums if result is None else result  # a step gives none
-    kernel.main(tasks.places // kernel.tile, *given, keys, order, sums, result)
+    kernel.main(places // kernel.tile, *given, keys, order, sums, result)
 
 
 def _usable(

@@ -4,6 +4,7 @@ A card or a release of Triton that we have never seen must cost speed, and never
 """
 
 import dataclasses
+import numbers
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +31,7 @@ _TOLERANCES = {torch.float64: 1e-9, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 
 
 @torch.no_grad()
-def agrees(kernel: "Kernel", native: Engine, like: Work) -> bool:
+def agrees(kernel: "Kernel", native: Engine, like: Work, as_graph: bool = False) -> bool:
     """Takes the formula, dtypes and scalars of a real update, and touches none of its memory."""
     with (
         keras_internals.outside_stateless_scope(),
@@ -51,7 +52,10 @@ def agrees(kernel: "Kernel", native: Engine, like: Work) -> bool:
                 expected, received = ([t.sum() for t in each] for each in (expected, received))
         else:
             native.run([Job(update) for update in theirs], native.path)
-            launch.write(kernel, ours)
+            write = launch.Writer(kernel, patience=int(not as_graph))
+            if as_graph:  # recorded on other tables, and so replayed on these
+                write([sample.work(values, update.gradient) for update in ours])
+            write(ours)
             expected, received = (
                 [read(v) for update in each for v in update.variables] for each in (theirs, ours)
             )
@@ -146,8 +150,8 @@ class _Sample:
 
 
 def _felt(name: str, scalar: Tensor) -> Any:
-    if isinstance(scalar, float | int):
-        return scalar if abs(scalar) > _FAINTEST else _FAINTEST
+    if isinstance(scalar, numbers.Real):
+        return float(scalar) if abs(float(scalar)) > _FAINTEST else _FAINTEST
     if name in (COUNT, NOW):
         return torch.full_like(scalar, _STEP)
     return torch.where(scalar.abs() > _FAINTEST, scalar, _FAINTEST)
