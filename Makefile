@@ -63,9 +63,9 @@ check-compiled: .venv-triton/ready
 	$(WITH_TRITON) tests/compilers/test_triton.py
 
 # Each export in its real runtime, and other libraries' layers and readers.
-check-exports check-libraries: check-%: .venv-exports/ready
+check-exports check-libraries: check-%: .venv-%/ready
 	for backend in $(BACKENDS); do \
-		KERAS_BACKEND=$$backend .venv-exports/bin/python -m pytest -q tests/$* || exit; done
+		KERAS_BACKEND=$$backend .venv-$*/bin/python -m pytest -q tests/$* || exit; done
 
 check-xla: .venv-xla/ready
 	KERAS_BACKEND=jax .venv-xla/bin/python -m pytest -q tests/compilers/test_xla.py
@@ -113,13 +113,13 @@ check-stack: test
 	.venv/bin/uv pip install --quiet --python .venv --target .venv-triton triton==3.6.0
 	touch $@
 
-# It sees .venv's packages behind its own, so the converters' pins don't reach the other tests.
-.venv-exports/ready: .venv/ready tests/requirements.txt
-	.venv/bin/python -m venv --clear --without-pip .venv-exports
+# These see .venv's packages behind their own, so their pins don't reach the other tests.
+.venv-exports/ready .venv-libraries/ready: .venv-%/ready: .venv/ready tests/%/requirements.txt
+	.venv/bin/python -m venv --clear --without-pip $(@D)
 	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/*/site-packages)')" \
-		> $$(echo .venv-exports/lib/*/site-packages)/main.pth
-	.venv-exports/bin/python -m pip install --quiet --no-compile torch==2.13.0 \
-		--requirement tests/requirements.txt
+		> $$(echo $(@D)/lib/*/site-packages)/main.pth
+	$(@D)/bin/python -m pip install --quiet --no-compile torch==2.13.0 \
+		--requirement tests/$*/requirements.txt
 	touch $@
 
 # XLA's compiler needs NVIDIA's assembler, but none of the CUDA libraries.

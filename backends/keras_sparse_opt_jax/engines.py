@@ -52,6 +52,8 @@ class JaxEngine(NativeEngine):
 
 
 class JaxCpuEngine(CpuEngine):
+    smallest_pass = 2**21  # XLA fuses a pass too
+
     def __init__(self, native: JaxEngine) -> None:
         self.native = native
 

@@ -44,7 +44,7 @@ _PASSING_ON = ("handle", "_handle")
 # These ask for the handle only to tell which variable it is, or where.
 _IDENTIFYING = frozenset(
     """
-    _var_key _handle_or_self watch variable_accessed device graph
+    _var_key _handle_or_self watch watch_variable variable_accessed device graph
     """.split()  # noqa: SIM905
 )
 _LIBRARIES = ("tensorflow.", "keras.", "keras_sparse_opt", "tf2onnx.")

@@ -22,7 +22,7 @@ from keras_sparse_opt_tensorflow.internals import (
 
 
 class TensorFlowSteps(Steps):
-    smallest_table = 2**20
+    smallest_table = 2**18
 
     def as_step(self, function: Callable[..., Any], host: Host) -> Callable[..., Any]:
         deferring = super().as_step(function, host)

@@ -63,8 +63,8 @@ class TorchGuard(Guard):
     def obstacle(self, table: Deferred) -> Cause | None:
         if is_capturing():  # its replays would leave rows behind without our knowing
             raise ValueError(
-                "Expected no CUDA graph around a step that defers idle rows. Received: a capture of "
-                "one. Give the optimizer `lazy=True`, or leave the model unattached."
+                "Expected no CUDA graph around a step that defers idle rows. Received: a capture "
+                "of one. Give the optimizer `lazy=True`, or leave the model unattached."
             )
         return super().obstacle(table)
 

@@ -11,7 +11,7 @@ from keras_sparse_opt_torch.storage import needs_plain_ops
 
 
 class TorchSteps(Steps):
-    smallest_table = 2**21
+    smallest_table = 2**20
 
     def can_look_up(self, operands: Sequence[Tensor], in_step: bool, is_pending: bool) -> bool:
         return is_pending and not needs_plain_ops() and super().can_look_up(operands, in_step, True)

@@ -43,11 +43,13 @@ class CpuEngine(Engine):
 
     Attributes:
         smallest_table: The elements from which a table, or a pooled batch, repays the call.
+        smallest_pass: The same for a table whose elements all step.
         smallest_step: Those of all its variables from which a step runs whole in the kernel.
     """
 
     path = "fused"
     smallest_table: float = 2**17
+    smallest_pass: float = 0
     smallest_step: float = math.inf
 
     @abc.abstractmethod
@@ -66,13 +68,17 @@ class CpuEngine(Engine):
         is_whole = sum(_extent(w) for w in works if isinstance(w, Update)) >= self.smallest_step
         wanted = [is_whole or _has_rows(work) for work in works]
         # One call serves all tables, so small ones ride along with a large one.
-        largest = max(map(_extent, itertools.compress(works, wanted)), default=0)
+        largest = max(map(self._gain, itertools.compress(works, wanted)), default=0)
         is_worthwhile = is_whole or forced == self.path or largest >= self.smallest_table
 
         def answer(work: Work) -> Job[Work] | Cause:
             return (self.out_of_reach(work) or job_for(work)) if is_worthwhile else _TOO_SMALL
 
         return [answer(w) if wants else _NO_ROWS for w, wants in zip(works, wanted, strict=True)]
+
+    def _gain(self, work: Work) -> int:
+        is_pass = isinstance(work, Update) and work.is_by_element
+        return 0 if is_pass and _extent(work) < self.smallest_pass else _extent(work)
 
     def run(self, jobs: Sequence[Job[Update]], forced: str) -> None:
         CpuEngine.replayer(self, jobs, forced)([job.work for job in jobs])

@@ -177,10 +177,9 @@ def _part(job: Job[Work], first_scalar: int, history: int | None) -> _Part:
 
 
 def _rows_and_width(work: Work) -> tuple[int, int]:
-    variable, batch = work.variables[0], work.batch
-    is_whole = isinstance(work, Update) and isinstance(batch, Dense) and batch.mask is None
-    if is_whole and not (work.table or any(each.per_row for each in work.formula.arrays)):  # type: ignore[union-attr]
-        width = math.gcd(size_of(variable), _WIDEST_STRIP)  # each element steps by itself
+    variable = work.variables[0]
+    if isinstance(work, Update) and work.is_by_element:
+        width = math.gcd(size_of(variable), _WIDEST_STRIP)
     else:
         width = math.prod(variable.shape[1:])
     return size_of(variable) // width, width

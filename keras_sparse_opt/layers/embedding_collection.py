@@ -24,8 +24,8 @@ _SAVED = "features"  # the key, in a saved file, of each feature's first row and
 class EmbeddingCollection(EmbeddingBag):
     """Looks up many features at once, in tables that are stacked in one variable.
 
-    It gives a tensor of shape `(batch, features, output_dim)`. An id outside its own feature's range
-    is left out, as in `EmbeddingBag`, so -1 stands for a missing value.
+    It gives a tensor of shape `(batch, features, output_dim)`. An id outside its own feature's
+    range is left out, as in `EmbeddingBag`, so -1 stands for a missing value.
 
     Args:
         input_dims: Each feature's number of rows, in a list, or in a dict by name.
@@ -180,8 +180,8 @@ class EmbeddingCollection(EmbeddingBag):
             )
             if not (is_padded and 2 <= len(shape) <= 2 + bool(self.combiner) and shape[1] == count):
                 raise ValueError(
-                    f"Expected padded ids of shape (batch, {count}), or (batch, {count}, bag) with a "
-                    f"`combiner`. Received: shape {shape}. Give other bags in a list or a dict."
+                    f"Expected padded ids of shape (batch, {count}), or (batch, {count}, bag) "
+                    f"with a `combiner`. Received: shape {shape}. Give other bags in a list."
                 )
             batches.check_shapes(ids, weights)
             return ids, weights
@@ -191,8 +191,8 @@ class EmbeddingCollection(EmbeddingBag):
             shape = tuple(getattr(own, "shape", ()))
             if not (len(shape) == 1 or (len(shape) == 2 and (self.combiner or shape[1] == 1))):
                 raise ValueError(
-                    f"Expected ids of shape (batch,), or (batch, bag) with a `combiner`, for feature "
-                    f"{name!r}. Received: shape {shape}."
+                    f"Expected ids of shape (batch,), or (batch, bag) with a `combiner`, for "
+                    f"feature {name!r}. Received: shape {shape}."
                 )
             if factors is not None:
                 batches.check_shapes(*_as_matrices([own, factors]))

@@ -103,8 +103,8 @@ class Features:
         return rows
 
 
-def _groups(sizes: Mapping[Feature, int], shared: Any) -> dict[Feature, list[Feature]]:
-    groups: dict[Feature, list[Feature]] = {}
+def _groups(sizes: Mapping[Feature, int], shared: Any) -> dict[Feature, tuple[Feature, ...]]:
+    groups: dict[Feature, tuple[Feature, ...]] = {}
     for group in shared:
         is_known = isinstance(group, list | tuple) and all(name in sizes for name in group)
         if not is_known or groups.keys() & group or len({sizes[name] for name in group}) != 1:
@@ -112,5 +112,5 @@ def _groups(sizes: Mapping[Feature, int], shared: Any) -> dict[Feature, list[Fea
                 "`shared` must be a list of groups of features that have the same size, with no "
                 f"feature in two. The sizes are {dict(sizes)}. Received: shared={shared!r}"
             )
-        groups.update(dict.fromkeys(group, list(group)))
+        groups.update(dict.fromkeys(group, tuple(group)))
     return groups

@@ -63,9 +63,7 @@ class Stepper(abc.ABC):
         backend = self.backend
         if not backend.capture.needs_watch:
             return loss
-        trained = [
-            v for each in self.updaters() for v in internals.trained_variables(each.optimizer)
-        ]
+        trained = [variable for each in self.updaters() for variable in each.worth_capturing()]
         with backend.guard.stored(self.deferred_tables()):
             return backend.capture.watch(
                 loss, trained if self.optimizer.built else None, self.findings

@@ -16,6 +16,7 @@ from keras_sparse_opt.core.tensors import (
     SMALL_TABLE,
     Variable,
     dtype_of,
+    is_large,
     path_of,
     size_of,
 )
@@ -194,6 +195,17 @@ class Updater(Stepper):
             )
 
     # Steps
+
+    def worth_capturing(self) -> list[Variable]:
+        """All variables but the small ones that step whole, whatever their gradients' form."""
+        variables = []
+        for state in self.states.values():
+            cost, is_small = self.report.costs[state], self.deferred.obstacles[state] is causes.SMALL
+            if not state.plan.is_table:  # one step shows whether it is looked up
+                is_small = bool(cost.path) and not (cost.had_rows or is_large(state.variable))
+            if not (is_small and state.moves_idle_rows) or state.plan.formula.has_l2:
+                variables.append(state.variable)
+        return variables
 
     def apply(
         self, grads: list[Any], variables: Sequence[Variable] | None, may_be_empty: bool = False

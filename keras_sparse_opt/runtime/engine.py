@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from keras_sparse_opt.core.causes import Cause
-from keras_sparse_opt.core.gradients import Gradient, Rows
+from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.rules.formula import Advance, CatchUp, CurrentWeight, Formula
 
@@ -36,6 +36,15 @@ class Update:
     @property
     def batch(self) -> Gradient:
         return self.gradient
+
+    @property
+    def is_by_element(self) -> bool:
+        """Whether every element steps, and by itself, so that the rows don't matter."""
+        formula, gradient = self.formula, self.gradient
+        if not (isinstance(formula, Formula) and isinstance(gradient, Dense)):
+            return False
+        has_rows = formula.row_wise or any(array.per_row for array in formula.arrays)
+        return gradient.mask is None and not (has_rows or formula.rounding)
 
 
 @dataclasses.dataclass(slots=True)
@@ -105,7 +114,7 @@ class Engine(abc.ABC):
         """The result of a read that it prepared."""
 
     def replayer(self, jobs: Sequence[Job[Any]], forced: str) -> Replayer:
-        """`run` or `read`, for any works that have the signature of these. It keeps none of them."""
+        """`run` or `read`, for any works with the signature of these. It keeps none of them."""
         compiled = [job.compiled for job in jobs]
         if isinstance(jobs[0].work, Read):
             return lambda works: self.read(Job(works[0], *compiled))

@@ -61,14 +61,15 @@ def _kinds(backend: Backend, gradient: Gradient, variable: Variable) -> Hashable
 def _is_as_before(
     backend: Backend, taken: Gradient, variable: Variable, findings: Findings
 ) -> bool:
-    """Whether it is in the form that the last one was left in, so that only its ids need a check."""
+    """Whether it has the form that the last one was left in. Then only its ids need a check."""
     last = findings.kinds.get(id(variable))
     if last is None or last != _kinds(backend, taken, variable):
         return False
-    if isinstance(taken, Rows) and not (taken.inside or taken.pooling):
-        if (known := backend.storage.host_value(taken.ids)) is not None:
-            _check_range(known, variable)
-            taken.inside = True
+    if isinstance(taken, Dense) or taken.inside or taken.pooling:
+        return True
+    if (known := backend.storage.host_value(taken.ids)) is not None:
+        _check_range(known, variable)
+        taken.inside = True
     return True
 
 

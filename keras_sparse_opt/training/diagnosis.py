@@ -38,7 +38,7 @@ def diagnose(
     if is_wide and not _is_behind_a_sparse_input(plan.variable, gradient):
         return None
     if obstacle is causes.SMALL:
-        obstacle, idling = None, obstacle
+        return obstacle
     if obstacle and (is_wide or not is_dense):
         return obstacle
     if constraints.couples_rows(plan.variable):

@@ -87,8 +87,8 @@ def test_a_wide_id_does_not_wrap_round():
 class Separate(keras.Layer):
     def __init__(self):
         super().__init__()
-        self.tables = {n: layers.Embedding(len(t), 3, weights=t) for n, t in TABLES.items()}
-        del self.tables["history"]
+        own = {name: values for name, values in TABLES.items() if name != "history"}
+        self.tables = {n: layers.Embedding(len(t), 3, weights=t) for n, t in own.items()}
 
     def call(self, ids):
         found = [self.tables.get(name, self.tables["item"])(ids[name]) for name in SIZES]

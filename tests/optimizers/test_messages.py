@@ -8,6 +8,7 @@ import pytest
 
 import keras_sparse_opt as kso
 from helpers import (
+    BACKEND,
     array,
     assert_close,
     assert_same,
@@ -143,10 +144,11 @@ def test_summary(capsys):
     model.optimizer.build(model.trainable_variables)
     assert lines(model.optimizer)[0].path is None
     summary = fit(model, *bag_data()).optimizer.summary()
+    others = "fused" if BACKEND == "torch" else "native"
     assert [line[:4] for line in summary] == [
         ("bags/items/embeddings", "rows", "fused", 50_000 * (4 + 1) * 4),
-        ("bags/head/kernel", "dense", "native", 2 * 4 * 4),
-        ("bags/head/bias", "dense", "native", 2 * 4),
+        ("bags/head/kernel", "dense", others, 2 * 4 * 4),
+        ("bags/head/bias", "dense", others, 2 * 4),
     ]
     words = [line.replace("│", "").split() for line in capsys.readouterr().out.splitlines()]
     assert ["bags/items/embeddings", "rows", "fused", "lazy", "1,000,000"] in words

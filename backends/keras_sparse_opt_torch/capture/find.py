@@ -22,7 +22,7 @@ class TorchCapture(Capture):
         self, loss: Tensor, variables: Sequence[Variable] | None, findings: Findings
     ) -> Tensor:
         findings.too_early = variables is None
-        if variables is None or getattr(loss, "grad_fn", None) is None:
+        if not variables or getattr(loss, "grad_fn", None) is None:
             return loss
         parameters = [read(variable) for variable in variables]
         findings.causes.update(dict.fromkeys(map(id, parameters), replicas.NOT_SET_UP))

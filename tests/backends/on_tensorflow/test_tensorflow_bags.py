@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import keras_sparse_opt as kso
-from helpers import array, assert_close
+from helpers import array, assert_close, bag_data, bag_model
 
 RANDOM = np.random.default_rng(0)
 TABLE = RANDOM.normal(size=(7, 4)).astype("float32")

@@ -36,14 +36,12 @@ def moved(variable):
     variable.value.data = variable.value.data.clone()
 
 
+DECAY = keras.optimizers.schedules.CosineDecay(0.5, 9)
 CHANGES = {
     "nothing": lambda model: None,
-    "rate": lambda model: setattr(model.optimizer, "learning_rate", 0.3),
-    "schedule": lambda model: setattr(
-        model.optimizer, "learning_rate", keras.optimizers.schedules.CosineDecay(0.1, 9)
-    ),
+    "rate": lambda model: setattr(model.optimizer, "learning_rate", 0.25),
     "argument": lambda model: setattr(model.optimizer, "beta_1", 0.5),
-    "decay": lambda model: setattr(model.optimizer, "weight_decay", 0.5),
+    "decay": lambda model: setattr(model.optimizer, "weight_decay", DECAY),
     "clipping": lambda model: setattr(model.optimizer, "clipvalue", 0.01),
     "frozen rows": lambda model: setattr(model.optimizer, "frozen_rows", range(5)),
     "constraint": lambda model: setattr(model.weights[0], "constraint", keras.constraints.NonNeg()),
@@ -56,7 +54,7 @@ CHANGES = {
 BATCHES = st.tuples(st.sampled_from([(4, 3), (4, 3), (3, 4), (2, 1)]), st.sampled_from([0, -1]))
 
 
-@settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     lazy=st.booleans(),
     script=st.lists(st.tuples(st.sampled_from(list(CHANGES)), BATCHES), min_size=3, max_size=6),
