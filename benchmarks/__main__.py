@@ -216,26 +216,85 @@ def quality() -> str:
     return table(["Table", "Held-out RMSE"], [[k, f"{v:.4f}"] for k, v in results.items()])
 
 
+@functools.cache
+def _whole_steps() -> list[list[Results]]:
+    return [
+        [measure(backend, "pooling", "whole_steps", index, **HEAP_KEPT) for backend in BACKENDS]
+        for index in range(len(SHAPES))
+    ]
+
+
 def steps() -> str:
-    results = {
-        (shape, name): measure(backend, "pooling", "whole_steps", index, **HEAP_KEPT)
-        for index, shape in enumerate(SHAPES)
-        for backend, name in BACKENDS.items()
-    }
     columns = {
-        "ours row-wise": "Ours, row-wise",
+        "ours row-wise": "Bags, row-wise",
+        "collection": "Collection, row-wise",
+        "stock layers": "Stock layers, row-wise",
         "fbgemm row-wise": "FBGEMM, row-wise",
-        "ours": "Ours, Adagrad",
+        "ours": "Bags, Adagrad",
         "fbgemm": "FBGEMM, Adagrad",
         "torch": "`torch.optim`",
-        "stock layers": "Stock layers, row-wise",
+        "frozen": "Tables frozen",
         "empty": "Empty Keras step",
     }
     rows = [
-        [str(shape), name, *(f"{times[key]:.1f}" for key in columns)]
-        for (shape, name), times in results.items()
+        [str(shape), name, *(f"{times[key]:.1f}" if key in times else "-" for key in columns)]
+        for shape, results in zip(SHAPES, _whole_steps(), strict=True)
+        for name, times in zip(BACKENDS.values(), results, strict=True)
     ]
     return table(["ms a step", "Backend", *columns.values()], rows)
+
+
+def fbgemm() -> str:
+    def row(label: str, index: int, ours: str, less: str = "") -> list[str]:
+        ratios = [(r[ours] - r.get(less, 0)) / r["fbgemm row-wise"] for r in _whole_steps()[index]]
+        return [f"{SHAPES[index]}{label}", *(f"{each:.2f}x" for each in ratios)]
+
+    rows = [
+        row("", 0, "ours row-wise"),
+        row(", as a collection", 1, "collection"),
+        row(", less the empty step", 2, "ours row-wise", "empty"),
+        row(", as a collection", 3, "collection"),
+        row(", the same with the tables frozen", 3, "frozen"),
+        row(", as stock layers, less the empty step", 3, "stock layers", "empty"),
+        row(", the same with the tables frozen", 3, "stock frozen", "empty"),
+    ]
+    return table(["Our step / FBGEMM's, row-wise Adagrad", *BACKENDS.values()], rows)
+
+
+def sweep() -> str:
+    results = [measure(backend, "attached", "sweep", **HEAP_KEPT) for backend in BACKENDS]
+    figure = Figure((9, 3), layout="constrained")
+    panels = figure.subplots(1, 3, sharey=True)
+    for axes, name, ratios in zip(panels, BACKENDS.values(), results, strict=True):
+        for width in ("8", "64"):
+            points = {int(k.split()[1]): r for k, r in ratios.items() if k.split()[0] == width}
+            axes.semilogx(list(points), list(points.values()), "o-", label=f"width {width}")
+        axes.axhline(1, color="grey", linewidth=1)
+        axes.set(title=name, xlabel="rows in the table", ylim=(0, 1.3))
+        axes.grid(alpha=0.3)
+    panels[0].set_ylabel("attached / stock Adam")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    figure.savefig(ROOT / "docs" / "attach_sweep.png", dpi=100)
+    rows: dict[str, Callable[[Results], str]] = {
+        "The worst size": lambda r: f"{max(v for k, v in r.items() if k != 'no table'):.2f}x",
+        "No table": lambda r: f"{r['no table']:.2f}x",
+    }
+    return by_backend("Attached / stock Adam", results, rows)
+
+
+def online() -> str:
+    results = [
+        measure(backend, "attached", "online") | measure(backend, "attached", "accumulation")
+        for backend in BACKENDS
+    ]
+    rows = {
+        "Predict and train / the two timed apart": ratio("both", "apart"),
+        "The same, 2M rows / 200k rows": ratio("both", "both small"),
+        "Accumulation's update, attached, 2M / 200k": ratio("attached large", "attached small"),
+        "The same under lazy Adagrad": ratio("lazy large", "lazy small"),
+    }
+    results = [{**r, "apart": r["predict"] + r["train"]} for r in results]
+    return by_backend("Attached Adam, 2M x 64", results, rows)
 
 
 def growth() -> str:
@@ -286,7 +345,10 @@ def replicas() -> str:
 
 SECTIONS: dict[str, Callable[[], str]] = {
     **{f.__name__: f for f in (machine, headline, sizes, small, frozen, update, tuning, quality)},
-    **{f.__name__: f for f in (attached, speed, steps, growth, penalty, wide)},
+    **{
+        f.__name__: f
+        for f in (attached, speed, sweep, online, steps, fbgemm, growth, penalty, wide)
+    },
     "rules": lambda: ratios("rules", "Step / `kso.Adagrad`'s"),
     "options": lambda: ratios("options", "Step / a plain one, 2M rows"),
     "replicas": replicas,
@@ -299,5 +361,5 @@ if __name__ == "__main__":
         text = SECTIONS[name]()
         described = f"-->\n{processor()}", f"instructions: {vectors()}."
         if name != "machine" and not all(each in PAGE.read_text() for each in described):
-            text += f"\n\nThis table is from another machine: {processor()} ({vectors()})."
+            text += f"\n\nMeasured on {processor()} ({vectors()})."
         publish(name, text)

@@ -12,7 +12,7 @@ import torch
 import keras_sparse_opt as kso
 from benchmarks.ids import SHAPES, Shape, draw_ids
 from benchmarks.timing import Runner, race, repeating, serve
-from benchmarks.workloads import Fit, bag_model, bags, pooled
+from benchmarks.workloads import Fit, bag_model, bags, collected, pooled
 from keras_sparse_opt.cpu import pages
 
 
@@ -64,7 +64,12 @@ def whole_steps(index: int) -> dict[str, float]:
         "stock layers": pooled(kso.RowwiseAdagrad(), shape, "stock"),
         "empty": pooled(keras.optimizers.SGD(), shape, "none"),
     }
-    return race(runners, rounds=8, seconds=0.2)
+    if shape.tables > 1:
+        runners["collection"] = collected(kso.RowwiseAdagrad(), shape)
+    runners["frozen"] = collected(None, shape) if shape.tables > 1 else pooled(None, shape)
+    if shape.bag == 1:
+        runners["stock frozen"] = pooled(None, shape, "stock")
+    return race(runners, rounds=6, seconds=0.12)
 
 
 def _on_the_first_million(rows: int) -> Runner:
@@ -82,7 +87,7 @@ def sizes() -> dict[str, float]:
     }
     results = {}
     for name, make in makers.items():
-        results.update(race({f"{name} {n}M": make(n * 10**6) for n in (1, 10)}, 6, 0.25))
+        results.update(race({f"{name} {n}M": make(n * 10**6) for n in (1, 10)}, 5, 0.15))
         gc.collect()
     return results
 

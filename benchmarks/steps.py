@@ -47,14 +47,14 @@ def dense_results() -> dict[str, float]:
     if keras.backend.backend() != "jax":
         runners["stock compiled"] = bags(stock())
         runners["stock compiled"].model.jit_compile = True
-    results, ours = race(runners, rounds=8), runners["ours"]
+    results, ours = race(runners, rounds=6), runners["ours"]
     del runners
     gc.collect()
     batch = ours.draw(1024), np.zeros((1024, 1), "float32")
     catch_up = repeating(
         lambda _: ours.model.optimizer.catch_up(), lambda: ours.model.train_on_batch(*batch)
     )
-    sizes = race({"1M": ours, "10M": attached(stock(), 10**7)}, rounds=3, steps=700)
+    sizes = race({"1M": ours, "10M": attached(stock(), 10**7)}, rounds=3, steps=200)
     return {**results, **sizes, **race({"pass": catch_up}, rounds=1, steps=5)}
 
 

@@ -61,10 +61,13 @@ def bags(optimizer: Any, rows: int = 1_000_000, width: int = 64, **layer: Any) -
     return Fit(model, optimizer, 1024, lambda n: draw_ids(rows, (n, 8)))
 
 
-def attached(optimizer: Any, rows: int = 1_000_000) -> Fit:
-    fit = bags(optimizer, rows)
+def attaching(fit: Fit) -> Fit:
     kso.attach(fit.model)
     return fit
+
+
+def attached(optimizer: Any, rows: int = 1_000_000, width: int = 64) -> Fit:
+    return attaching(bags(optimizer, rows, width))
 
 
 class _Nothing(layers.Layer):

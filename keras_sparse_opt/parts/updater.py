@@ -200,7 +200,10 @@ class Updater(Stepper):
         """All variables but the small ones that step whole, whatever their gradients' form."""
         variables = []
         for state in self.states.values():
-            cost, is_small = self.report.costs[state], self.deferred.obstacles[state] is causes.SMALL
+            cost, is_small = (
+                self.report.costs[state],
+                self.deferred.obstacles[state] is causes.SMALL,
+            )
             if not state.plan.is_table:  # one step shows whether it is looked up
                 is_small = bool(cost.path) and not (cost.had_rows or is_large(state.variable))
             if not (is_small and state.moves_idle_rows) or state.plan.formula.has_l2:

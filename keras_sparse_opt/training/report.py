@@ -97,7 +97,8 @@ class Report:
         if cost.path is None:
             return VariableSummary(name, None, None, state.nbytes, "no step has run yet", idle_rows)
         cause = cost.cause or exposure or cost.path.copies
-        update = "rows" if cost.had_rows and cause is None and not has_passed else "dense"
+        is_cheap = cause is causes.SMALL or (cost.had_rows and cause is None)
+        update = "rows" if is_cheap and not has_passed else "dense"
         reason = cause or (option or cost.path.declined or "" if cost.had_rows else _NOT_ROWS)
         return VariableSummary(name, update, cost.path.name, state.nbytes, str(reason), idle_rows)
 

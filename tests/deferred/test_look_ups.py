@@ -258,7 +258,7 @@ def test_a_small_table_is_stepped_whole_with_no_warning(size, real_sizes):
     ours, theirs = twins(lambda: adamw(use_ema=True), lambda: bag_model(size, 8))
     assert_same_weights(fit(ours, X, Y), fit(theirs, X, Y))
     line = lines(ours.optimizer)[0]
-    assert (line.update, line.idle_rows) == ("dense", "stepped") and "so small" in line.reason
+    assert (line.update, line.idle_rows) == ("rows", "stepped") and "so small" in line.reason
 
 
 def test_a_large_one_is_deferred(real_sizes):
