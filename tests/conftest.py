@@ -1,4 +1,6 @@
+import collections
 import gc
+import itertools
 import os
 import traceback
 from importlib import metadata
@@ -20,7 +22,7 @@ import keras
 import pytest
 from hypothesis import settings
 
-BACKEND = keras.backend.backend()
+BACKEND, EVERY_CASE = keras.backend.backend(), bool(os.environ.get("EVERY_CASE"))
 
 if BACKEND == "tensorflow" and DEVICE != "gpu":
     import tensorflow as tf
@@ -65,8 +67,22 @@ def pytest_collection_modifyitems(config, items):
             return False
         return all(BACKEND in mark.args for mark in item.iter_markers("only"))
 
-    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
-    items[:] = [item for item in items if applies(item)]
+    def is_its_turn(item):
+        """A trace takes ten times as long as a step on torch, which runs every case."""
+        is_shared = item.get_closest_marker("shared_out") and not any(
+            map(item.get_closest_marker, ("only", "everywhere", "heavy"))
+        )
+        if BACKEND == "torch" or not (is_shared and hasattr(item, "callspec")) or EVERY_CASE:
+            return True
+        if item.callspec.params.get("xla"):  # TensorFlow alone has that case
+            return True
+        # The parity of a count's bits, unlike its own, doesn't follow any one parameter.
+        return next(turns[item.function]).bit_count() % 2 == (BACKEND == "jax")
+
+    turns = collections.defaultdict(itertools.count)
+    chosen = [applies(item) and is_its_turn(item) for item in items]
+    config.hook.pytest_deselected(items=[i for i, c in zip(items, chosen, strict=True) if not c])
+    items[:] = itertools.compress(items, chosen)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -26,6 +26,8 @@ from helpers import (
 )
 from twins import X, Y, adamw, attached, compiled, is_pending, steps, stock, twins
 
+pytestmark = pytest.mark.shared_out
+
 LARGE = 20_000, 8
 # No batch repeats an id, so that stock Keras is right on TensorFlow too.
 DISTINCT = (np.arange(72, dtype="int32") * 7 % 18).reshape(X.shape)
@@ -259,6 +261,7 @@ def after_an_epoch():
     ],
     ids=str,
 )
+@pytest.mark.everywhere
 def test_every_way_to_compile(how, steps_per_execution, after_an_epoch):
     if BACKEND == "torch" and steps_per_execution > 1 and KERAS_VERSION < (3, 16):
         pytest.skip("this Keras takes one step at a time on torch")

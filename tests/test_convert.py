@@ -8,6 +8,8 @@ import keras_sparse_opt as kso
 from catalog import IN_KERAS, make, multi
 from helpers import array, assert_close, stepper, table
 
+pytestmark = pytest.mark.shared_out
+
 
 def stock_multi():
     return multi(keras.optimizers.Adagrad(0.1), keras.optimizers)

@@ -22,6 +22,8 @@ from helpers import (
 from keras_sparse_opt.core.keras_internals import numpy_ops
 from twins import X, Y, adamw, attached, compiled, is_pending, steps, twins
 
+pytestmark = pytest.mark.shared_out
+
 
 def with_options():
     rate = optimizers.schedules.CosineDecay(0.1, 9)

@@ -13,6 +13,8 @@ from helpers import BACKEND, ROOT, array, assert_close, bag_model, fit, lines, t
 from saved import layouts
 from saved.release import BACKENDS, FOLDER, RUNS, X, Y, compiled
 
+pytestmark = pytest.mark.shared_out
+
 FIRST, LATEST = FOLDER / "bf15ff5", FOLDER / "0d0652e"
 MODELS = sorted([*FOLDER.glob("*.keras"), *LATEST.glob("*.keras"), *LATEST.glob("*.*.pickle")])
 WEIGHTS = sorted(LATEST.glob("*.weights.h5"))
@@ -167,6 +169,7 @@ def changed_pages(scripts):
 
 @pytest.mark.filterwarnings("ignore::keras_sparse_opt.DenseGradientWarning")
 @each(changed_pages(scripts=False))
+@pytest.mark.everywhere
 def test_the_released_examples_run(file, tmp_path, monkeypatch, policy, real_sizes):
     monkeypatch.chdir(tmp_path)
     run_examples(file)

@@ -23,6 +23,8 @@ from helpers import (
     snapshot,
 )
 
+pytestmark = pytest.mark.shared_out
+
 X, Y = bag_data()
 ROWS = np.random.default_rng(0).permutation([*range(20), -1, -1, -1])
 NEW_IDS = np.argsort(ROWS)[3:].astype("int32")  # by the old id

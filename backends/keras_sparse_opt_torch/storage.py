@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections.abc import Hashable
 from typing import Any
 
 import keras
@@ -39,10 +38,10 @@ def is_on_host(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and is_plain(tensor)
 
 
-def kind_of(value: Any) -> Hashable:
-    if isinstance(value, torch.Tensor):
-        return type(value), value.shape, value.dtype, value.device
-    return type(value)
+def kind_of(tensor: Any) -> Any:
+    if isinstance(tensor, torch.Tensor):
+        return type(tensor), tensor.shape, tensor.dtype, tensor.device
+    return type(tensor)
 
 
 def is_capturing() -> bool:

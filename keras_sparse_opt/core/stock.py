@@ -72,7 +72,8 @@ def _prefix(variable: Variable) -> str:
 def check_state_is_named(optimizer: keras.optimizers.Optimizer) -> None:
     """Raises if `stock_state` would miss some, as it would `Adafactor`'s rows and columns."""
     paths = tuple(map(_prefix, keras_internals.trained_variables(optimizer)))
-    if lost := [v.name for v in optimizer.variables if v.shape and not v.name.startswith(paths)]:
+    arrays = [each.name for each in optimizer.variables if len(each.shape)]
+    if lost := [name for name in arrays if not name.startswith(paths)]:
         raise ValueError(
             f"Expected state that is named after its variable. Received: {lost} of "
             f"`{type(optimizer).__name__}`. Nothing was written. Use another optimizer."

@@ -62,7 +62,8 @@ class EmbeddingBag(keras.layers.Embedding):
         super().__init__(input_dim, output_dim, mask_zero=mask_zero, **kwargs)
         if self.quantization_mode or kwargs.get("quantization_config"):
             EmbeddingBag.quantize(self)  # Keras wraps the instance's method in checks of its own
-        self.combiner, self.supports_masking = combiner, False
+        self.combiner: str | None = combiner
+        self.supports_masking = False
         expected = f"ids in [0, {input_dim}) for `EmbeddingBag` '{self.name}'"
         self._lost_ids = LostIds(expected, input_dim, mask_zero)
 

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_sparse_opt.core import keras_internals, pooled
+from keras_sparse_opt.core import keras_internals, pooled, precision
 from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype, dtype_of
 from keras_sparse_opt.layers import batches
@@ -92,7 +92,8 @@ class EmbeddingCollection(EmbeddingBag):
             new = own.storage.to_device_of(own.storage.tensor(values, dtype_of(table)), table)
             own.rows.scatter(table, Rows(ids, new, distinct=True, inside=True), new)
 
-        self._beside_the_table(lambda: own.replicas.on_each(write, [table]) or ops.zeros(()))
+        with own.storage.on_device_of(table), precision.keeping_float64([table]):
+            own.replicas.on_each(write, [table])
 
     def moved_from(
         self, old: "EmbeddingCollection"

@@ -152,16 +152,10 @@ def _moves_of_layers(
     rows, values = {}, []
     for before, after in pairs:
         layer, source = new.get(id(after)), old.get(id(before))
-        is_given = (
-            hasattr(layer, "moved_from") and per_table.value_for("rows", maps, after) is not None
-        )
-        if (
-            hasattr(layer, "moved_from")
-            and type(source) is type(layer)
-            and source is not layer
-            and not is_given
-        ):
-            rows[id(after)], own = layer.moved_from(source)
+        move = getattr(layer, "moved_from", None)
+        is_alike = type(source) is type(layer) and source is not layer
+        if move and is_alike and per_table.value_for("rows", maps, after) is None:
+            rows[id(after)], own = move(source)
             values += own
     return rows, values
 

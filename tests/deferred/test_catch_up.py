@@ -14,6 +14,8 @@ from oracle import Oracle
 from parity import caught_up
 from twins import attached, stock
 
+pytestmark = pytest.mark.shared_out
+
 SIZE, WIDTH = 11, 9
 # At these betas the idle steps fade too slowly, or the rule has no closed form for them.
 OTHER_ARGUMENTS = {"Adamax": {"beta_2": 0.95}, "ProximalAdagrad": {"l2_regularization_strength": 0}}

@@ -11,6 +11,8 @@ import keras_sparse_opt as kso
 from helpers import array, assert_close, assert_same_weights, fit, line_of_table, snapshot
 from twins import X, Y, adamw, attached, compiled, is_pending, steps, stock, twins
 
+pytestmark = pytest.mark.shared_out
+
 
 def test_it_is_not_among_the_optimizers_variables():
     ours, plain = attached(), compiled(lambda: kso.from_keras(adamw()))

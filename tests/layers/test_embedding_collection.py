@@ -16,6 +16,8 @@ from helpers import BACKEND, array, assert_close, densely, fit, line_of_table
 from keras_sparse_opt.layers import EmbeddingCollection
 from twins import adamw, is_pending
 
+pytestmark = pytest.mark.shared_out
+
 SIZES, SHARED = {"user": 5, "item": 7, "history": 7, "age": 2}, [["item", "history"]]
 RANDOM = np.random.default_rng(0)
 TABLES = {name: RANDOM.normal(size=(size, 3)).astype("float32") for name, size in SIZES.items()}
@@ -64,6 +66,7 @@ def test_it_equals_numpy_and_no_id_reaches_a_neighbour(
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.everywhere
 def test_ragged_and_sparse_bags_beside_single_ids(kind):
     bags, single = [[1, 1, 6], [7], [3], [2, 0], [4]], np.array([0, 1, 4, 5, -1], "int32")
     ids = {**dict.fromkeys(SIZES, single), "history": as_kind(kind, bags, "int32")}
@@ -128,6 +131,7 @@ def test_it_trains_as_stock_tables_do(how, force):
 
 
 @pytest.mark.parametrize("variant", CLASSES if BACKEND == "torch" else ["RowwiseAdagrad"])
+@pytest.mark.everywhere
 def test_every_rule_trains_it_as_it_does_separate_tables(variant):
     pair = collection(combiner="mean"), Separate()
     for layer in pair:
@@ -136,6 +140,7 @@ def test_every_rule_trains_it_as_it_does_separate_tables(variant):
 
 
 @pytest.mark.parametrize("shape", [(4096, 4), (512, 4, 8)])
+@pytest.mark.everywhere
 def test_one_look_up_and_one_update_in_the_kernel(shape):
     layer = EmbeddingCollection([3000, 10, 3000, 500], 64, "sum" if shape[2:] else None)
     model = keras.Sequential([keras.Input(shape[1:], dtype="int32"), layer])

@@ -25,6 +25,8 @@ from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.training.pipeline import Pipeline
 from twins import adamw, is_pending
 
+pytestmark = pytest.mark.shared_out
+
 X, Y = bag_data()
 makes_a_table = importlib.import_module(f"on_{BACKEND}.allocations").makes_a_table
 
@@ -146,6 +148,7 @@ STOCK = {
 
 
 @pytest.mark.parametrize("case", STOCK)
+@pytest.mark.everywhere
 def test_a_broadcast_behind_the_stock_layer_stays_pooled(case, forms, force, always_pooled):
     def trained(optimizer):
         ids = keras.Input((3,), dtype="int32")
@@ -189,6 +192,7 @@ SPARING = {
 
 @pytest.mark.skipif(DEVICE == "gpu" and BACKEND != "torch", reason="it takes a kernel")
 @pytest.mark.parametrize("case", SPARING)
+@pytest.mark.everywhere
 def test_no_pass_makes_a_row_for_each_id(case, monkeypatch):
     monkeypatch.setattr("keras_sparse_opt.deferred.history.LENGTH", 512)
     ids = np.random.default_rng(0).permutation(5000)[: 32 * 64].reshape(32, 64).astype("int32")

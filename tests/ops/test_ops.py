@@ -11,6 +11,8 @@ import pytest
 import keras_sparse_opt as kso
 from helpers import BACKEND, DEVICE, array, assert_close, assert_same, compiled, snapshot, table
 
+pytestmark = pytest.mark.shared_out
+
 OPS = {
     "sparse_apply_keras_momentum": "ResourceSparseApplyKerasMomentum",
     "sparse_apply_momentum": "ResourceSparseApplyMomentum",

@@ -32,6 +32,8 @@ from helpers import (
 )
 from oracle import Oracle
 
+pytestmark = pytest.mark.shared_out
+
 X, Y = bag_data()
 # Row 0 idles from the first step to the last, and the change comes after the third.
 IDS = [[0, 1], [1, 2], [2, 3], [1, 3], [0, 2]]

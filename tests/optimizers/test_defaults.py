@@ -12,6 +12,8 @@ from catalog import CLASSES, DENSE_BY_DEFAULT
 from helpers import assert_close, assert_same_weights, bag_model, fit, lines, rows, table
 from twins import X, Y, attached, compiled, stock
 
+pytestmark = pytest.mark.shared_out
+
 
 def test_a_rule_is_lazy_if_tensorflow_has_a_sparse_op_for_it_or_it_is_row_wise():
     dense = [name for name in [*CLASSES, "LazyAdam"] if not getattr(kso, name)().lazy]

@@ -27,6 +27,8 @@ from helpers import (
 )
 from keras_sparse_opt.rules import common
 
+pytestmark = pytest.mark.shared_out
+
 
 def yogi(weight, v, gradient, learning_rate, beta):
     square = ops.square(gradient)

@@ -18,6 +18,8 @@ from helpers import (
     lines,
 )
 
+pytestmark = pytest.mark.shared_out
+
 X, Y = bag_data()
 
 

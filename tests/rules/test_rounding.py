@@ -6,6 +6,8 @@ import pytest
 import keras_sparse_opt as kso
 from helpers import array, stepper, table
 
+pytestmark = pytest.mark.shared_out
+
 
 def after_steps(dtype, start, change, steps, seed=0):
     variable = table(np.full((8, 250), start), dtype)

@@ -31,6 +31,8 @@ from helpers import (
 from oracle import Oracle
 from parity import IDS, SHAPES, check_against_oracle
 
+pytestmark = pytest.mark.shared_out
+
 # The kernel is the same code on every backend, and torch needs no compiler. So all rules run on
 # each backend's own maths, and on torch in the kernel. A few stand for them elsewhere.
 FEW = [*CORE, "RowwiseAdam"]
@@ -49,6 +51,7 @@ def in_turn(variants):
 
 
 @by_path(fused=IN_FULL, native=VARIANTS, portable=FEW[-2:])
+@pytest.mark.everywhere
 def test_lazy(variant, path):
     shapes = SHAPES if BACKEND == "torch" or variant in FEW[-2:] else SHAPES[1:2]
     check_against_oracle(make(variant, lazy=True), path, shapes)

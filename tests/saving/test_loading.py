@@ -20,6 +20,8 @@ from helpers import (
     snapshot,
 )
 
+pytestmark = pytest.mark.shared_out
+
 X, Y = bag_data()
 
 

@@ -22,6 +22,8 @@ from helpers import (
     snapshot,
 )
 
+pytestmark = pytest.mark.shared_out
+
 X, Y = bag_data()
 X[0, 0] = X[-1, 0] = 18  # a row that idles across the save
 

@@ -27,6 +27,8 @@ from helpers import (
 from keras_sparse_opt.runtime import backend
 from keras_sparse_opt.state.freezing import Frozen
 
+pytestmark = pytest.mark.shared_out
+
 X, Y = bag_data()
 FROZEN = [0, 1, 7, 19]  # the last is never looked up
 

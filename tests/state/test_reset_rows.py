@@ -25,6 +25,8 @@ from helpers import (
 from oracle import Oracle
 from twins import X, attached, is_pending, steps, twins
 
+pytestmark = pytest.mark.shared_out
+
 peak_bytes = importlib.import_module(f"on_{BACKEND}.allocations").peak_bytes
 
 OPTIMIZERS = {

@@ -25,7 +25,7 @@ from helpers import (
 from oracle import Oracle
 from twins import X, Y, adamw, attached, compiled, is_pending, steps, stock
 
-pytestmark = pytest.mark.usefixtures("always_logged")
+pytestmark = [pytest.mark.shared_out, pytest.mark.usefixtures("always_logged")]
 
 
 def test_by_hand(path):

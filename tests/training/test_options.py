@@ -27,6 +27,8 @@ from helpers import (
     table,
 )
 
+pytestmark = pytest.mark.shared_out
+
 X, Y = bag_data()
 
 

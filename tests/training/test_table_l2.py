@@ -29,6 +29,8 @@ from oracle import Oracle
 from parity import SHAPES, check_against_oracle
 from twins import is_pending
 
+pytestmark = pytest.mark.shared_out
+
 X, Y = bag_data()
 
 
