@@ -2,12 +2,13 @@
 
 from keras.optimizers import schedules
 
-from keras_sparse_opt import layers, ops, released_names
+from keras_sparse_opt import callbacks, layers, ops, released_names
 from keras_sparse_opt.attachment import attach, detach
 from keras_sparse_opt.convert import from_keras
 from keras_sparse_opt.core.gradients import RowGradient
 from keras_sparse_opt.core.stock import OptimizerMap
 from keras_sparse_opt.distribute import exchange_rows
+from keras_sparse_opt.eviction import evict
 from keras_sparse_opt.optimizers.adadelta import Adadelta
 from keras_sparse_opt.optimizers.adagrad import Adagrad, RowwiseAdagrad
 from keras_sparse_opt.optimizers.adagrad_da import AdagradDA
@@ -26,6 +27,7 @@ from keras_sparse_opt.optimizers.power_sign import PowerSign
 from keras_sparse_opt.optimizers.proximal_adagrad import ProximalAdagrad
 from keras_sparse_opt.optimizers.proximal_sgd import ProximalSGD
 from keras_sparse_opt.optimizers.rmsprop import RMSprop
+from keras_sparse_opt.raw_ids import keys
 from keras_sparse_opt.rules.declaration import Idle, Rule, State
 from keras_sparse_opt.training.report import DenseGradientWarning
 from keras_sparse_opt.transfer import warm_start
@@ -65,9 +67,12 @@ __all__ = [
     "Rule",
     "State",
     "attach",
+    "callbacks",
     "detach",
+    "evict",
     "exchange_rows",
     "from_keras",
+    "keys",
     "layers",
     "ops",
     "schedules",

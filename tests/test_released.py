@@ -9,7 +9,7 @@ import pytest
 import keras_sparse_opt as kso
 from catalog import DENSE_BY_DEFAULT
 from examples import examples_of, run_examples, run_scripts
-from helpers import BACKEND, ROOT, array, assert_close, bag_model, fit, lines, table
+from helpers import BACKEND, KERAS_VERSION, ROOT, array, assert_close, bag_model, fit, lines, table
 from saved import layouts
 from saved.release import BACKENDS, FOLDER, RUNS, X, Y, compiled
 
@@ -136,6 +136,7 @@ def test_every_pickled_rule_defers_its_steps_as_today():
         assert_close(models[0].weights[0], array(models[1].weights[0]))
 
 
+@pytest.mark.skipif(KERAS_VERSION < (3, 15), reason="they name a class that this Keras lacks")
 def test_pickled_classes_functions_and_unbuilt_optimizers():
     for value in unpickled(LATEST, "names"):
         assert any(

@@ -14,7 +14,7 @@ from jax.experimental import sparse
 from keras_sparse_opt.core import pooled
 from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype
-from keras_sparse_opt.runtime.bags import Bags, Entries, LostIds, Reader
+from keras_sparse_opt.runtime.bags import Alarm, Bags, Entries, Reader
 from keras_sparse_opt.runtime.engine import ReadKind
 from keras_sparse_opt_jax.broadcasts import keras_sparse_opt_spread
 from keras_sparse_opt_jax.storage import is_exporting, is_traced
@@ -30,21 +30,24 @@ class JaxBags(Bags):
         bags = jnp.where(is_real, matrix.indices[:, 0], 0).astype("int32") % matrix.shape[0]
         return Entries(matrix.data, bags, matrix.shape[0], matrix.indices, is_real)
 
-    def after_check(self, value: Tensor, ids: Tensor, lost: LostIds) -> Tensor:
-        if not is_traced(ids):
-            return super().after_check(value, ids, lost)
+    def after_check(self, value: Tensor, tensor: Tensor, alarm: Alarm) -> Tensor:
+        if not is_traced(tensor):
+            return super().after_check(value, tensor, alarm)
         # A branch would make the host wait for an accelerator, and a callback serves one device.
         if jax.default_backend() != "cpu" or jax.device_count() > 1 or is_exporting():
             return value
 
-        def warn(are_lost: np.ndarray) -> np.ndarray:
-            if are_lost:  # under `vmap` both branches run
-                lost.warn()
+        def warn(is_due: np.ndarray) -> np.ndarray:
+            if is_due:  # under `vmap` both branches run
+                alarm.warn()
             return np.zeros((), "int32")
 
-        are_lost, zero = lost.are_all_lost(ids), jnp.zeros((), "int32")
+        is_due, zero = alarm.is_due(tensor), jnp.zeros((), "int32")
         call = functools.partial(jax.pure_callback, warn, zero, vmap_method="sequential")
-        return value + jax.lax.cond(are_lost, call, lambda _: zero, are_lost)
+        return value + jax.lax.cond(is_due, call, lambda _: zero, is_due)
+
+    def needs_plain_ops(self) -> bool:
+        return is_exporting()
 
     def pool(
         self, table: Variable, rows: Rows, read: Reader, others: Sequence[Variable] = ()

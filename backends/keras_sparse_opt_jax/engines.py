@@ -1,21 +1,19 @@
 """The engines on JAX: the CPU kernel behind a callback, and XLA's gather and scatter."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
 from keras_sparse_opt.core.causes import Cause
-from keras_sparse_opt.core.tensors import dtype_of
-from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine, Result
-from keras_sparse_opt.runtime.engine import Job, Read, Update, Work
+from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
+from keras_sparse_opt.cpu.call import Call, Operands, Result
+from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine
+from keras_sparse_opt.runtime.engine import Job, Read, Update
 from keras_sparse_opt.runtime.tensor_engines import NativeEngine
 from keras_sparse_opt_jax.control import run_on
 from keras_sparse_opt_jax.storage import is_exporting, is_traced, mesh_of
-
-if TYPE_CHECKING:
-    from keras_sparse_opt.cpu.launch import Launch, Operands
 
 try:
     from jax.experimental.buffer_callback import buffer_callback
@@ -57,16 +55,18 @@ class JaxCpuEngine(CpuEngine):
     def __init__(self, native: JaxEngine) -> None:
         self.native = native
 
-    def out_of_reach(self, work: Work) -> Cause | None:
+    def out_of_reach(
+        self, variables: Sequence[Variable], given: Tensor | None, writes: bool
+    ) -> Cause | None:
         if buffer_callback is None:
             return _NO_CALLBACK
         if jax.default_backend() != "cpu":
             return NOT_ON_CPU
-        if mesh_of(work.variables[0]) is not None:
+        if mesh_of(variables[0]) is not None:
             return _ON_A_MESH
-        if not is_traced(work.variables[0].value):
+        if not is_traced(variables[0].value):
             return _EAGER_WRITE
-        return _EXPORTING if isinstance(work, Read) and is_exporting() else None
+        return _EXPORTING if not writes and is_exporting() else None
 
     def copy_cause(self, update: Update) -> Cause | None:
         scatters = update.variables[0].constraint is not None
@@ -88,21 +88,24 @@ class JaxCpuEngine(CpuEngine):
         fused, native = super().read, self.native.read
         return jax.lax.platform_dependent(cpu=lambda: fused(job), default=lambda: native(job))
 
-    def call(self, launch: "Launch", operands: "Operands") -> None:
+    def call(self, launch: Call, operands: Operands, result: Result | None = None) -> Tensor:
         old = [variable.value for variable in operands.variables]
+        count, likes = len(old), [jax.ShapeDtypeStruct(*result[:2])] if result else []
 
-        def callback(context: Any, tables: Any, *arguments: Any) -> None:
-            _launch(launch, tables, *arguments[len(old) :])
+        def callback(context: Any, new: Any, *arguments: Any) -> None:
+            inputs, *others = arguments[count:]
+            _launch(launch, new[:count], [*inputs, *new[count:]], *others)
 
-        aliases = {i: i for i in range(len(old))}
+        aliases = {i: i for i in range(count)}
         call = buffer_callback(
-            callback, old, input_output_aliases=aliases, vmap_method="sequential"
+            callback, [*old, *likes], input_output_aliases=aliases, vmap_method="sequential"
         )
         new = call(*old, operands.inputs, operands.scalars, operands.histories)
-        for variable, table in zip(operands.variables, new, strict=True):
+        for variable, table in zip(operands.variables, new, strict=False):
             variable.assign(table)
+        return new[-1] if result else None
 
-    def fill(self, launch: "Launch", operands: "Operands", result: Result) -> jax.Array:
+    def fill(self, launch: Call, operands: Operands, result: Result) -> jax.Array:
         def callback(context: Any, new: Any, tables: Any, inputs: Any, *others: Any) -> None:
             _launch(launch, tables, [*inputs, new], *others)
 
@@ -112,6 +115,6 @@ class JaxCpuEngine(CpuEngine):
         return call(tables, operands.inputs, operands.scalars, operands.histories)
 
 
-def _launch(launch: "Launch", tables: Any, inputs: Any, scalars: Any, histories: Any) -> None:
+def _launch(launch: Call, tables: Any, inputs: Any, scalars: Any, histories: Any) -> None:
     arrays = [np.asarray(each) for each in (*tables, *inputs, *histories)]
     launch.on_arrays(arrays, [np.asarray(each) for each in scalars])

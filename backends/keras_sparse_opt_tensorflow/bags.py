@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype, dtype_of
-from keras_sparse_opt.runtime.bags import MISPLACED, Bags, Entries, LostIds, Reader
+from keras_sparse_opt.runtime.bags import MISPLACED, Alarm, Bags, Entries, Reader
 from keras_sparse_opt.runtime.engine import ReadKind
 from keras_sparse_opt_tensorflow import broadcasts, internals
 from keras_sparse_opt_tensorflow.graphs import current_notes
@@ -36,6 +36,9 @@ class TensorFlowBags(Bags):
             return Entries(tensor.values, bags, size, tensor.indices)
         return None
 
+    def with_values(self, ragged: Tensor, values: Tensor) -> Tensor:
+        return ragged.with_flat_values(values)
+
     def if_aligned(self, weights: Entries, ids: Entries) -> Tensor:
         if tf.executing_eagerly():
             return super().if_aligned(weights, ids)
@@ -51,12 +54,18 @@ class TensorFlowBags(Bags):
             else values
         )
 
-    def after_check(self, value: Tensor, ids: Tensor, lost: LostIds) -> Tensor:
+    def after_check(self, value: Tensor, tensor: Tensor, alarm: Alarm) -> Tensor:
         if (notes := current_notes()) is None:
-            return super().after_check(value, ids, lost)
+            return super().after_check(value, tensor, alarm)
         if internals.is_in_keras_trainer() and not tf.distribute.has_strategy():
-            notes.after_call.add(_Alarm(ids, lost))
+            notes.after_call.add(_Watcher(tensor, alarm))
         return value
+
+    def needs_plain_ops(self) -> bool:
+        is_for_here = (
+            tf.executing_eagerly() or internals.is_under_a_tape() or internals.is_in_keras_trainer()
+        )
+        return not is_for_here or internals.is_saving() or internals.is_vectorized()
 
     def pool(
         self, table: Variable, rows: Rows, read: Reader, others: Sequence[Variable] = ()
@@ -69,9 +78,6 @@ class TensorFlowBags(Bags):
         matrix, pooling = tf.convert_to_tensor(table.value), rows.pooling
         if internals.is_vectorized():
             return self.plain_sums(matrix, rows, compute_dtype(table))
-        is_for_here = (
-            tf.executing_eagerly() or internals.is_under_a_tape() or internals.is_in_keras_trainer()
-        )
         # The weights' gradient needs the rows that were summed, however they have changed since.
         kept = (
             []
@@ -104,7 +110,7 @@ class TensorFlowBags(Bags):
 
             return with_gradient(result("dot", at(gradient, None)), [matrix, gradient], backward)
 
-        if others or (is_for_here and not internals.is_saving()):
+        if others or not self.needs_plain_ops():
             return sums(result("sum", rows, is_first=True), matrix, pooling.weights)
         return sums(self.plain_sums(matrix, rows, compute_dtype(table)), matrix, pooling.weights)
 
@@ -120,21 +126,21 @@ class TensorFlowBags(Bags):
         return tf.IndexedSlices(values, ids, tf.constant(table.shape.as_list()))
 
 
-class _Alarm:
+class _Watcher:
     """Lets a graph's layer warn after a call, by way of a variable. XLA can't call Python.
 
-    A few ops, or a read of the variable, would show in a small step. So the graph only keeps its
-    ids, unless XLA fuses their check, and a long run looks at them now and then.
+    A few ops, or a read of the variable, would show in a small step. So the graph only keeps the
+    tensor, unless XLA fuses its check, and a long run looks at it now and then.
     """
 
-    def __init__(self, ids: tf.Tensor, lost: LostIds) -> None:
-        self.lost, self.calls, self.is_checked = lost, itertools.count(), is_in_xla()
-        kept = tf.cast(lost.are_all_lost(ids), tf.int64) if self.is_checked else ids
+    def __init__(self, tensor: tf.Tensor, alarm: Alarm) -> None:
+        self.alarm, self.calls, self.is_checked = alarm, itertools.count(), is_in_xla()
+        kept = tf.cast(alarm.is_due(tensor), tf.int64) if self.is_checked else tensor
         self.variable = internals.scratch_variable(kept.dtype)
         self.variable.assign(kept, read_value=False)
 
     def __call__(self) -> None:
         if (count := next(self.calls)) < _PERIOD or count % _PERIOD == 0:
             kept = np.asarray(self.variable.numpy())
-            if kept if self.is_checked else self.lost.are_all_lost(kept):
-                self.lost.warn()
+            if kept if self.is_checked else self.alarm.is_due(kept):
+                self.alarm.warn()

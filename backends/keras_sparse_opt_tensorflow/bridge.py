@@ -1,15 +1,16 @@
 """Lends the variables' own memory to the CPU kernel."""
 
 import itertools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from keras_sparse_opt.core.causes import Cause
-from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine, Result
-from keras_sparse_opt.runtime.engine import Update, Work
+from keras_sparse_opt.core.tensors import Tensor, Variable
+from keras_sparse_opt.cpu.call import Call, Operands, Result
+from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine
 from keras_sparse_opt_tensorflow.graphs import KERNEL_CALL
 from keras_sparse_opt_tensorflow.internals import is_in_xla, is_saving
 from keras_sparse_opt_tensorflow.storage import (
@@ -22,10 +23,6 @@ from keras_sparse_opt_tensorflow.storage import (
     tf_variable,
 )
 
-if TYPE_CHECKING:
-    from keras_sparse_opt.cpu.launch import Launch, Operands
-
-
 _UNDER_XLA = Cause("XLA can't call the CPU kernel")
 _SAVING = Cause("a SavedModel can't hold a call to the CPU kernel")
 _STATELESS = Cause("a stateless call has no variable to lend")
@@ -33,65 +30,75 @@ _DISTRIBUTED = Cause("the CPU kernel doesn't run under `tf.distribute`")
 
 
 class TensorFlowCpuEngine(CpuEngine):
-    def out_of_reach(self, work: Work) -> Cause | None:
+    def out_of_reach(
+        self, variables: Sequence[Variable], given: Tensor | None, writes: bool
+    ) -> Cause | None:
         if is_in_xla():
             return _UNDER_XLA
         if is_saving():
             return _SAVING
-        if tf.distribute.has_strategy() or any(map(is_mirrored, work.variables)):
+        if tf.distribute.has_strategy() or any(map(is_mirrored, variables)):
             return _DISTRIBUTED
-        if isinstance(work, Update) and not isinstance(tf_variable(work.variables[0]), tf.Variable):
+        if writes and not isinstance(tf_variable(variables[0]), tf.Variable):
             return _STATELESS
-        is_on_cpu = all(device_type(variable) == "CPU" for variable in work.variables)
+        is_on_cpu = all(device_type(variable) == "CPU" for variable in variables)
         return None if is_on_cpu else NOT_ON_CPU
 
-    def call(self, launch: "Launch", operands: "Operands") -> None:
+    def call(self, launch: Call, operands: Operands, result: Result | None = None) -> Tensor:
         # Only once the gradients exist has the forward pass let go of the tables.
         with tf.control_dependencies([*operands.inputs, *operands.histories]):
             tables = [owned_buffer(variable) for variable in operands.variables]
-
-        def run(tables: Any, inputs: Any, scalars: Any, histories: Any) -> np.ndarray:
-            if any(array.flags.owndata for array in tables):
-                raise RuntimeError(
-                    "The CPU kernel expected the variables' own memory. Received: a copy, so "
-                    "nothing was written. Set KERAS_SPARSE_OPT_PATH=native."
-                )
-            launch.on_arrays([*tables, *inputs, *histories], scalars)
-            return np.zeros((), "int32")
-
-        done = _on_memory(run, tables, operands.inputs, operands, tf.int32)
+        done = _called(launch, tables, operands, result, writes=True)
         # This copies nothing, and makes later reads wait for the write. A gather from another
         # thread may also have moved the variable to a copy meanwhile, which lacks the step.
         with tf.control_dependencies([done]):
             for variable, table in zip(operands.variables, tables, strict=True):
                 stop_copying(variable)
                 tf.raw_ops.AssignVariableOp(resource=tf_variable(variable).handle, value=table)
+        return done if result else None
 
-    def fill(self, launch: "Launch", operands: "Operands", result: Result) -> tf.Tensor:
-        size, dtype = operands.variables[0].shape[0], tf.as_dtype(result.dtype)
-        is_look_up = result.stored is not None
+    def fill(self, launch: Call, operands: Operands, result: Result) -> tf.Tensor:
+        return _called(launch, list(map(buffer, operands.variables)), operands, result)
 
-        def run(tables: Any, inputs: Any, scalars: Any, histories: Any) -> np.ndarray:
-            ids, shape = inputs[0], inputs[-1]
-            # The plain look-up would raise, but the graph drops it as unused.
-            if is_look_up and (outside := ids[(ids < -size) | (ids >= size)]).size:
-                raise ValueError(f"Expected ids in [0, {size}). Received: {outside[0]}")
-            new = np.empty(shape, dtype.as_numpy_dtype)
-            launch.on_arrays([*tables, *inputs[:-1], new, *histories], scalars)
-            return new
 
-        inputs = [*operands.inputs, tf.stack(result.shape)]
-        new = _on_memory(run, list(map(buffer, operands.variables)), inputs, operands, dtype)
-        return tf.ensure_shape(
-            new, [each if isinstance(each, int) else None for each in result.shape]
-        )
+def _called(
+    launch: Call,
+    tables: list[tf.Tensor],
+    operands: Operands,
+    result: Result | None,
+    writes: bool = False,
+) -> tf.Tensor:
+    """The call's result, or else a scalar that stands for its end."""
+    size, dtype = operands.variables[0].shape[0] if result else 0, tf.int32
+    is_look_up, has_result = bool(result and result.stored is not None), bool(result)
+    inputs, shape = operands.inputs, ()
+    if result:
+        dtype, shape = tf.as_dtype(result.dtype), result.shape
+        inputs = [*inputs, tf.stack(shape)]
+
+    def run(tables: Any, inputs: Any, scalars: Any, histories: Any) -> np.ndarray:
+        if writes and any(array.flags.owndata for array in tables):
+            raise RuntimeError(
+                "The CPU kernel expected the variables' own memory. Received: a copy, so "
+                "nothing was written. Set KERAS_SPARSE_OPT_PATH=native."
+            )
+        # The plain look-up would raise, but the graph drops it as unused.
+        if is_look_up and (outside := inputs[0][(inputs[0] < -size) | (inputs[0] >= size)]).size:
+            raise ValueError(f"Expected ids in [0, {size}). Received: {outside[0]}")
+        new = np.empty(inputs[-1] if has_result else (), dtype.as_numpy_dtype)
+        given = [*inputs[:-1], new] if has_result else inputs
+        launch.on_arrays([*tables, *given, *histories], scalars)
+        return new
+
+    new = _on_memory(run, tables, inputs, operands, dtype)
+    return tf.ensure_shape(new, [each if isinstance(each, int) else None for each in shape])
 
 
 def _on_memory(
     function: Callable[..., np.ndarray],
     tables: list[tf.Tensor],
     inputs: list[tf.Tensor],
-    operands: "Operands",
+    operands: Operands,
     dtype: tf.DType,
 ) -> tf.Tensor:
     """Calls `function(tables, inputs, scalars, histories)` on views of the tensors' memory."""

@@ -1,5 +1,6 @@
 """Branches, locks and compiled steps on TensorFlow."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,9 +15,10 @@ _MOST_EAGER_TRIPS = 50  # more take longer than to trace the loop
 
 
 class TensorFlowControl(Control):
-    def __init__(self) -> None:
+    @functools.cached_property
+    def _section(self) -> tf.CriticalSection:
         with tf.init_scope():  # a Python lock would guard a graph's tracing, and not its runs
-            self._section = tf.CriticalSection(shared_name="keras_sparse_opt")
+            return tf.CriticalSection(shared_name="keras_sparse_opt")
 
     @tf.autograph.experimental.do_not_convert
     def uncompiled(self, function: Callable[..., Result], *args: Any) -> Result:

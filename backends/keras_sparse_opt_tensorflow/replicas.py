@@ -40,6 +40,9 @@ class TensorFlowReplicas(Replicas):
                 result.append(gradient and with_values(gradient, next(sums)))
         return result
 
+    def see_different_batches(self) -> bool:
+        return _context() is not None
+
     def on_each(self, function: Callable[[], None], variables: Sequence[Variable]) -> None:
         if not variables:
             return function()

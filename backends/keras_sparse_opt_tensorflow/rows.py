@@ -75,8 +75,9 @@ class TensorFlowRows(RowAccess):
         if not rows.inside and not is_in_xla():
             kept = tf.where(is_inside(ids, variable.shape[0]))[:, 0]
             ids, values = tf.gather(ids, kept), tf.gather(values, kept)
-        own = tf_variable(variable)
-        if _is_on_a_bare_gpu(variable) and _has_inplace_update(variable):
+        if not isinstance(own := tf_variable(variable), tf.Variable):  # a stateless scope's value
+            variable.assign(tf.tensor_scatter_nd_update(own, ids[:, None], values))
+        elif _is_on_a_bare_gpu(variable) and _has_inplace_update(variable):
             # The assignment copies nothing, and keeps this right should a runtime copy the buffer.
             with tf.control_dependencies([values]), tf.device(own.device):
                 table = owned_buffer(variable)

@@ -21,6 +21,10 @@ class TensorFlowStorage(Storage):
             return tf.cast(value, dtype) if dtype else value
         return tf.convert_to_tensor(super().tensor(value, dtype))  # a cast leaves a variable be
 
+    @property
+    def narrow_integer(self) -> str:  # type: ignore[override]
+        return "int64" if tf.config.get_visible_devices("GPU") else "int32"
+
     def host_value(self, tensor: Tensor) -> np.ndarray | None:
         return np.asarray(tensor) if tf.executing_eagerly() else None
 

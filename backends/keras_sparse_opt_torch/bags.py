@@ -31,11 +31,17 @@ class TorchBags(Bags):
         matrix = tensor.to_sparse_coo().coalesce()
         return Entries(matrix.values(), matrix.indices()[0].int(), len(matrix), matrix.indices())
 
+    def with_values(self, ragged: Tensor, values: Tensor) -> Tensor:
+        return torch.nested.nested_tensor_from_jagged(values, ragged.contiguous().offsets())
+
     def flat(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(-1)
 
     def known(self, tensor: Tensor, waits: bool = False) -> np.ndarray | None:
         return None if needs_plain_ops() else super().known(tensor, waits)
+
+    def needs_plain_ops(self) -> bool:
+        return needs_plain_ops()
 
     def full_sums(self, table: Variable, ids: Tensor) -> Tensor | None:
         if ids.layout != torch.strided or ids.ndim != 2 or ids.dtype not in _INTEGERS:

@@ -6,6 +6,7 @@ taken earlier has neither, so a table that has one is exposed.
 """
 
 import contextlib
+import gc
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -69,12 +70,11 @@ class TorchGuard(Guard):
         return super().obstacle(table)
 
     def exposure(self, table: Deferred) -> Cause | None:
-        for parameter in map(stored_value, table.guarded):
-            memory = parameter.untyped_storage()  # which holds the memory too
-            is_shared = parameter.is_cpu and memory.is_shared()
-            if is_shared or torch._C._storage_Use_Count(memory._cdata) > 2:
-                return _VIEWED
-        return None
+        if not _has_a_view(table):
+            return None
+        if not table.exposure:
+            gc.collect(1)  # torch 2.10 leaves an op's arguments in a cycle, among the young objects
+        return _VIEWED if _has_a_view(table) else None
 
     @contextlib.contextmanager
     def catching_up(self, table: Deferred) -> Iterator[None]:
@@ -100,6 +100,15 @@ class TorchGuard(Guard):
     def _watched_again(self) -> Iterator[None]:
         with torch._C._EnableTorchFunction(), torch._C._SetExcludeDispatchKeyGuard(_KEY, False):
             yield
+
+
+def _has_a_view(table: Deferred) -> bool:
+    for parameter in map(stored_value, table.guarded):
+        memory = parameter.untyped_storage()  # which holds the memory too
+        is_shared = parameter.is_cpu and memory.is_shared()
+        if is_shared or torch._C._storage_Use_Count(memory._cdata) > 2:
+            return True
+    return False
 
 
 @contextlib.contextmanager

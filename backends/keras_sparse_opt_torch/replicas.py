@@ -77,6 +77,9 @@ class TorchReplicas(Replicas):
         flag = _on_all_ranks(flag, [read(variable) for variable in variables])
         return super().run_if_all(control, flag, function, variables)
 
+    def see_different_batches(self) -> bool:
+        return is_distributed() and dist.get_world_size() > 1
+
     def needs_set_up(self) -> bool:
         return is_distributed()
 

@@ -30,7 +30,7 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if is_number and math.isfinite(value) and low <= value <= high:
         return float(value)
-    bounds = [f" {sign} {b:g}" for sign, b in ((">=", low), ("<=", high)) if math.isfinite(b)]
+    bounds = [f" {sign} {b:.10g}" for sign, b in ((">=", low), ("<=", high)) if math.isfinite(b)]
     raise ValueError(
         f"`{name}` must be a finite number{' and'.join(bounds)}. Received: {name}={value!r}"
     )
@@ -128,9 +128,9 @@ def integer(name: str, value: Any) -> int:
     return int(value)
 
 
-def at_least(low: int) -> Check:
+def at_least(low: int, high: float = math.inf) -> Check:
     def checked(name: str, value: Any) -> int:
-        if not number(name, value, low).is_integer():
+        if not number(name, value, low, high).is_integer():
             raise ValueError(f"`{name}` must be an integer. Received: {name}={value!r}")
         return int(value)
 

@@ -252,6 +252,11 @@ def layers_in(model: keras.Model) -> list[keras.Layer]:
     return model._flatten_layers()
 
 
+def forward_pass() -> Any:
+    """An object that lasts as long as the outermost call of a layer, from inside one."""
+    return stateless_scope() or global_state.get_global_attribute("current_call_ctx")
+
+
 def layers_fed_sparse_tensors() -> list[keras.Layer]:
     """Those of the running model, as far as its functional parts declare their inputs."""
     model = next((caller for caller in callers("self") if isinstance(caller, keras.Model)), None)

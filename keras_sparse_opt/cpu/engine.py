@@ -6,19 +6,17 @@ import itertools
 import math
 import weakref
 from collections.abc import MutableMapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from keras import ops
 
 from keras_sparse_opt.core.causes import Cause, from_error
 from keras_sparse_opt.core.gradients import Rows
-from keras_sparse_opt.core.tensors import Tensor, dtype_of, size_of
+from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of, size_of
+from keras_sparse_opt.cpu.call import Call, Operands, Result
 from keras_sparse_opt.program.trace import trace
 from keras_sparse_opt.rules.formula import AnyFormula
 from keras_sparse_opt.runtime.engine import Engine, Job, Read, Replayer, Update, Work
-
-if TYPE_CHECKING:
-    from keras_sparse_opt.cpu.launch import Launch, Operands
 
 NOT_ON_CPU = Cause("the CPU kernel serves the CPU alone")
 _NO_ROWS = Cause("the CPU kernel is for tables and rows")
@@ -28,14 +26,6 @@ _SINGLE_SHARE = 4
 
 # Weak, since a rule may refer to its optimizer, and so to the tables.
 _row_steps: MutableMapping[AnyFormula, dict[Any, Any]] = weakref.WeakKeyDictionary()
-
-
-class Result(NamedTuple):
-    """What a call that reads gives. A look-up's `stored` rows are like it, and may be reused."""
-
-    shape: tuple[Tensor, ...]
-    dtype: str
-    stored: Tensor | None = None
 
 
 class CpuEngine(Engine):
@@ -53,16 +43,18 @@ class CpuEngine(Engine):
     smallest_step: float = math.inf
 
     @abc.abstractmethod
-    def out_of_reach(self, work: Work) -> Cause | None:
-        """Why the framework can't lend this work's memory to the kernel, if it can't."""
+    def out_of_reach(
+        self, variables: Sequence[Variable], given: Tensor | None, writes: bool
+    ) -> Cause | None:
+        """Why the framework can't lend this memory to a kernel, if it can't."""
 
     @abc.abstractmethod
-    def call(self, launch: "Launch", operands: "Operands") -> None:
-        """Calls `launch` on the operands' memory."""
+    def call(self, launch: Call, operands: Operands, result: Result | None = None) -> Tensor:
+        """Calls a kernel that writes the variables, and a new tensor too if it has a result."""
 
     @abc.abstractmethod
-    def fill(self, launch: "Launch", operands: "Operands", result: Result) -> Tensor:
-        """The same for a call that writes no variable, but a new tensor."""
+    def fill(self, launch: Call, operands: Operands, result: Result) -> Tensor:
+        """The same for one that writes no variable."""
 
     def prepare(self, works: Sequence[Work], forced: str) -> list[Job[Work] | Cause]:
         is_whole = sum(_extent(w) for w in works if isinstance(w, Update)) >= self.smallest_step
@@ -72,7 +64,10 @@ class CpuEngine(Engine):
         is_worthwhile = is_whole or forced == self.path or largest >= self.smallest_table
 
         def answer(work: Work) -> Job[Work] | Cause:
-            return (self.out_of_reach(work) or job_for(work)) if is_worthwhile else _TOO_SMALL
+            if not is_worthwhile:
+                return _TOO_SMALL
+            given, writes = work.batch.values, isinstance(work, Update)
+            return self.out_of_reach(work.variables, given, writes) or job_for(work)
 
         return [answer(w) if wants else _NO_ROWS for w, wants in zip(works, wanted, strict=True)]
 

@@ -1,6 +1,7 @@
 """One call of the kernel: planned where the step is traced, and run where its memory is known."""
 
 import ctypes
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -10,8 +11,9 @@ import numpy as np
 from keras import ops
 
 from keras_sparse_opt.core.gradients import Dense, Rows
-from keras_sparse_opt.core.tensors import ITEM_BYTES, Tensor, Variable, dtype_of, size_of
+from keras_sparse_opt.core.tensors import ITEM_BYTES, Tensor, dtype_of, size_of
 from keras_sparse_opt.cpu import pages, skeleton, threads
+from keras_sparse_opt.cpu.call import Call, Operands
 from keras_sparse_opt.cpu.team import Team
 from keras_sparse_opt.rules.formula import Formula
 from keras_sparse_opt.runtime.engine import Job, Read, Update, Work
@@ -23,18 +25,6 @@ _MODES = {
     "square": skeleton.SQUARES,
 }
 _WIDEST_STRIP = 256
-
-
-class Operands(NamedTuple):
-    """The variables, the inputs of each update, and what they share.
-
-    An update's inputs are whichever of its ids, bags, weights and values it has.
-    """
-
-    variables: list[Variable]
-    inputs: list[Tensor]
-    scalars: list[Tensor]
-    histories: list[Tensor]
 
 
 class _Part(NamedTuple):
@@ -98,8 +88,9 @@ class Plan:
         return launch, operands
 
 
-class Launch(NamedTuple):
-    """A plan with its numbers. It holds no tensor either, so a compiled program may keep it.
+@dataclasses.dataclass(slots=True)
+class Launch(Call):
+    """A plan with its numbers.
 
     Attributes:
         constants: The scalars of all formulas, one formula after another.
@@ -111,14 +102,14 @@ class Launch(NamedTuple):
     fills: list[int]
 
     def __call__(
-        self, addresses: list[int], sizes: tuple[int, ...], scalars: Sequence[Any], team: Team
+        self,
+        addresses: list[int],
+        sizes: tuple[int, ...],
+        scalars: Sequence[Any],
+        team: Team | None = None,
     ) -> None:
-        """Takes contiguous memory and its bytes: the variables', the inputs', that for the result
-        if the call reads, and the histories'."""
-        constants, call = (
-            self.constants.copy(),
-            self.plan.checked(sizes, len(self.constants), team.size),
-        )
+        constants, team = self.constants.copy(), team or threads.own_team()
+        call = self.plan.checked(sizes, len(constants), team.size)
         for place, scalar in zip(self.fills, scalars, strict=True):
             constants[place] = float(scalar)
         for place, size, bag_count in call.bags:  # the kernel trusts each to exist
@@ -129,13 +120,6 @@ class Launch(NamedTuple):
             ctypes.memset(addresses[place], 0, size)
         pages.enlarge([(addresses[place], size) for place, size in call.large])
         call.schedule.run(addresses, constants, team)
-
-    def on_arrays(self, arrays: Sequence[np.ndarray], scalars: Sequence[Any] = ()) -> None:
-        """The same call on NumPy views of the memory."""
-        if not all([array.flags.c_contiguous for array in arrays]):  # noqa: C419
-            raise ValueError("The CPU kernel needs contiguous memory. Received: a strided array")
-        sizes = tuple([array.nbytes for array in arrays])
-        self([array.ctypes.data for array in arrays], sizes, scalars, threads.own_team())
 
 
 def _inputs(work: Work, mode: int) -> dict[str, Tensor]:

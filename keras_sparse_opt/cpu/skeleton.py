@@ -93,7 +93,7 @@ def summed(builder: ir.IRBuilder, totals: dict[int, Any]) -> Any:
 
 
 @intrinsic
-def _pointer(typing: Any, address: Any, kind: Any) -> Any:
+def pointer(typing: Any, address: Any, kind: Any) -> Any:
     result = numba.types.CPointer(getattr(kind, "dtype", kind))
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -116,10 +116,10 @@ def _lanes_at(builder: ir.IRBuilder, row: Any, kind: Any, column: Any, lanes: in
 
 
 def _emit_prefetch(builder: ir.IRBuilder, address: Any) -> None:
-    pointer = ir.IntType(8).as_pointer()
-    kind = ir.FunctionType(ir.VoidType(), [pointer, _INT32, _INT32, _INT32])
+    bytes_at = ir.IntType(8).as_pointer()
+    kind = ir.FunctionType(ir.VoidType(), [bytes_at, _INT32, _INT32, _INT32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [builder.inttoptr(address, pointer), *map(_INT32, (0, 3, 1))])
+    builder.call(function, [builder.inttoptr(address, bytes_at), *map(_INT32, (0, 3, 1))])
 
 
 @intrinsic
@@ -219,7 +219,7 @@ def _copy(typing: Any, target: Any, source: Any, words: Any) -> Any:
 
 
 @intrinsic
-def _prefetch(typing: Any, address: Any) -> Any:
+def prefetch(typing: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         _emit_prefetch(builder, args[0])
         return context.get_dummy_value()
@@ -254,7 +254,7 @@ _inlined = numba.njit(inline="always")
 @_inner
 def _select(task: Any, keys: Any) -> int:
     """Lists the task's share of the ids in the table, each above its position. Returns how many."""
-    narrow, wide = _pointer(task[IDS], np.int32), _pointer(task[IDS], np.int64)
+    narrow, wide = pointer(task[IDS], np.int32), pointer(task[IDS], np.int64)
     is_wide, size, part, parts = task[ID_BYTES] == 8, task[ROWS], task[PART], task[PARTS]
     taken = 0
     for position in range(task[COUNT]):
@@ -299,7 +299,7 @@ def _prefetch_row(address: int, length: int) -> None:
     line = address & -_LINE
     end = address + (length if length < _MOST_PREFETCHED else _MOST_PREFETCHED)
     while line < end:
-        _prefetch(line)
+        prefetch(line)
         line += _LINE
 
 
@@ -312,8 +312,8 @@ def _prefetch_arrays(task: Any, row: int) -> None:
 @_inner
 def _look_up(address: int, rows: Any) -> None:
     """A negative id wraps. The framework's look-up has dealt with any outside, so those clamp."""
-    task = _pointer(address, np.int64)
-    narrow, wide = _pointer(task[IDS], np.int32), _pointer(task[IDS], np.int64)
+    task = pointer(address, np.int64)
+    narrow, wide = pointer(task[IDS], np.int32), pointer(task[IDS], np.int64)
     count, size, stride = task[COUNT], task[ROWS], task[WIDTH] * task[VALUE_BYTES]
     for i in range(count + _AHEAD):
         row = 0 if i >= count else wide[i] if task[ID_BYTES] == 8 else narrow[i]
@@ -327,7 +327,7 @@ def _look_up(address: int, rows: Any) -> None:
 @_inlined
 def _note_bags(task: Any, keys: Any, count: int, bags: Any, weights: int) -> None:
     """Lists the bag of each key, and its weight if there are any."""
-    given, share = _pointer(task[BAGS], np.int32), task[BAG_COUNT] / task[COUNT]
+    given, share = pointer(task[BAGS], np.int32), task[BAG_COUNT] / task[COUNT]
     if task[BAGS]:
         for i in range(count):
             bags[i] = given[np.int32(keys[i])]
@@ -336,7 +336,7 @@ def _note_bags(task: Any, keys: Any, count: int, bags: Any, weights: int) -> Non
             bags[i] = np.int32((np.int32(keys[i]) + 0.5) * share)
     if not task[WEIGHTS]:
         return
-    source, target = _pointer(task[WEIGHTS], np.int32), _pointer(weights, np.int32)
+    source, target = pointer(task[WEIGHTS], np.int32), pointer(weights, np.int32)
     words = task[VALUE_BYTES] // 4
     for word in range(words):
         for i in range(count):
@@ -356,7 +356,7 @@ def _note_runs(values: Any, count: int, ends: Any, is_singly: bool) -> int:
 
 @_inner
 def _clear(address: int, length: int) -> None:
-    words = _pointer(address, np.int32)
+    words = pointer(address, np.int32)
     for i in range(length // 4):
         words[i] = 0
 
@@ -364,8 +364,8 @@ def _clear(address: int, length: int) -> None:
 @_inner
 def _select_bags(task: Any, keys: Any) -> int:
     """As `_select`, for a share of the bags. It clears their sums."""
-    narrow, wide = _pointer(task[IDS], np.int32), _pointer(task[IDS], np.int64)
-    bags, is_listed, is_wide = _pointer(task[BAGS], np.int32), task[BAGS] != 0, task[ID_BYTES] == 8
+    narrow, wide = pointer(task[IDS], np.int32), pointer(task[IDS], np.int64)
+    bags, is_listed, is_wide = pointer(task[BAGS], np.int32), task[BAGS] != 0, task[ID_BYTES] == 8
     size, count, stride = task[ROWS], task[BAG_COUNT], task[WIDTH] * task[VALUE_BYTES]
     low, high = count * task[PART] // task[PARTS], count * (task[PART] + 1) // task[PARTS]
     if task[MODE] == SUMS:
@@ -415,12 +415,12 @@ def _laid_out(task: Any, spare: int) -> _Scratch:
 @_inner
 def _list_runs(task: Any, at: _Scratch, keys: Any, count: int, by: int, is_singly: bool) -> int:
     """Takes the keys apart, and finds the runs in the list at `by`. Returns their number."""
-    rows, bags = _pointer(at.rows, np.int32), _pointer(at.bags, np.int32)
-    ends = _pointer(at.ends, np.int32)
+    rows, bags = pointer(at.rows, np.int32), pointer(at.bags, np.int32)
+    ends = pointer(at.ends, np.int32)
     _note_bags(task, keys, count, bags, at.weights)
     for i in range(count):
         rows[i] = keys[i] >> 32
-    runs = _note_runs(_pointer(by, np.int32), count, ends, is_singly)
+    runs = _note_runs(pointer(by, np.int32), count, ends, is_singly)
     for i in range(_AHEAD):  # so that looking ahead needs no test
         rows[count + i] = bags[count + i] = 0
         ends[runs + i] = count
@@ -430,8 +430,8 @@ def _list_runs(task: Any, at: _Scratch, keys: Any, count: int, by: int, is_singl
 @_inlined
 def _by_row(address: int, at: _Scratch) -> None:
     """Sums each row's gradient, and then steps the row or takes the square of that sum."""
-    task, starts = _pointer(address, np.int64), _pointer(at.starts, np.int32)
-    keys, other = _pointer(at.keys, np.int64), _pointer(at.other, np.int64)
+    task, starts = pointer(address, np.int64), pointer(at.starts, np.int32)
+    keys, other = pointer(at.keys, np.int64), pointer(at.other, np.int64)
     if task[ID_BYTES]:
         taken = _select(task, keys)
         keys = _sorted(keys, other, taken, task[ROWS], starts)
@@ -440,8 +440,8 @@ def _by_row(address: int, at: _Scratch) -> None:
         for position in range(taken):
             keys[position] = task[IDS] + position << 32 | position
     runs = _list_runs(task, at, keys, taken, at.rows, np.bool_(False))
-    rows, bags = _pointer(at.rows, np.int32), _pointer(at.bags, np.int32)
-    ends, start = _pointer(at.ends, np.int32), 0
+    rows, bags = pointer(at.rows, np.int32), pointer(at.bags, np.int32)
+    ends, start = pointer(at.ends, np.int32), 0
     width, item, values, writes = task[WIDTH], task[VALUE_BYTES], task[VALUES], task[MODE] == WRITES
     stride, is_weighted = width * item, task[WEIGHTS] != 0
     for i in range(runs):
@@ -462,11 +462,11 @@ def _by_row(address: int, at: _Scratch) -> None:
 @_inlined
 def _by_bag(address: int, at: _Scratch) -> None:
     """Adds each bag's rows to its sum, or takes each row's product with its bag's gradient."""
-    task, keys = _pointer(address, np.int64), _pointer(at.keys, np.int64)
+    task, keys = pointer(address, np.int64), pointer(at.keys, np.int64)
     is_singly = task[MODE] == DOTS or task[STEP] != 0
     runs = _list_runs(task, at, keys, _select_bags(task, keys), at.bags, is_singly)
-    rows, bags = _pointer(at.rows, np.int32), _pointer(at.bags, np.int32)
-    ends, start = _pointer(at.ends, np.int32), 0
+    rows, bags = pointer(at.rows, np.int32), pointer(at.bags, np.int32)
+    ends, start = pointer(at.ends, np.int32), 0
     width, item, is_weighted = task[WIDTH], task[VALUE_BYTES], task[WEIGHTS] != 0
     for i in range(runs):
         if is_singly:
@@ -493,8 +493,8 @@ def _is_plain(task: Any) -> bool:
 @_inner
 def _copy_rows(task: Any, at: _Scratch) -> None:
     """`_by_bag` for bags of one id, with no weight and no step."""
-    narrow, wide = _pointer(task[IDS], np.int32), _pointer(task[IDS], np.int64)
-    count, stride, rows = task[COUNT], task[WIDTH] * task[VALUE_BYTES], _pointer(at.keys, np.int64)
+    narrow, wide = pointer(task[IDS], np.int32), pointer(task[IDS], np.int64)
+    count, stride, rows = task[COUNT], task[WIDTH] * task[VALUE_BYTES], pointer(at.keys, np.int64)
     low, high = count * task[PART] // task[PARTS], count * (task[PART] + 1) // task[PARTS]
     for i in range(low, high + 2 * _AHEAD):
         row = -1 if i >= high else wide[i] if task[ID_BYTES] == 8 else narrow[i]
@@ -506,16 +506,16 @@ def _copy_rows(task: Any, at: _Scratch) -> None:
 
 def _work(call_address: Any) -> None:
     """Runs the call's tasks until none is left. Any number of threads may do so at once."""
-    call = _pointer(call_address, np.int64)
+    call = pointer(call_address, np.int64)
     spare = call[SCRATCH] + call[SCRATCH_BYTES] * _increment(call_address + 8 * NEXT_THREAD)
     while True:
         index = _increment(call_address + 8 * NEXT_TASK)
         if index >= call[TASK_COUNT]:
             return
         address = call[TASKS] + index * call[TASK_BYTES]
-        task = _pointer(address, np.int64)
+        task = pointer(address, np.int64)
         if task[MODE] == LOOKS_UP:
-            _look_up(address, _pointer(spare, np.int64))
+            _look_up(address, pointer(spare, np.int64))
         elif task[MODE] == SUMS and task[COUNT] == task[BAG_COUNT] and _is_plain(task):
             _copy_rows(task, _laid_out(task, spare))
         elif task[MODE] >= SUMS:
@@ -524,10 +524,15 @@ def _work(call_address: Any) -> None:
             _by_row(address, _laid_out(task, spare))
 
 
-_compile = functools.partial(numba.cfunc, numba.void(numba.int64), error_model="numpy")
-try:
-    work = _compile(cache=True)(_work)
-except Exception:  # the cache is damaged, or it can't be written
-    work = _compile()(_work)
-    with contextlib.suppress(RuntimeError, OSError):
-        caching.FunctionCache(_work).flush()  # so that the next process fills it anew
+def compiled(function: Callable[[Any], None]) -> Any:
+    """A C function of one address, which is cached on disk."""
+    compile_it = functools.partial(numba.cfunc, numba.void(numba.int64), error_model="numpy")
+    try:
+        return compile_it(cache=True)(function)
+    except Exception:  # the cache is damaged, or it can't be written
+        with contextlib.suppress(RuntimeError, OSError):
+            caching.FunctionCache(function).flush()  # so that the next process fills it anew
+        return compile_it()(function)
+
+
+work = compiled(_work)

@@ -191,13 +191,14 @@ class DeferredTable:
             with keras_internals.no_autocast():
                 backend.replicas.on_each(if_pending, [self.variable])
 
-    def reset_rows(self, ids: Tensor) -> None:
-        """`TableState.reset_rows`, once those rows have taken the steps that they had deferred."""
+    @contextlib.contextmanager
+    def writing(self, ids: Tensor) -> Iterator[None]:
+        """Catches up those rows alone, and lets our code at the table as it is stored."""
         guard = self.backend.guard
         with self.lock, guard.stored([self]), guard.catching_up(self):
             if self.is_pending:
                 self._rows_now(ids)
-            self.state.reset_rows(ids)
+            yield
 
     def _catch_up_at(self, ids: Tensor) -> None:
         self._catch_up_rows(rows_at(ids))

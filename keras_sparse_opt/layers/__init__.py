@@ -1,6 +1,7 @@
 """Keras layers."""
 
+from keras_sparse_opt.layers.dynamic_embedding import DynamicEmbedding
 from keras_sparse_opt.layers.embedding_bag import EmbeddingBag
 from keras_sparse_opt.layers.embedding_collection import EmbeddingCollection
 
-__all__ = ["EmbeddingBag", "EmbeddingCollection"]
+__all__ = ["DynamicEmbedding", "EmbeddingBag", "EmbeddingCollection"]

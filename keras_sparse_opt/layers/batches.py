@@ -10,7 +10,7 @@ from keras import ops
 from keras_sparse_opt.core import pooled
 from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.core.tensors import Tensor, dtype_of
-from keras_sparse_opt.runtime.bags import Bags
+from keras_sparse_opt.runtime.bags import Alarm, Bags
 from keras_sparse_opt.runtime.row_access import RowAccess, are_inside, is_inside
 
 
@@ -91,6 +91,20 @@ def _check_rank(ids: Tensor) -> None:
             f"Expected ragged or sparse ids of shape (batch, bag). Received: shape {ids.shape}. "
             "Merge the outer axes, or pad the ids."
         )
+
+
+def lost_ids(expected: str, size: int, masks_zero: bool) -> Alarm:
+    """For a training batch that has ids outside the table, and none inside. Padding is neither."""
+
+    def are_all_lost(ids: Tensor) -> Tensor:
+        any_of = np.any if isinstance(ids, np.ndarray) else ops.any
+        is_found = any_of((ids >= int(masks_zero)) & (ids < size))
+        return ~is_found & any_of((ids < -1) | (ids >= size))
+
+    message = "Received: a training batch whose ids are all outside, so no row trains."
+    return Alarm(
+        f"Expected {expected}. {message} Map the ids to rows, and pad with -1.", are_all_lost
+    )
 
 
 def masked(backend: Bags, rows: Rows, masks_zero: bool, size: int) -> Rows:

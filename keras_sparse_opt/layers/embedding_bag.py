@@ -13,7 +13,6 @@ from keras_sparse_opt.core.tensors import Tensor, compute_dtype
 from keras_sparse_opt.deferred import deferred_table_of
 from keras_sparse_opt.layers import batches
 from keras_sparse_opt.runtime import backend, dispatch
-from keras_sparse_opt.runtime.bags import LostIds
 
 _COMBINERS = ("sum", "mean", "sqrtn")
 
@@ -65,20 +64,28 @@ class EmbeddingBag(keras.layers.Embedding):
         self.combiner: str | None = combiner
         self.supports_masking = False
         expected = f"ids in [0, {input_dim}) for `EmbeddingBag` '{self.name}'"
-        self._lost_ids = LostIds(expected, input_dim, mask_zero)
+        self._lost_ids = batches.lost_ids(expected, input_dim, mask_zero)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        ids = args[0] if args else kwargs.get("ids")
+        self._check_given(args[0] if args else kwargs.get("ids", kwargs.get("keys")))
+        return super().__call__(*args, **kwargs)
+
+    def _check_given(self, ids: Any) -> None:
+        """Sees the ids before Keras converts them."""
         for each in keras.tree.flatten(ids) if isinstance(ids, dict | list | tuple) else [ids]:
             batches.check_width(each)
-        return super().__call__(*args, **kwargs)
+
+    @property
+    def _leaves_out_zero(self) -> bool:
+        """Whether row 0 is padding."""
+        return self.mask_zero
 
     def call(self, ids: Tensor, weights: Tensor | None = None, training: bool = False) -> Tensor:
         return backend.current().control.uncompiled(self._look_up, ids, weights, training)
 
     def _look_up(self, ids: Tensor, weights: Tensor | None, training: bool) -> Tensor:
         own, table = backend.current(), keras_internals.table_of(self)
-        is_plain = weights is None and not (self.mask_zero or self.lora_enabled)
+        is_plain = weights is None and not (self._leaves_out_zero or self.lora_enabled)
         if (
             is_plain
             and not deferred_table_of(table)
@@ -102,7 +109,7 @@ class EmbeddingBag(keras.layers.Embedding):
 
     def _pooled(self, given: Rows, training: bool) -> Tensor:
         own = backend.current()
-        rows = batches.masked(own.bags, given, self.mask_zero, self.input_dim)
+        rows = batches.masked(own.bags, given, self._leaves_out_zero, self.input_dim)
         if training is True and not rows.inside:
             rows.ids = own.bags.after_check(rows.ids, given.ids, self._lost_ids)
         sums = self._sums(own, rows)

@@ -63,7 +63,8 @@ class EmbeddingCollection(EmbeddingBag):
         pooling = "sum" if combiner is None else combiner
         super().__init__(features.total, output_dim, pooling, mask_zero, **kwargs)
         self._features, self.combiner = features, combiner
-        self._lost_ids.expected = f"ids within each feature's `input_dims` for '{self.name}'"
+        expected = f"ids within each feature's `input_dims` for '{self.name}'"
+        self._lost_ids = batches.lost_ids(expected, features.total, False)
 
     def rows_of(self, feature: Feature) -> range:
         """The rows of `embeddings` that hold a feature's table, as `frozen_rows` takes them."""
@@ -103,6 +104,8 @@ class EmbeddingCollection(EmbeddingBag):
 
     # Look-ups
 
+    _leaves_out_zero = False  # `_shifted` does so for each feature
+
     def _look_up(self, ids: Any, weights: Any, training: bool) -> Tensor:
         features, bags = self._features, backend.current().bags
         ids, weights = self._checked(ids, weights)
@@ -111,9 +114,7 @@ class EmbeddingCollection(EmbeddingBag):
             lengths = {None if bags.entries(each) else each.shape[1] for each in ids}
             is_weighted = {each is not None for each in weights}
             if None in lengths or len(lengths) > 1 or len(is_weighted) > 1:
-                return self._in_shape(
-                    self._beside_the_table(self._joined, training, *ids, *weights)
-                )
+                return self._beside_the_table(self._joined, training, *ids, *weights)
             ids = _stacked(ids)
             weights = ops.stack(weights, axis=1) if True in is_weighted else None
         if len(ids.shape) == 2:
@@ -141,27 +142,35 @@ class EmbeddingCollection(EmbeddingBag):
             is_inside, ops.cast(ids + first, "int32"), -1 - ops.cast(is_beyond, "int32")
         )
 
-    def _joined(self, training: bool, *tensors: Tensor) -> Tensor:
-        """Each bag's sum. It takes each feature's ids, and then each one's weights."""
+    def _rows_by_feature(self, tensors: Sequence[Tensor]) -> list[Rows]:
+        """It takes each feature's ids, and then each one's weights."""
         features, bags, parts = self._features, backend.current().bags, []
         count, dtype = len(features.names), compute_dtype(keras_internals.table_of(self))
         for place, (start, size) in enumerate(zip(features.starts, features.sizes, strict=True)):
             rows, _ = batches.flattened(bags, tensors[place], tensors[count + place], dtype)
-            assert rows.pooling
-            ids = self._shifted(rows.ids[:, None, None], (start,), (size,))[:, 0, 0]
-            own = pooled.bags_of(rows.ids, rows.pooling) * count + place
-            parts.append((ops.cast(ids, "int32"), own, rows.pooling))
-        ids, places, poolings = zip(*parts, strict=True)
-        _check_batches([each.size for each in poolings])
-        weights = None
-        if any(each.weights is not None for each in poolings):
-            pairs = zip(ids, poolings, strict=True)
-            weights = [
-                ops.ones_like(i, dtype) if p.weights is None else p.weights for i, p in pairs
-            ]
-            weights = ops.concatenate(weights)
-        pooling = Pooling(poolings[0].size * count, ops.concatenate(places), weights)
-        return self._pooled(Rows(ops.concatenate(ids), None, pooling=pooling), training)
+            ids = self._shifted(ops.reshape(rows.ids, (-1, 1, 1)), (start,), (size,))
+            parts.append(Rows(ops.cast(bags.flat(ids), "int32"), None, pooling=rows.pooling))
+        return parts
+
+    def _joined(self, training: bool, *tensors: Tensor) -> Tensor:
+        """Bags of several kinds or lengths, in one look-up."""
+        parts = self._rows_by_feature(tensors)
+        if backend.current().bags.needs_plain_ops():  # some converters can't number the bags
+            return ops.stack([self._pooled(rows, training) for rows in parts], axis=1)
+        pairs = [(rows.ids, rows.pooling) for rows in parts if rows.pooling]
+        _check_batches([own.size for _, own in pairs])
+        bags = [pooled.bags_of(*pair) * len(pairs) + place for place, pair in enumerate(pairs)]
+        weights, dtype = None, compute_dtype(keras_internals.table_of(self))
+        if any(own.weights is not None for _, own in pairs):
+            weights = ops.concatenate(
+                [
+                    ops.ones_like(ids, dtype) if own.weights is None else own.weights
+                    for ids, own in pairs
+                ]
+            )
+        pooling = Pooling(pairs[0][1].size * len(pairs), ops.concatenate(bags), weights)
+        rows = Rows(ops.concatenate([ids for ids, _ in pairs]), None, pooling=pooling)
+        return self._in_shape(self._pooled(rows, training))
 
     def _checked(self, ids: Any, weights: Any) -> tuple[Any, Any]:
         """Two tensors, or two lists with an entry for each feature. They may be symbolic."""

@@ -1,5 +1,7 @@
-"""`Optimizer.reset_rows`: checks everything, and then writes."""
+"""Resets some rows' state under any optimizer. It checks everything before it writes."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,11 +11,12 @@ from keras_sparse_opt.core.tensors import Variable, path_of
 from keras_sparse_opt.deferred import deferred_table_of
 from keras_sparse_opt.parts.stepper import Stepper
 from keras_sparse_opt.rules.formula import AVERAGE
-from keras_sparse_opt.state.rows import RowArrays
+from keras_sparse_opt.state.rows import RowArrays, padded
 from keras_sparse_opt.state.table import TableState
 
 
 def reset_rows(stepper: Stepper, table: Variable, ids: Any) -> None:
+    """`Optimizer.reset_rows`."""
     if not (hasattr(table, "assign") and len(table.shape)):
         raise ValueError(
             f"`table` must be a variable that has rows. Received: {table!r}. For a layer, pass "
@@ -27,16 +30,21 @@ def reset_rows(stepper: Stepper, table: Variable, ids: Any) -> None:
             f"`ids` must be in [0, {size}), as '{path_of(table)}' has {size} rows. Received: id "
             f"{ids.max()}. Nothing was written."
         )
-    if (state := stepper.state_for(table)) is None or not ids.size:
-        return
-    _check_resettable(state)
-    # JAX compiles for each count of ids, so there are few counts. It would copy for a lone id.
-    padded = np.pad(ids, (0, 2 ** len(ids).bit_length() - len(ids)), constant_values=size)
-    deferred = deferred_table_of(state.variable)
-    (deferred if deferred and deferred.state is state else state).reset_rows(padded.astype("int32"))
+    if (state := stepper.state_for(table)) is not None and ids.size:
+        check_resettable(state)
+        with rows_caught_up(state.variable, own := padded(ids, size)):
+            state.reset_rows(own)
 
 
-def _check_resettable(state: RowArrays) -> None:
+@contextlib.contextmanager
+def rows_caught_up(table: Variable, ids: np.ndarray) -> Iterator[None]:
+    """A scope in which those rows and their state may be written, at no cost for the others."""
+    deferred = deferred_table_of(table)
+    with deferred.writing(ids) if deferred else contextlib.nullcontext():
+        yield
+
+
+def check_resettable(state: RowArrays) -> None:
     if not isinstance(state, TableState):
         stock.check_state_is_named(state.optimizer)
     known, rows = {*state.initial_values, AVERAGE}, state.variable.shape[:1]

@@ -40,31 +40,22 @@ class Entries(NamedTuple):
     is_real: Tensor | None = None
 
 
-class LostIds:
-    """Warns once if a layer trains on a batch that has ids outside its table, and none inside.
+class Alarm:
+    """A warning that a layer gives once, at the first step in which a tensor shows its cause.
 
     Attributes:
-        is_checked: A batch has been looked at on the host.
+        is_due: Takes that tensor, or its value on the host.
+        is_checked: It has been looked at on the host.
     """
 
-    def __init__(self, expected: str, size: int, masks_zero: bool) -> None:
-        self.expected, self.size, self.least = expected, size, int(masks_zero)
+    def __init__(self, message: str, is_due: Callable[[Tensor], Tensor]) -> None:
+        self.message, self.is_due = message, is_due
         self.is_checked = self._has_warned = False
-
-    def are_all_lost(self, ids: Tensor) -> Tensor:
-        """Padding alone doesn't count."""
-        any_of = np.any if isinstance(ids, np.ndarray) else ops.any
-        is_found = any_of((ids >= self.least) & (ids < self.size))
-        return ~is_found & any_of((ids < -1) | (ids >= self.size))
 
     def warn(self) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(
-                f"Expected {self.expected}. Received: a training batch whose ids are all outside, "
-                "so no row trains. Map the ids to rows, and pad with -1.",
-                stacklevel=2,
-            )
+            warnings.warn(self.message, stacklevel=2)
 
 
 class Bags:
@@ -76,6 +67,10 @@ class Bags:
     def entries(self, tensor: Tensor) -> Entries | None:
         """`None` for a plain tensor."""
         return None
+
+    def with_values(self, ragged: Tensor, values: Tensor) -> Tensor:
+        """A ragged matrix whose bags are as long as those of the one given."""
+        raise NotImplementedError
 
     def if_aligned(self, weights: Entries, ids: Entries) -> Tensor:
         """The weights' values. Unless they are in the ids' places it raises, or else gives NaN."""
@@ -95,13 +90,17 @@ class Bags:
         storage = self.rows.storage
         return storage.awaited(tensor) if waits else storage.host_value(tensor)
 
-    def after_check(self, value: Tensor, ids: Tensor, lost: LostIds) -> Tensor:
-        """`value`, once the ids have been checked. It waits for a device the first time alone."""
-        if (known := self.known(ids, waits=not lost.is_checked)) is not None:
-            lost.is_checked = True
-            if lost.are_all_lost(known):
-                lost.warn()
+    def after_check(self, value: Tensor, tensor: Tensor, alarm: Alarm) -> Tensor:
+        """`value`, once the alarm has seen the tensor. It waits for a device just once."""
+        if (known := self.known(tensor, waits=not alarm.is_checked)) is not None:
+            alarm.is_checked = True
+            if alarm.is_due(known):
+                alarm.warn()
         return value
+
+    def needs_plain_ops(self) -> bool:
+        """Whether the running code may be for an export, which takes none of our kernels."""
+        return False
 
     def full_sums(self, table: Variable, ids: Tensor) -> Tensor | None:
         """The bags' sums by a short cut, if there is one and no id in the matrix is left out.

@@ -78,9 +78,11 @@ class Storage:
 
     Attributes:
         flushes_denormals: The framework's arithmetic turns a denormal number into zero.
+        narrow_integer: The dtype for a variable of int32s, which TensorFlow can't keep on a GPU.
     """
 
     flushes_denormals = False
+    narrow_integer = "int32"
 
     def tensor(self, value: Any, dtype: str | None = None) -> Tensor:
         if dtype and ops.is_tensor(value):
@@ -260,6 +262,10 @@ class Replicas:
 
     def prepare_averages(self, optimizer: keras.optimizers.Optimizer) -> None:
         """Comes once an optimizer has float32 averages of 16-bit variables."""
+
+    def see_different_batches(self) -> bool:
+        """Whether the running code is one of several replicas', each with its own variables."""
+        return False
 
     def reaches_all_copies(self) -> bool:
         """False inside one replica's code, where `on_each` writes that replica's copy alone."""

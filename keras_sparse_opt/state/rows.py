@@ -95,6 +95,29 @@ def rows_at(ids: Tensor) -> Rows:
     return Rows(ops.convert_to_tensor(ids), ops.zeros((0,)), distinct=True)
 
 
+def padded(ids: np.ndarray, size: int) -> np.ndarray:
+    """JAX compiles for each count of ids, so there are few counts. It would copy for a lone id."""
+    extra = 2 ** len(ids).bit_length() - len(ids)
+    return np.pad(ids, (0, extra), constant_values=size).astype("int32")
+
+
+def write_rows(backend: Backend, variable: Variable, ids: np.ndarray, values: np.ndarray) -> None:
+    """Sets distinct rows of any variable in place, outside a step."""
+
+    def write(ids: Tensor, values: Tensor) -> None:
+        with backend.storage.on_device_of(variable):
+            values = ops.cast(ops.convert_to_tensor(values), dtype_of(variable))
+            backend.rows.scatter(variable, rows_at(ids), values)
+
+    compiled, ids = (
+        backend.control.between_steps(write, [variable], [], True),
+        padded(ids, variable.shape[0]),
+    )
+    values = np.pad(values, [(0, len(ids) - len(values)), *[(0, 0)] * (values.ndim - 1)])
+    with precision.keeping_float64([variable]), keras_internals.no_autocast():
+        backend.replicas.on_each(lambda: compiled(ids, values), [variable])
+
+
 def filled(shape: Sequence[int], value: float, dtype: str) -> Tensor:
     """`ops.full` would round the value to float32."""
     if dtype == "float64":

@@ -11,6 +11,7 @@ from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core import per_table, precision
 from keras_sparse_opt.core.stock import WRAPPERS, leaves_of, optimizers_in
 from keras_sparse_opt.core.tensors import Variable, path_of
+from keras_sparse_opt.layers import DynamicEmbedding
 from keras_sparse_opt.optimizers.base import Optimizer, updater_of
 from keras_sparse_opt.parts.interface import RowOptimizer, parts_of
 from keras_sparse_opt.runtime import backend
@@ -40,7 +41,7 @@ def warm_start(
         rows: For each row of a new table, its id in the old one, or -1 if it is fresh. One list for
             all tables, or a dict from patterns of their paths to lists. By default rows keep their
             places, and any beyond the old table are fresh. In an `EmbeddingCollection` that holds
-            for each feature's table.
+            for each feature's table, and in a `DynamicEmbedding` rows follow their keys.
 
     Example:
 
@@ -154,7 +155,13 @@ def _moves_of_layers(
         layer, source = new.get(id(after)), old.get(id(before))
         move = getattr(layer, "moved_from", None)
         is_alike = type(source) is type(layer) and source is not layer
-        if move and is_alike and per_table.value_for("rows", maps, after) is None:
+        is_given = move and per_table.value_for("rows", maps, after) is not None
+        if is_given and isinstance(layer, DynamicEmbedding):
+            raise ValueError(
+                f"Expected no `rows` for '{path_of(after)}', whose rows follow their keys. "
+                "Received: some. Nothing was written. Give a dict that names the other tables."
+            )
+        if move and is_alike and not is_given:
             rows[id(after)], own = move(source)
             values += own
     return rows, values

@@ -134,8 +134,12 @@ def test_after_the_heap_is_frozen():
 @pytest.mark.only("tensorflow", "torch")  # JAX's `fit` gives a constraint no other variable's value
 def test_another_variables_constraint():
     def model():
+        class MeanOfTheTable(keras.constraints.Constraint):
+            def __call__(self, bias):
+                return bias * 0 + ops.mean(own.weights[0])
+
         own = bag_model()
-        own.weights[2].constraint = lambda bias: bias * 0 + ops.mean(own.weights[0])
+        own.weights[2].constraint = MeanOfTheTable()
         return own
 
     ours, theirs = twins(model=model)
