@@ -8,7 +8,7 @@ import keras
 
 from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.tensors import Tensor, Variable
-from keras_sparse_opt.runtime.interface import Control, Traces
+from keras_sparse_opt.runtime.interface import Control, Result, Traces
 from keras_sparse_opt_jax.storage import is_traced
 from keras_sparse_opt_jax.traces import JaxTraces
 
@@ -63,6 +63,9 @@ class JaxControl(Control):
             _write(written, jitted.lower(*values, *arguments).compile()(*values, *arguments))
 
         return run
+
+    def recomputed(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        return jax.checkpoint(function)
 
     def is_tracing(self, variable: Variable) -> bool:
         return keras_internals.stateless_scope() is not None and is_traced(variable.value)

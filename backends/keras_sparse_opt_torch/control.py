@@ -1,16 +1,18 @@
 """Keeps a step out of `torch.compile`, and tells when it is like an earlier one."""
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from keras_sparse_opt.core.gradients import Dense
 from keras_sparse_opt.core.keras_internals import stateless_scope, stored_value, torch_device
 from keras_sparse_opt.runtime.engine import Read, Work
 from keras_sparse_opt.runtime.interface import Control, Result
-from keras_sparse_opt_torch.storage import is_capturing, kind_of
+from keras_sparse_opt_torch.storage import is_capturing, kind_of, needs_plain_ops
 
 
 class TorchControl(Control):
@@ -19,6 +21,13 @@ class TorchControl(Control):
     @torch.compiler.disable  # it would break its graph at every line
     def uncompiled(self, function: Callable[..., Result], *args: Any) -> Result:
         return function(*args)
+
+    def recomputed(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        if needs_plain_ops() or not torch.is_grad_enabled():
+            return function
+        return functools.partial(
+            checkpoint, function, use_reentrant=False, preserve_rng_state=False
+        )
 
     def signature(self, works: Sequence[Work]) -> Hashable | None:
         if stateless_scope() is not None or is_capturing():

@@ -26,7 +26,8 @@ USED_WHOLE = Cause(
     "its gradient doesn't come from look-ups alone. The usual causes are a tied output layer, "
     "LoRA, a look-up inside a compiled loop and a penalty on the whole table",
     "Read the table only through `Embedding` or `keras.ops.take(table, ids, axis=0)`. For an "
-    "L2 penalty, give the optimizer `table_l2`. For an output layer, score sampled negatives",
+    "L2 penalty, give the optimizer `table_l2`. For an output layer, use "
+    "`kso.layers.SampledSoftmax`",
     "large",
 )
 SPARSE_INPUT = Cause(

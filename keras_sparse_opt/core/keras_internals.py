@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import keras
 from keras.src import backend
 from keras.src.backend import config
-from keras.src.backend.common import global_state
+from keras.src.backend.common import global_state, masking
 from keras.src.backend.common import stateless_scope as _scopes
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer
@@ -250,6 +250,11 @@ def name_of_jax_state_sync(model: keras.Model) -> str:
 def layers_in(model: keras.Model) -> list[keras.Layer]:
     """The model, and its layers at any depth."""
     return model._flatten_layers()
+
+
+def set_mask(tensor: Any, mask: Any) -> None:
+    """A layer's `compute_mask` sees its first argument alone."""
+    masking.set_keras_mask(tensor, mask)
 
 
 def forward_pass() -> Any:

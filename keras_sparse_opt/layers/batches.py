@@ -93,6 +93,13 @@ def _check_rank(ids: Tensor) -> None:
         )
 
 
+def laid_out_as(other: Tensor, values: Tensor, *last: Any) -> Tensor:
+    """`values`, in all axes of the other but its last. ONNX can't always name the batch's size."""
+    first, *inner, _ = ops.shape(other)
+    is_known = all(isinstance(size, int) and size for size in inner)
+    return ops.reshape(values, (-1 if is_known else first, *inner, *last))
+
+
 def lost_ids(expected: str, size: int, masks_zero: bool) -> Alarm:
     """For a training batch that has ids outside the table, and none inside. Padding is neither."""
 

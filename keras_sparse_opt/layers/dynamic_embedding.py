@@ -158,8 +158,8 @@ class DynamicEmbedding(EmbeddingBag):
             return self._look_up(ids, weights, False)
         ids = self._beside_the_table(rows_of, keys)
         if self.combiner:
-            return self._look_up(_reshaped(ids, keys), weights, False)
-        return _reshaped(self._look_up(ids[:, None], None, False), keys, self.output_dim)
+            return self._look_up(batches.laid_out_as(keys, ids), weights, False)
+        return batches.laid_out_as(keys, self._look_up(ids[:, None], None, False), self.output_dim)
 
     def _is_first_in_its_pass(self) -> bool:
         """Several features may share the layer."""
@@ -272,10 +272,3 @@ def _look_like_ids(keys: np.ndarray) -> bool:
     """A key's second half is a hash, or near the least int32. That of four hashes isn't small."""
     halves = set(keys.reshape(-1, 2)[:16, 1].tolist()) - {0}
     return len(halves) >= 4 and all(0 < half < 2**24 for half in halves)
-
-
-def _reshaped(values: Tensor, keys: Tensor, *last: int) -> Tensor:
-    """ONNX can't always name the batch's size."""
-    _, *inner, _ = shape = ops.shape(keys)
-    is_known = all(isinstance(size, int) and size for size in inner)
-    return ops.reshape(values, (-1 if is_known else shape[0], *inner, *last))

@@ -25,7 +25,32 @@ def sparse_apply_adagrad(
         use_locking: Concurrent calls lose no update.
         update_slots: False freezes `accum`. The weights still move.
     """
-    factors = {"lr": lr, "epsilon": 0.0}
+    return sparse_apply_adagrad_v2(var, accum, lr, 0.0, grad, indices, use_locking, update_slots)
+
+
+def sparse_apply_adagrad_v2(
+    var: Variable,
+    accum: Variable,
+    lr: Tensor,
+    epsilon: Tensor,
+    grad: Tensor,
+    indices: Tensor,
+    use_locking: bool = False,
+    update_slots: bool = True,
+) -> Variable:
+    """The rule of `kso.Adagrad`, but with its epsilon outside the root.
+
+    Args:
+        var: The variable to update.
+        accum: The sum of squared gradients.
+        lr: The learning rate, 0 or more.
+        epsilon: Added to the root of `accum`.
+        grad: One row of the gradient for each index.
+        indices: The row of `var` that each row of `grad` belongs to. Repeats are summed.
+        use_locking: Concurrent calls lose no update.
+        update_slots: False freezes `accum`. The weights still move.
+    """
+    factors = {"lr": lr, "epsilon": epsilon}
     return call(
         adagrad.adagrad,
         var,
@@ -35,6 +60,7 @@ def sparse_apply_adagrad(
         factors,
         use_locking,
         update_slots=update_slots,
+        epsilon_after_root=True,
     )
 
 

@@ -15,11 +15,10 @@ def adagrad(
     learning_rate: Tensor,
     epsilon: Tensor,
     update_slots: bool,
+    epsilon_after_root: bool = False,
 ) -> Step:
-    square = gradient * gradient
-    return rowwise_adagrad(
-        weight, accumulator, gradient, square, learning_rate, epsilon, update_slots
-    )
+    square, options = gradient * gradient, (update_slots, epsilon_after_root)
+    return rowwise_adagrad(weight, accumulator, gradient, square, learning_rate, epsilon, *options)
 
 
 def rowwise_adagrad(
@@ -30,10 +29,14 @@ def rowwise_adagrad(
     learning_rate: Tensor,
     epsilon: Tensor,
     update_slots: bool,
+    epsilon_after_root: bool = False,
 ) -> Step:
     if update_slots:
         accumulator = accumulator + row_mean
-    rate = divide_or_zero(learning_rate, ops.sqrt(accumulator + epsilon), epsilon)
+    root = (
+        ops.sqrt(accumulator) + epsilon if epsilon_after_root else ops.sqrt(accumulator + epsilon)
+    )
+    rate = divide_or_zero(learning_rate, root, epsilon)
     return weight - rate * gradient, accumulator
 
 

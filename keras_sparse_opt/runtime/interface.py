@@ -230,6 +230,10 @@ class Control:
         """
         return function
 
+    def recomputed(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        """The function, such that a backward pass runs it again and keeps none of its tensors."""
+        return function
+
     def locked(self, function: Callable[[], None]) -> None:
         """Calls a function while no other locked update runs."""
         with _LOCK:

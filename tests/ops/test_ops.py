@@ -14,22 +14,8 @@ from helpers import BACKEND, DEVICE, array, assert_close, assert_same, compiled,
 pytestmark = pytest.mark.shared_out
 
 OPS = {
-    "sparse_apply_keras_momentum": "ResourceSparseApplyKerasMomentum",
-    "sparse_apply_momentum": "ResourceSparseApplyMomentum",
-    "sparse_apply_proximal_gradient_descent": "ResourceSparseApplyProximalGradientDescent",
-    "sparse_apply_adagrad": "ResourceSparseApplyAdagrad",
-    "sparse_apply_proximal_adagrad": "ResourceSparseApplyProximalAdagrad",
-    "sparse_apply_adagrad_da": "ResourceSparseApplyAdagradDA",
-    "sparse_apply_ftrl": "ResourceSparseApplyFtrl",
-    "sparse_apply_ftrl_v2": "ResourceSparseApplyFtrlV2",
-    "sparse_apply_adadelta": "ResourceSparseApplyAdadelta",
-    "sparse_apply_rms_prop": "ResourceSparseApplyRMSProp",
-    "sparse_apply_centered_rms_prop": "ResourceSparseApplyCenteredRMSProp",
-    "apply_add_sign": "ResourceApplyAddSign",
-    "apply_power_sign": "ResourceApplyPowerSign",
-    "apply_adam": "ResourceApplyAdam",
-    "apply_adam_with_amsgrad": "ResourceApplyAdamWithAmsgrad",
-    "apply_ada_max": "ResourceApplyAdaMax",
+    name: "Resource" + name.title().replace("_", "").replace("Rms", "RMS").replace("Da", "DA")
+    for name in kso.ops.__all__
 }
 FACTORS = {
     "lr": 0.3, "alpha": 0.7, "momentum": 0.6, "l1": 0.4, "l2": 0.2, "l2_shrinkage": 0.1,
@@ -63,10 +49,11 @@ def check_against_tensorflow(name, options, dtype="float32", tolerance=2e-5, sha
 
     random = np.random.default_rng(0)
     names = parameters(name)
+    given = "delta" if "delta" in names else "grad"
     start = {
         key: random.uniform(*(1, 2) if key in POSITIVE else (-1, 1), shape).astype(dtype)
         for key, p in names.items()
-        if key not in (*FACTORS, "grad", "indices") and p.default is p.empty
+        if key not in (*FACTORS, "grad", "delta", "indices") and p.default is p.empty
     }
     factors = {**{key: FACTORS[key] for key in names if key in FACTORS}, **options}
     ids = np.array([4, 0, 4, 2, 4]) if "indices" in names else np.arange(shape[0])
@@ -76,7 +63,7 @@ def check_against_tensorflow(name, options, dtype="float32", tolerance=2e-5, sha
 
     def apply(grad, ids):
         indices = {"indices": ids} if "indices" in names else {}
-        assert getattr(kso.ops, name)(**ours, **factors, **indices, grad=grad) is ours["var"]
+        assert getattr(kso.ops, name)(**ours, **factors, **indices, **{given: grad}) is ours["var"]
 
     compiled(apply, list(ours.values()))(grad, ids)
 
@@ -89,7 +76,7 @@ def check_against_tensorflow(name, options, dtype="float32", tolerance=2e-5, sha
             kind = "int64" if key == "global_step" else dtype
             arguments[key] = value if isinstance(value, bool) else tf.constant(value, kind)
         indices = {"indices": distinct} if "indices" in names else {}
-        getattr(tf.raw_ops, OPS[name])(**arguments, **indices, grad=summed[distinct])
+        getattr(tf.raw_ops, OPS[name])(**arguments, **indices, **{given: summed[distinct]})
     for key in start:
         assert_close(ours[key], theirs[key].numpy(), tolerance)
 
@@ -100,7 +87,7 @@ def test_equals_the_raw_op(name, options, path):
     check_against_tensorflow(name, options)
 
 
-@pytest.mark.parametrize("name", list(OPS)[:: 4 if BACKEND == "jax" else 1])
+@pytest.mark.parametrize("name", list(OPS)[:: 1 if BACKEND == "torch" else 3])
 def test_equals_the_raw_op_in_float64(name, x64, force):
     force("portable")
     check_against_tensorflow(name, {}, "float64", 1e-12, (6, 2, 2))
@@ -109,7 +96,10 @@ def test_equals_the_raw_op_in_float64(name, x64, force):
 def test_arguments_are_in_the_order_of_the_raw_ops():
     tf = tensorflow()
 
-    assert sorted(OPS) == sorted(kso.ops.__all__)
+    every = [
+        op for op in dir(tf.raw_ops) if op.startswith(("ResourceApply", "ResourceSparseApply"))
+    ]
+    assert sorted(OPS.values()) == every and len(every) == 30
     for name, op in OPS.items():
         theirs = list(inspect.signature(getattr(tf.raw_ops, op)).parameters.values())[:-1]
         ours = parameters(name).values()

@@ -4,7 +4,7 @@ import hlo
 
 
 def makes_a_table(model, x, y, size=None):
-    size, data = size or model.weights[0].shape[0], (tf.constant(x), tf.constant(y))
+    size, data = size or model.weights[0].shape[0], tf.nest.map_structure(tf.constant, (x, y))
     model._symbolic_build(data_batch=data)
     model.make_train_function()  # which builds an attached model's optimizer
     step = tf.function(model.train_step, jit_compile=model.jit_compile, autograph=False)

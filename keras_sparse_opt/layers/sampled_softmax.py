@@ -1,0 +1,239 @@
+"""A softmax over many classes, whose training step costs the batch."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_sparse_opt.core import checks, keras_internals, precision
+from keras_sparse_opt.core.tensors import Tensor
+from keras_sparse_opt.layers import batches, samplers
+from keras_sparse_opt.layers.all_classes import LOWEST, AllClasses, scores_of
+from keras_sparse_opt.layers.dynamic_embedding import DynamicEmbedding
+from keras_sparse_opt.runtime import backend
+
+register = keras.saving.register_keras_serializable("keras_sparse_opt")
+_HALF = 2**16
+
+
+@register
+def output_as_loss(y_true: Tensor, y_pred: Tensor) -> Tensor:
+    """For `compile`, where the model's output is each example's loss."""
+    return y_pred
+
+
+@register
+class SampledSoftmax(keras.Layer):
+    """Gives each example's cross-entropy: against sampled classes in training, and exact otherwise.
+
+    All examples share one set of negatives. Each score is lowered by the log of its class's
+    expected count among them, and a negative that is the example's own label is left out.
+
+    Args:
+        num_classes: The number of classes.
+        num_sampled: The negatives that a step draws, with replacement.
+        table: An `Embedding` whose rows are the classes' vectors. By default it has its own.
+        sampler: "uniform"; "log_uniform", for classes that are numbered from the commonest;
+            "in_batch", for the batch's own labels; or an array with a count for each class.
+        use_bias: Each class has a bias.
+        seed: Seeds the sampler.
+        **kwargs: Those of any layer.
+
+    Call arguments:
+        hidden: Vectors of shape `(batch, ..., width)`. A Keras mask on them is followed.
+        labels: Integers of shape `(batch, ...)`. One outside the classes is masked.
+        mask: Booleans of that shape, for the examples that count.
+
+    Example:
+
+    >>> head = kso.layers.SampledSoftmax(1000, 20)
+    >>> hidden, labels = keras.Input((8,)), keras.Input((), dtype="int32")
+    >>> model = keras.Model([hidden, labels], head(hidden, labels))
+    >>> model.compile(kso.Adagrad(1.0), head.loss)
+    >>> x, y = keras.ops.eye(8), keras.ops.arange(8) * 100
+    >>> _ = model.fit([x, y], y, epochs=20, verbose=0)
+    >>> print(keras.ops.convert_to_numpy(head.top_k(x[:3], 1)[1]).ravel())
+    [  0 100 200]
+    """
+
+    loss = staticmethod(output_as_loss)
+
+    def __init__(
+        self,
+        num_classes: int,
+        num_sampled: int,
+        table: keras.layers.Embedding | None = None,
+        sampler: Any = "uniform",
+        use_bias: bool = True,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.num_classes = size = checks.at_least(1, 2**31 - 1)("num_classes", num_classes)
+        self.num_sampled = checks.at_least(1)("num_sampled", num_sampled)
+        is_table = isinstance(table, keras.layers.Embedding) and table.input_dim == size
+        if table is not None and (not is_table or isinstance(table, DynamicEmbedding)):
+            raise ValueError(
+                f"`table` must be an `Embedding` that has a row for each of the {size} classes. "
+                f"Received: table={table!r}, with input_dim={getattr(table, 'input_dim', None)}"
+            )
+        self.table, self._is_tied = table, table is not None
+        self.use_bias, self.seed = checks.flag("use_bias", use_bias), seed
+        self.seed_generator = keras.random.SeedGenerator(seed)
+        is_named = isinstance(sampler, str) and sampler in samplers.BY_NAME
+        self.sampler = sampler if is_named else "counts"
+        self._counts = () if is_named else (samplers.checked_counts(sampler, size),)
+        self._lost = batches.lost_ids(f"labels in [0, {size}) for '{self.name}'", size, False)
+        self.supports_masking = True
+
+    def build(self, hidden_shape: tuple[Any, ...]) -> None:
+        size, width, options = self.num_classes, hidden_shape[-1], {"dtype": self.dtype_policy}
+        if self.table is None:
+            self.table = keras.layers.Embedding(size, width, name="classes", **options)
+        self._check_shapes(hidden_shape, None)
+        # As an `Embedding`, the bias is a table to every optimizer.
+        self.bias = None
+        if self.use_bias:
+            self.bias = keras.layers.Embedding(size, 1, "zeros", name="bias", **options)
+        for layer in (self.table, self.bias):
+            if layer is not None and not layer.built:
+                layer.build()
+        self._sampler = samplers.BY_NAME[self.sampler](self, size, self.num_sampled, *self._counts)
+        self._counts = ()
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The scores of all classes, in one more axis in place of the width."""
+        return self(hidden)
+
+    def top_k(self, hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The `k` highest scores, falling, and their classes. It holds few scores at a time."""
+        # Keras lets a layer have only one number of outputs, so floats carry the classes' halves.
+        packed = self(hidden, top_k=checks.at_least(1, self.num_classes)("k", k))
+        scores, high, low = ops.unstack(packed, 3, axis=-1)
+        return scores, ops.cast(high, "int32") * _HALF + ops.cast(low, "int32")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        batches.check_width(args[1] if args[1:] else kwargs.get("labels"))
+        return super().__call__(*args, **kwargs)
+
+    def call(
+        self,
+        hidden: Tensor,
+        labels: Tensor | None = None,
+        mask: Tensor | None = None,
+        top_k: int | None = None,
+        training: bool = False,
+        hidden_mask: Tensor | None = None,
+    ) -> Any:
+        self._check_shapes(hidden.shape, None if labels is None else labels.shape)
+        flat = ops.reshape(hidden, (-1, hidden.shape[-1]))
+        with keras_internals.no_autocast(), precision.keeping_float64([flat]):
+            if labels is None and not top_k:
+                return batches.laid_out_as(hidden, self._all(flat).scores(), self.num_classes)
+            if labels is None and top_k:
+                scores, ids = self._all(flat).top_k(top_k)
+                halves = [ops.cast(each, self._score_dtype) for each in (ids // _HALF, ids % _HALF)]
+                return batches.laid_out_as(hidden, ops.stack([scores, *halves], -1), top_k, 3)
+            given = ops.reshape(batches.as_integers(labels), (-1,))
+            counts = (given >= 0) & (given < self.num_classes)
+            for each in (mask, hidden_mask):
+                if each is not None:
+                    counts &= ops.reshape(ops.cast(each, "bool"), (-1,))
+            ids = ops.where(counts, ops.cast(given, "int32"), -1)
+            if training:
+                losses = backend.current().control.uncompiled(self._sampled, flat, ids, given)
+            else:
+                losses = self._exact(flat, ids)
+            losses = batches.laid_out_as(hidden, ops.where(counts, losses, 0.0))
+        keras_internals.set_mask(losses, batches.laid_out_as(hidden, counts))
+        return losses
+
+    @property
+    def _score_dtype(self) -> str:
+        return "float64" if self.compute_dtype == "float64" else "float32"
+
+    def _all(self, hidden: Tensor) -> AllClasses:
+        assert self.table is not None
+        read = backend.current().storage.tensor
+        biases = None if self.bias is None else ops.convert_to_tensor(read(self.bias.embeddings))
+        return AllClasses(
+            hidden, ops.convert_to_tensor(read(self.table.embeddings)), biases, self._score_dtype
+        )
+
+    def _rows_at(self, layer: Any, ids: Tensor) -> Tensor:
+        def take(ids: Tensor) -> Tensor:
+            return ops.take(layer.embeddings, ids, axis=0)
+
+        return backend.current().storage.call_on_device_of(
+            keras_internals.table_of(layer), take, ids
+        )
+
+    def _own_scores(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        return ops.sum(ops.cast(hidden * ops.cast(rows, hidden.dtype), self._score_dtype), axis=1)
+
+    def _exact(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        labels = ops.maximum(labels, 0)
+        own = self._own_scores(hidden, self._rows_at(self.table, labels))
+        if self.bias is not None:
+            own += ops.cast(self._rows_at(self.bias, labels)[:, 0], self._score_dtype)
+        return self._all(hidden).log_normaliser() - own
+
+    def _sampled(self, hidden: Tensor, labels: Tensor, given: Tensor) -> Tensor:
+        labels = backend.current().bags.after_check(labels, given, self._lost)
+        negatives, dtype = self._sampler.draw(labels, self.seed_generator), self._score_dtype
+        ids, count = ops.concatenate([labels, negatives]), ops.shape(labels)[0]
+        # A row that is looked up takes a step, so a masked label looks up one that is in use.
+        is_real, ids = ids >= 0, ops.where(ids < 0, ops.max(ids, initial=0), ids)
+        rows = self._rows_at(self.table, ids)
+        offsets = ops.cast(ops.where(is_real, 0.0, LOWEST), dtype)
+        if self.bias is not None:
+            offsets += ops.cast(self._rows_at(self.bias, ids)[:, 0], dtype)
+        if (log_counts := self._sampler.log_counts(ids)) is not None:
+            offsets -= ops.cast(log_counts, dtype)
+        own = self._own_scores(hidden, rows[:count]) + offsets[:count]
+        others = scores_of(hidden, rows[count:], offsets[count:], dtype)
+        others = ops.where(ops.equal(labels[:, None], negatives), LOWEST, others)
+        top = ops.stop_gradient(ops.maximum(own, ops.max(others, axis=1)))
+        total = ops.exp(own - top) + ops.sum(ops.exp(others - top[:, None]), axis=1)
+        return ops.log(total) + (top - own)
+
+    def _check_shapes(self, hidden: Any, labels: Any) -> None:
+        hidden, width = tuple(hidden), getattr(self.table, "output_dim", None)
+        if len(hidden) < 2 or hidden[-1] != (width or hidden[-1]):
+            raise ValueError(
+                f"Expected `hidden` of shape (batch, ..., {width}), as wide as the table. "
+                f"Received: shape {hidden}. Put a `Dense({width})` before this layer."
+            )
+        own = hidden[:-1] if labels is None else tuple(labels)
+        own = own[:-1] if len(own) == len(hidden) and own[-1] == 1 else own
+        sizes = zip(own, hidden, strict=False)
+        if len(own) != len(hidden) - 1 or any(
+            type(a) is type(b) is int and a != b for a, b in sizes
+        ):
+            raise ValueError(
+                f"Expected one label for each vector, in shape {hidden[:-1]}. Received: shape "
+                f"{tuple(labels)}. Give class numbers, and not one-hot rows."
+            )
+
+    def compute_mask(self, hidden: Any, mask: Any = None) -> Any:
+        return mask if hasattr(mask, "shape") else None
+
+    def compute_output_spec(
+        self, hidden: Any, labels: Any = None, top_k: int | None = None, **others: Any
+    ) -> Any:
+        self._check_shapes(hidden.shape, None if labels is None else labels.shape)
+        last = () if labels is not None else (top_k, 3) if top_k else (self.num_classes,)
+        return keras.KerasTensor((*hidden.shape[:-1], *last), self._score_dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        names = "num_classes", "num_sampled", "sampler", "use_bias", "seed"
+        table = keras.saving.serialize_keras_object(self.table) if self._is_tied else None
+        return {
+            **super().get_config(),
+            **{name: getattr(self, name) for name in names},
+            "table": table,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "SampledSoftmax":
+        return cls(**{**config, "table": keras.saving.deserialize_keras_object(config["table"])})
