@@ -1,5 +1,6 @@
 """Clocks. Rivals take turns, so that a change in the machine's load falls on all of them."""
 
+import ctypes
 import json
 import os
 import statistics
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 # Takes a number of steps, and returns the seconds that each one took.
@@ -46,6 +48,22 @@ def repeating(step: Callable[[Any], object], prepare: Callable[[], Any]) -> Runn
         return times
 
     return run
+
+
+class MemoryWatch:
+    """`peak` is the most bytes that the process has gained inside the scope, on Linux."""
+
+    def __enter__(self) -> "MemoryWatch":
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # which resets the high-water mark
+        self._start = self._high_water_mark()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.peak = self._high_water_mark() - self._start
+
+    def _high_water_mark(self) -> int:
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def serve(sections: Mapping[str, Any]) -> None:

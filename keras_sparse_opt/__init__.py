@@ -4,6 +4,7 @@ from keras.optimizers import schedules
 
 from keras_sparse_opt import callbacks, layers, ops, released_names
 from keras_sparse_opt.attachment import attach, detach
+from keras_sparse_opt.checkpoints import Checkpoints
 from keras_sparse_opt.convert import from_keras
 from keras_sparse_opt.core.gradients import RowGradient
 from keras_sparse_opt.core.stock import OptimizerMap
@@ -45,6 +46,7 @@ __all__ = [
     "AdamW",
     "Adamax",
     "AddSign",
+    "Checkpoints",
     "DenseGradientWarning",
     "Ftrl",
     "Idle",

@@ -8,7 +8,7 @@ from keras_sparse_opt.parts import row_reset
 from keras_sparse_opt.parts.interface import RowOptimizer, parts_of
 from keras_sparse_opt.parts.router import state_in
 from keras_sparse_opt.runtime import backend
-from keras_sparse_opt.state.rows import RowArrays, padded, write_rows
+from keras_sparse_opt.state.rows import RowArrays, padded, row_writer
 
 
 def evict(
@@ -44,7 +44,7 @@ def evict(
     for layer, state, rows, values in work:
         with row_reset.rows_caught_up(layer.embeddings, ids := padded(rows, layer.input_dim)):
             for variable, value in values:
-                write_rows(own, variable, rows, value)
+                row_writer(own, variable)(rows, value)
             if state:
                 state.reset_rows(ids)
     return sum(len(rows) for _, _, rows, _ in work)

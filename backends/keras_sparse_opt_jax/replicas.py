@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 
 import jax
+from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
 from keras_sparse_opt.core.gradients import Gradient, Rows
-from keras_sparse_opt.core.tensors import Variable
+from keras_sparse_opt.core.keras_internals import stored_value
+from keras_sparse_opt.core.tensors import Variable, path_of
 from keras_sparse_opt.runtime.interface import Replicas
 from keras_sparse_opt_jax.storage import is_traced, mesh_of
 
@@ -18,6 +20,22 @@ class JaxReplicas(Replicas):
     ) -> Sequence[Gradient | None]:
         """Gives each device all rows. Left alone, XLA would all-reduce a table-sized scatter."""
         return [_replicated(g, v) for g, v in zip(gradients, variables, strict=True)]
+
+    def is_chief(self, variable: Variable) -> bool:
+        return jax.process_index() == 0 or stored_value(variable).is_fully_addressable
+
+    def wait_for_all(self, variable: Variable) -> None:
+        if not stored_value(variable).is_fully_addressable:
+            multihost_utils.sync_global_devices("keras_sparse_opt")
+
+    def check_whole(self, variable: Variable) -> None:
+        value = stored_value(variable)
+        own = {str(shard.index) for shard in value.addressable_shards}
+        if own != {str(shard.index) for shard in value.global_shards}:
+            raise NotImplementedError(
+                f"Expected each process to have all of '{path_of(variable)}', as one writes a "
+                "checkpoint. Received: shards in several processes. Save that model with Orbax."
+            )
 
 
 def _replicated(gradient: Gradient | None, variable: Variable) -> Gradient | None:

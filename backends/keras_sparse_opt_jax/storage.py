@@ -31,6 +31,18 @@ class JaxStorage(Storage):
             return None
         return np.asarray(tensor)
 
+    def to_host(self, variable: Variable, rows: Any) -> np.ndarray:
+        value = self.read(variable)
+        if value.is_fully_replicated:
+            return _rows_of(value.addressable_data(0), rows)
+        ids = np.arange(*rows.indices(len(value))) if isinstance(rows, slice) else rows
+        result = np.empty((len(ids), *value.shape[1:]), value.dtype)
+        for shard in value.addressable_shards:  # XLA would first gather them all on each device
+            first, last, _ = shard.index[0].indices(len(value))
+            is_own = (ids >= first) & (ids < last)
+            result[(is_own, *shard.index[1:])] = _rows_of(shard.data, ids[is_own] - first)
+        return result
+
     def layout(self, variable: Variable, rank: int) -> Any:
         sharding = variable.value.sharding if not is_traced(variable.value) else None
         if not isinstance(sharding, NamedSharding):
@@ -48,6 +60,11 @@ class JaxStorage(Storage):
     def is_current(self, variable: Variable) -> bool:
         value = keras_internals.stored_value(variable)
         return value is not None and not value.is_deleted()
+
+
+def _rows_of(array: jax.Array, rows: Any) -> np.ndarray:
+    """On the CPU, NumPy sees the array's own memory."""
+    return np.asarray(array)[rows] if array.device.platform == "cpu" else np.asarray(array[rows])
 
 
 def is_traced(value: Any) -> bool:

@@ -21,6 +21,7 @@ from keras_sparse_opt.runtime.patches import Patches
 from keras_sparse_opt_tensorflow import graphs
 from keras_sparse_opt_tensorflow.graphs import current_notes, traces_of
 from keras_sparse_opt_tensorflow.internals import eager_mode, is_in_callback, is_saving, untaped
+from keras_sparse_opt_tensorflow.storage import copies_of
 
 _HELD = Cause(
     "a graph that was traced before `kso.attach`, or other code, holds its handle and could read "
@@ -118,7 +119,7 @@ class TensorFlowGuard(Guard):
         graphs.install()
 
     def watch(self, variable: Variable, table: Deferred | None, patches: Patches) -> None:
-        copies = _copies(variable)
+        copies = copies_of(variable)
 
         def install(patches: Patches) -> None:
             watch = Watch(_HELD if _is_held(copies) else None)
@@ -158,15 +159,8 @@ class TensorFlowGuard(Guard):
             yield
 
 
-def _copies(variable: Variable) -> list[tf.Variable]:
-    own = keras_internals.stored_value(variable)
-    if isinstance(own, tf.distribute.DistributedValues):
-        return list(own.values)
-    return [own.get() if hasattr(own, "_v") else own]  # as `CentralStorageStrategy` wraps it
-
-
 def _watch_of(variable: Variable) -> Watch:
-    return vars(_copies(variable)[0])[_WATCH]
+    return vars(copies_of(variable)[0])[_WATCH]
 
 
 def _is_held(copies: list[tf.Variable]) -> bool:

@@ -43,6 +43,14 @@ class TensorFlowReplicas(Replicas):
     def see_different_batches(self) -> bool:
         return _context() is not None
 
+    def is_chief(self, variable: Variable) -> bool:
+        strategy = _of_several_workers(variable)
+        return strategy is None or strategy.extended.should_checkpoint
+
+    def wait_for_all(self, variable: Variable) -> None:
+        if strategy := _of_several_workers(variable):
+            strategy.reduce("SUM", strategy.run(lambda: tf.constant(0.0)), axis=None).numpy()
+
     def on_each(self, function: Callable[[], None], variables: Sequence[Variable]) -> None:
         if not variables:
             return function()
@@ -83,6 +91,11 @@ def _for_any_thread(function: Callable[[], None]) -> Callable[[], None]:
     """A strategy runs each replica in a thread of its own, which lacks our context variables."""
     context = contextvars.copy_context()
     return lambda: context.copy().run(function)
+
+
+def _of_several_workers(variable: Variable) -> Any:
+    strategy = tf_variable(variable).distribute_strategy if is_mirrored(variable) else None
+    return strategy if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy) else None
 
 
 def _context() -> Any:

@@ -42,12 +42,25 @@ class TensorFlowStorage(Storage):
     def read(self, variable: Variable) -> Tensor:
         return tf.convert_to_tensor(tf_variable(variable))
 
+    def to_host(self, variable: Variable, rows: Any) -> np.ndarray:
+        own = copies_of(variable)[0]
+        stop_copying(own)
+        whole = buffer(own)
+        return np.asarray(tf.gather(whole, rows) if isinstance(rows, np.ndarray) else whole[rows])
+
     def write(self, variable: Variable, value: Tensor) -> None:
         tf.raw_ops.AssignVariableOp(resource=tf_variable(variable).handle, value=value)
 
 
 def tf_variable(variable: Variable) -> tf.Variable:
     return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def copies_of(variable: Variable) -> list[tf.Variable]:
+    own = stored_value(variable)
+    if isinstance(own, tf.distribute.DistributedValues):
+        return list(own.values)
+    return [own.get() if hasattr(own, "_v") else own]  # as `CentralStorageStrategy` wraps it
 
 
 def is_mirrored(variable: Variable) -> bool:

@@ -80,6 +80,13 @@ class TorchReplicas(Replicas):
     def see_different_batches(self) -> bool:
         return is_distributed() and dist.get_world_size() > 1
 
+    def is_chief(self, variable: Variable) -> bool:
+        return not is_distributed() or dist.get_rank() == 0
+
+    def wait_for_all(self, variable: Variable) -> None:
+        if is_distributed():
+            dist.barrier()
+
     def needs_set_up(self) -> bool:
         return is_distributed()
 

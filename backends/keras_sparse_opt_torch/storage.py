@@ -5,11 +5,12 @@ import functools
 from typing import Any
 
 import keras
+import ml_dtypes
 import numpy as np
 import torch
 
 from keras_sparse_opt.core.keras_internals import stateless_scope, stored_value, torch_device
-from keras_sparse_opt.core.tensors import Tensor, Variable, path_of
+from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of, path_of
 from keras_sparse_opt.runtime.interface import Storage
 from keras_sparse_opt.runtime.patches import plain_class
 
@@ -121,6 +122,13 @@ class TorchStorage(Storage):
                 f"'{path_of(variable)}' under `ModelParallel`. Use `DataParallel`, or shard the "
                 "table on the JAX backend."
             )
+
+    def to_host(self, variable: Variable, rows: Any) -> np.ndarray:
+        tensor = read(variable).detach()[rows].cpu()
+        if not hasattr(ml_dtypes, dtype := dtype_of(variable)):
+            return tensor.numpy()
+        bits = tensor.view(getattr(torch, f"uint{8 * tensor.element_size()}"))
+        return bits.numpy().view(getattr(ml_dtypes, dtype))
 
     def write(self, variable: Variable, value: Tensor) -> None:
         writable(variable).copy_(value)

@@ -247,6 +247,16 @@ def name_of_jax_state_sync(model: keras.Model) -> str:
     return "state_sync" if hasattr(model, "state_sync") else "jax_state_sync"
 
 
+def sync_state(model: keras.Model) -> None:
+    """On JAX, puts back the values that a running `fit` holds."""
+    getattr(model, name_of_jax_state_sync(model), lambda: None)()
+
+
+def set_first_epoch(model: keras.Model, epoch: int | None) -> None:
+    """From `on_train_begin`, it overrides `fit`'s `initial_epoch`."""
+    model._initial_epoch = epoch
+
+
 def layers_in(model: keras.Model) -> list[keras.Layer]:
     """The model, and its layers at any depth."""
     return model._flatten_layers()

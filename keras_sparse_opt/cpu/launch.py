@@ -222,3 +222,23 @@ def _unpooled(count: int, bag_count: int) -> ValueError:
         f"Expected a weight and one of the {bag_count} bags for each of {count} ids. Received: "
         "weights or bags that don't match them. Give ids and weights the same structure."
     )
+
+
+def run_on_slices(
+    step: Any,
+    arrays: Sequence[np.ndarray],
+    first: int,
+    scalars: Sequence[float],
+    salt: int,
+    history: np.ndarray,
+) -> None:
+    """Runs a step that takes no gradient on NumPy's copies of some rows, from number `first` on."""
+    count, team = len(arrays[0]), threads.own_team()
+    task = [step.address, threads.address_of_scalar(0), salt, first + count, arrays[0][0].size]
+    task += [first, 0, 0, 0, count, 0, 1, threads.address_of(0), skeleton.WRITES, count, 0, 0, 0]
+    task.append(len(arrays))
+    addresses = [history.ctypes.data]
+    for array in arrays:
+        task += [threads.address_of(len(addresses)), row_bytes := array.nbytes // count]
+        addresses.append(array.ctypes.data - first * row_bytes)
+    threads.Schedule([task], [True], len(scalars), team.size).run(addresses, scalars, team)

@@ -123,6 +123,12 @@ class DeferredTable:
     def is_pending(self) -> bool:
         return self.status is Status.PENDING
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether any row is. It waits for the device."""
+        storage = self.backend.storage
+        return self.is_pending and bool(storage.awaited(storage.read(self.flag)) != 0)
+
     def _set_status(self, status: Status) -> None:
         if status is not Status.PENDING:
             self._while_pending.undo()
@@ -171,10 +177,10 @@ class DeferredTable:
         backend, storage = self.backend, self.backend.storage
         if not self.is_pending:
             return
-        with self.lock, backend.guard.stored([self]), backend.guard.catching_up(self):
+        with self.as_stored():
             if not all(map(storage.is_current, self.variables)):
                 return  # a JAX loop holds them
-            if self.is_pending and storage.awaited(storage.read(self.flag)) != 0:
+            if self.is_behind:
                 self._pass_now()
             if not self._running_steps and backend.replicas.reaches_all_copies():
                 self._set_status(Status.EXPOSED if self.exposure else Status.CURRENT)
@@ -192,13 +198,23 @@ class DeferredTable:
                 backend.replicas.on_each(if_pending, [self.variable])
 
     @contextlib.contextmanager
+    def as_stored(self) -> Iterator[None]:
+        """Lets our code at the table as it is stored, and holds back any step."""
+        with self.lock, self.backend.guard.stored([self]), self.backend.guard.catching_up(self):
+            yield
+
+    @contextlib.contextmanager
     def writing(self, ids: Tensor) -> Iterator[None]:
-        """Catches up those rows alone, and lets our code at the table as it is stored."""
-        guard = self.backend.guard
-        with self.lock, guard.stored([self]), guard.catching_up(self):
+        """`as_stored`, with those rows caught up."""
+        with self.as_stored():
             if self.is_pending:
                 self._rows_now(ids)
             yield
+
+    def catch_up_scalars(self) -> list[int]:
+        """Those that `formulas.catch_up` would read now."""
+        sources = {COUNT: keras_internals.step_variable(self.state.optimizer), NOW: self.clock}
+        return [int(sources[name].numpy()) for name in self.formulas.catch_up.scalar_names]
 
     def _catch_up_at(self, ids: Tensor) -> None:
         self._catch_up_rows(rows_at(ids))

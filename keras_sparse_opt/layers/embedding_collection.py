@@ -222,6 +222,11 @@ class EmbeddingCollection(EmbeddingBag):
 
     # Saving
 
+    def layout(self) -> list[tuple[Feature, int, int]]:
+        """For a checkpoint: each feature with its first row and its size."""
+        features = self._features
+        return list(zip(features.names, features.starts, features.sizes, strict=True))
+
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
         store[_SAVED] = np.array([self._features.starts, self._features.sizes])

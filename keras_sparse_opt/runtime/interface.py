@@ -164,6 +164,10 @@ class Storage:
     def read(self, variable: Variable) -> Tensor:
         return variable.value
 
+    def to_host(self, variable: Variable, rows: Any) -> np.ndarray:
+        """The rows at a slice, at some ids or at `...`. It may be a view, so don't keep it."""
+        return np.asarray(ops.convert_to_numpy(self.read(variable)[rows]))
+
     def write(self, variable: Variable, value: Tensor) -> None:
         keras.Variable.assign(variable, value)  # past any patch of ours
 
@@ -289,6 +293,16 @@ class Replicas:
         """`Control.run_if` on a flag that must hold on every replica. Returns whether it did."""
         control.run_if(flag, function, variables)
         return flag
+
+    def is_chief(self, variable: Variable) -> bool:
+        """Whether this is the one that writes files, of the processes that share the variable."""
+        return True
+
+    def wait_for_all(self, variable: Variable) -> None:
+        """Returns once each of those has called it."""
+
+    def check_whole(self, variable: Variable) -> None:
+        """Raises if this process has only a part of the variable."""
 
     def needs_set_up(self) -> bool:
         """Whether `exchange_rows` has anything to do."""

@@ -79,11 +79,14 @@ class Store:
         is_excluded = internals.key_of(self.optimizer, variable) in self._no_decay
         return not is_excluded and internals.uses_weight_decay(self.optimizer, variable)
 
+    def layout_in(self, model: keras.Model | None) -> Layout:
+        return self._own_layout(self._places(model))
+
     def save(self, store: Any) -> None:
         if self.waiting:
             return layout.write(store, self.waiting.saved, self.waiting.arrays)
         # The store reads one variable at a time, so no second copy of all state is held.
-        own = self._own_layout(self._places(internals.model_in_transit()))
+        own = self.layout_in(internals.model_in_transit())
         layout.write(store, own, internals.own_variables(self.optimizer))
 
     def load(self, store: Any, is_foreseeable: bool) -> None:
@@ -158,13 +161,17 @@ class Store:
         with self.storage.eagerly():
             for index, source in sources.items():
                 self.storage.assign(variables[index], read(source))
-            if not (optimizer.built and fit.sources):
-                return
-            if saved.built and not internals.has_decay_exclusions(optimizer):
-                trained = internals.trained_variables(optimizer)
-                self._no_decay = {internals.key_of(optimizer, trained[at]) for at in fit.no_decay}
-            if self.rule:
-                loaded = {id(variables[index]) for index in sources}
+        if optimizer.built and fit.sources:
+            self.after_restore(saved, fit.no_decay, {id(variables[index]) for index in sources})
+
+    def after_restore(self, saved: Layout, no_decay: list[int], loaded: Container[int]) -> None:
+        """Takes the positions that are excluded from decay, and the `id` of each variable set."""
+        optimizer = self.optimizer
+        if saved.built and not internals.has_decay_exclusions(optimizer):
+            trained = internals.trained_variables(optimizer)
+            self._no_decay = {internals.key_of(optimizer, trained[at]) for at in no_decay}
+        if self.rule:
+            with self.storage.eagerly():
                 self.rule.after_restore(loaded, saved.idle_decays)
 
     def _warn_of_no_state(self, count: int) -> None:

@@ -90,32 +90,36 @@ class RowArrays:
         return run
 
 
-def rows_at(ids: Tensor) -> Rows:
+def rows_at(ids: Tensor, inside: bool = False) -> Rows:
     """Distinct rows, with no values. An id outside the table is padding."""
-    return Rows(ops.convert_to_tensor(ids), ops.zeros((0,)), distinct=True)
+    return Rows(ops.convert_to_tensor(ids), ops.zeros((0,)), distinct=True, inside=inside)
 
 
 def padded(ids: np.ndarray, size: int) -> np.ndarray:
     """JAX compiles for each count of ids, so there are few counts. It would copy for a lone id."""
-    extra = 2 ** len(ids).bit_length() - len(ids)
+    extra = 2 ** (max(len(ids), 2) - 1).bit_length() - len(ids)
     return np.pad(ids, (0, extra), constant_values=size).astype("int32")
 
 
-def write_rows(backend: Backend, variable: Variable, ids: np.ndarray, values: np.ndarray) -> None:
-    """Sets distinct rows of any variable in place, outside a step."""
+def row_writer(backend: Backend, variable: Variable) -> Callable[[np.ndarray, np.ndarray], None]:
+    """A function that sets distinct rows of any variable in place, outside a step."""
+    pads = backend.rows.needs_static_shapes()
 
     def write(ids: Tensor, values: Tensor) -> None:
         with backend.storage.on_device_of(variable):
             values = ops.cast(ops.convert_to_tensor(values), dtype_of(variable))
-            backend.rows.scatter(variable, rows_at(ids), values)
+            backend.rows.scatter(variable, rows_at(ids, inside=not pads), values)
 
-    compiled, ids = (
-        backend.control.between_steps(write, [variable], [], True),
-        padded(ids, variable.shape[0]),
-    )
-    values = np.pad(values, [(0, len(ids) - len(values)), *[(0, 0)] * (values.ndim - 1)])
-    with precision.keeping_float64([variable]), keras_internals.no_autocast():
-        backend.replicas.on_each(lambda: compiled(ids, values), [variable])
+    compiled = backend.control.between_steps(write, [variable], [], True)
+
+    def run(ids: np.ndarray, values: np.ndarray) -> None:
+        ids = padded(ids, variable.shape[0]) if pads else ids.astype("int32")
+        if extra := len(ids) - len(values):
+            values = np.pad(values, [(0, extra), *[(0, 0)] * (values.ndim - 1)])
+        with precision.keeping_float64([variable]), keras_internals.no_autocast():
+            backend.replicas.on_each(lambda: compiled(ids, values), [variable])
+
+    return run
 
 
 def filled(shape: Sequence[int], value: float, dtype: str) -> Tensor:

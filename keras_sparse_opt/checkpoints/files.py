@@ -1,0 +1,106 @@
+"""One checkpoint's file, in chain format 1. docs/checkpoints.md describes it."""
+
+import json
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import IO, Any, NamedTuple
+
+import h5py
+import ml_dtypes
+import numpy as np
+
+from keras_sparse_opt.checkpoints.directory import DamagedError, Directory, Name, checksum_of
+
+FORMAT = 1
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def _stored_dtype(name: str) -> np.dtype[Any]:
+    """HDF5 lacks bfloat16 and its kin, so their bits are stored."""
+    dtype = numpy_dtype(name)
+    return np.dtype(f"u{dtype.itemsize}") if hasattr(ml_dtypes, name) else dtype
+
+
+class Part(NamedTuple):
+    """What a file is to hold of one array.
+
+    Attributes:
+        pieces: Its rows, or those of its blocks, in order. A scalar is one piece.
+        shape: That of all pieces together.
+        blocks: The name of the list of blocks that it has, unless it is whole.
+    """
+
+    pieces: Iterable[np.ndarray]
+    shape: tuple[int, ...]
+    dtype: str
+    blocks: str | None = None
+
+
+class Blocks(NamedTuple):
+    """Runs of `length` rows. Number n starts at row n * `length`, and `numbers` rise."""
+
+    numbers: np.ndarray
+    length: int
+
+    def rows(self, size: int, places: slice = slice(None)) -> np.ndarray:
+        """Those of some of the blocks. A table's last block may be short."""
+        rows = (self.numbers[places, None] * self.length + np.arange(self.length)).ravel()
+        return rows[rows < size]
+
+
+def write(
+    file: IO[bytes],
+    manifest: Mapping[str, Any],
+    parts: Mapping[str, Part],
+    blocks: Mapping[str, Blocks],
+) -> None:
+    with h5py.File(file, "w") as store:
+        store["manifest"] = np.frombuffer(json.dumps({"format": FORMAT, **manifest}).encode(), "u1")
+        for name, own in blocks.items():
+            store.create_dataset(f"blocks/{name}", data=own.numbers).attrs["length"] = own.length
+        for name, part in parts.items():
+            dataset, start = store.create_dataset(name, part.shape, _stored_dtype(part.dtype)), 0
+            if part.blocks:
+                dataset.attrs["blocks"] = part.blocks
+            for piece in part.pieces:
+                place = slice(start, start := start + len(piece)) if part.shape else ()
+                dataset[place] = piece.view(dataset.dtype)
+
+
+class File:
+    """One that has passed its checksum. It stays open, so the writer may remove it meanwhile."""
+
+    def __init__(self, directory: Directory, name: Name) -> None:
+        self.name, self._blocks = name, dict[str, Blocks]()
+        try:
+            file = (directory.path / str(name)).open("rb")
+        except FileNotFoundError:
+            raise DamagedError(f"'{name}' is missing") from None
+        if checksum_of(file) != name.checksum:
+            file.close()
+            raise DamagedError(f"'{name}' fails its checksum")
+        self.size = file.tell()
+        self._store = store = h5py.File(file, "r")
+        weakref.finalize(self, lambda: (store.close(), file.close()))
+        self.manifest = json.loads(store["manifest"][()].tobytes())
+        if self.manifest["format"] > FORMAT:
+            raise ValueError(
+                f"Expected a checkpoint in format {FORMAT} or earlier. Received: '{name}', in "
+                f"format {self.manifest['format']}. Upgrade keras_sparse_opt."
+            )
+
+    def values(self, name: str) -> Any:
+        """The array as it is stored, which reads only the rows that are asked of it."""
+        return self._store[name]
+
+    def blocks(self, name: str) -> Blocks | None:
+        """`None` if the array is whole."""
+        if (own := self._store[name].attrs.get("blocks")) is None:
+            return None
+        if own not in self._blocks:
+            numbers = self._store[f"blocks/{own}"]
+            self._blocks[own] = Blocks(numbers[()], int(numbers.attrs["length"]))
+        return self._blocks[own]

@@ -1,0 +1,138 @@
+"""Restores a model. All that may fail comes first, and the writes after it."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from keras_sparse_opt.checkpoints.chain import SLICES, Chain, Copy
+from keras_sparse_opt.checkpoints.changes import slices_of
+from keras_sparse_opt.checkpoints.directory import Name
+from keras_sparse_opt.checkpoints.files import numpy_dtype
+from keras_sparse_opt.checkpoints.inventory import Inventory, is_small
+from keras_sparse_opt.checkpoints.pending import CatchUp
+from keras_sparse_opt.checkpoints.position import Position
+from keras_sparse_opt.core import precision
+from keras_sparse_opt.core.tensors import Variable, dtype_of
+from keras_sparse_opt.deferred import deferred_tables_of
+from keras_sparse_opt.runtime import backend
+from keras_sparse_opt.state.rows import row_writer
+
+_FIX = (
+    "Build and compile the model as the one that was saved. For the weights alone, restore before "
+    "`compile`. To change a table's size, restore into the old model and call `kso.warm_start`."
+)
+
+
+@dataclasses.dataclass
+class Copies:
+    """A server's copies of the arrays of pending tables, as of the last of some files."""
+
+    names: list[Name] = dataclasses.field(default_factory=list)
+    arrays: dict[str, Copy] = dataclasses.field(default_factory=dict)
+
+
+class Restore:
+    """Checks the files that it will need, and compiles any catch-up. Only `write` changes a value.
+
+    Attributes:
+        stale: The arrays that the checkpoint has with steps pending.
+        caught_up: Those of them that `write` will bring up to date.
+    """
+
+    def __init__(self, inventory: Inventory, chain: Chain, old: Position, copies: Copies) -> None:
+        self.inventory, self.chain, self.old = inventory, chain, old
+        self.manifest = manifest = chain.manifest
+        inventory.check(manifest, True, _FIX)
+        for table in deferred_tables_of(inventory.model):
+            table.before_access()
+        is_server, forms = not inventory.optimizers, manifest["arrays"]
+        tables = [table for table in manifest["pending"] if table["moves"] or not is_server]
+        self.stale = [name for table in tables for name in table["arrays"]]
+        known, is_same = self._untouched(), chain.links == old.chain
+        if is_server and is_same and all(table["arrays"][0] in known for table in tables):
+            tables, copies = [], Copies()  # the real ones stay as they are
+        else:
+            known = known & old.forms.keys() - set(self.stale)
+        self.catch_ups = [CatchUp(t, forms, chain.array(t["history"]).whole()) for t in tables]
+        self.caught_up = [name for table in tables for name in table["arrays"]]
+        copied = copies.arrays if chain.names[: len(copies.names)] == copies.names else {}
+        counts = dict.fromkeys(known, len(old.chain)) | dict.fromkeys(copied, len(copies.names))
+        names = [*inventory.variables, *self.caught_up]
+        self.arrays = {name: chain.array(name, counts.get(name, 0)) for name in names}
+        copies.names, copies.arrays = [], {}  # in case the disk fills up
+        copies.arrays = self._renewed(copied) if is_server else {}
+        copies.names = list(chain.names)
+
+    def _untouched(self) -> set[str]:
+        """The variables that are still as they were left at an earlier file of this chain."""
+        old = self.old
+        if not old.chain or self.chain.links[: len(old.chain)] != old.chain:
+            return set()
+        groups = self.inventory.groups()
+        return {name for group in groups if not old.changes_of(group).scan(group) for name in group}
+
+    def _renewed(self, copied: Mapping[str, Copy]) -> dict[str, Copy]:
+        renewed = {}
+        for name, array in self.arrays.items():
+            if array.base is None and name in copied:
+                renewed[name] = copied[name]
+                renewed[name].update(array)
+            elif name in self.caught_up:
+                renewed[name] = Copy(array)
+            else:
+                continue
+            array.base, array.updates = renewed[name], []
+        return renewed
+
+    def write(self) -> Position:
+        inventory, variables = self.inventory, self.inventory.variables
+        forms = {n: form for n, form in self.manifest["arrays"].items() if n not in self.stale}
+        new = Position(self.chain.links, forms)
+        kept = {n: c for n, c in self.old.changes.items() if self._is_unwritten(c.form)}
+        self.old.chain, self.old.changes = [], {}
+        inventory.before_restore(self.manifest)
+        with precision.keeping_float64(list(variables.values())):
+            for catch_up in self.catch_ups:
+                self._write_slices(catch_up.saved["arrays"], catch_up)
+            for name, variable in variables.items():
+                if name not in self.caught_up:
+                    self._write(name, variable)
+        self.arrays.clear()
+        for group in inventory.groups():
+            if (first := next(iter(group))) in kept:
+                new.changes[first] = kept[first]
+            else:
+                new.changes_of(group).scan(group)
+                new.changes[first].clear()
+        inventory.after_restore(self.manifest)
+        return new
+
+    def _is_unwritten(self, names: Iterable[str]) -> bool:
+        arrays = [self.arrays.get(name) for name in names]
+        return all(array and array.base is None and not array.updates for array in arrays)
+
+    def _write(self, name: str, variable: Variable) -> None:
+        if (array := self.arrays[name]).base is None:
+            write = row_writer(backend.current(), variable)
+            for ids, values in array.updated_rows():
+                write(ids, _cast(values, variable))
+        elif is_small(variable):
+            backend.current().storage.assign(variable, _cast(array.whole(), variable))
+        else:
+            self._write_slices([name])
+
+    def _write_slices(self, names: list[str], catch_up: CatchUp | None = None) -> None:
+        arrays, variables = [self.arrays[name] for name in names], self.inventory.variables
+        own = {place: variables[name] for place, name in enumerate(names) if name in variables}
+        writers = {place: row_writer(backend.current(), each) for place, each in own.items()}
+        for rows in slices_of(arrays[0].shape[0], arrays[0].row_bytes, SLICES):
+            values, ids = [array.rows(rows) for array in arrays], np.arange(rows.start, rows.stop)
+            if catch_up:
+                catch_up(values, rows.start)
+            for place, write in writers.items():
+                write(ids, _cast(values[place], own[place]))
+
+
+def _cast(values: np.ndarray, variable: Variable) -> np.ndarray:
+    return values.astype(numpy_dtype(dtype_of(variable)), copy=False)

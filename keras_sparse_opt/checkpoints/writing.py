@@ -1,0 +1,94 @@
+"""Saves a model: the rows that have changed, or all of it once the chain is long enough."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from keras_sparse_opt.checkpoints import files
+from keras_sparse_opt.checkpoints.changes import form_of, slices_of
+from keras_sparse_opt.checkpoints.directory import Directory
+from keras_sparse_opt.checkpoints.files import Blocks, Part
+from keras_sparse_opt.checkpoints.inventory import Inventory, bytes_of, is_small
+from keras_sparse_opt.checkpoints.pending import Pending
+from keras_sparse_opt.checkpoints.position import Link, Position
+from keras_sparse_opt.core.tensors import Variable, dtype_of
+from keras_sparse_opt.runtime import backend
+
+# A restore reads every file of a chain, and is slower at scattered rows than at a base's.
+_MOST_FILES, _MOST_BYTES = 32, 0.4  # after the base, and as a share of it
+_SLICES = 128
+
+
+def save(
+    inventory: Inventory,
+    pending: Pending,
+    directory: Directory,
+    old: Position,
+    facts: Mapping[str, Any],
+) -> Position:
+    """`facts` go into the manifest. If this raises, `old` still knows all that has changed."""
+    variables = inventory.variables | pending.variables
+    groups = [*inventory.groups()]
+    groups += [{name: each} for name, each in pending.variables.items() if not is_small(each)]
+    new = Position(old.chain, form_of(variables))
+    blocks, owners, size = dict[str, Blocks](), dict[str, str](), 0
+    for group in groups:
+        changes = new.changes[first := next(iter(group))] = old.changes_of(group)
+        rows = changes.scan(group) * changes.length
+        is_in_parent = all(old.forms.get(name) == new.forms[name] for name in group)
+        if is_in_parent and 2 * rows < changes.size:
+            blocks[first], size = changes.blocks(), size + rows * changes.row_bytes
+            owners |= dict.fromkeys(group, first)
+    size += sum(bytes_of(each) for name, each in variables.items() if name not in owners)
+    if not (blocks and _can_extend(old.chain, size, directory)):
+        new.chain, blocks, owners = [], {}, {}
+    parent = new.chain[-1].name if new.chain else None
+    manifest = {
+        **facts,
+        **inventory.description(),
+        "parent": parent and str(parent),
+        "arrays": new.forms,
+        "pending": pending.tables,
+    }
+    parts = {
+        name: _changed(each, owners[name], blocks[owners[name]]) if name in owners else _whole(each)
+        for name, each in variables.items()
+    }
+    name = directory.add(
+        facts["step"],
+        parent.serial if parent else 0,
+        lambda file: files.write(file, manifest, parts, blocks),
+    )
+    new.chain = [*new.chain, Link(name, directory.stamp(name))]
+    old.chain = []  # so that an interrupt from here on makes the next save whole
+    for changes in new.changes.values():
+        changes.clear()
+    return new
+
+
+def _can_extend(chain: list[Link], size: int, directory: Directory) -> bool:
+    if not 0 < len(chain) <= _MOST_FILES:
+        return False
+    is_intact = all(link.stamp and link.stamp == directory.stamp(link.name) for link in chain)
+    return is_intact and size + sum(link.size for link in chain[1:]) <= _MOST_BYTES * chain[0].size
+
+
+def _whole(variable: Variable) -> Part:
+    shape, size = tuple(variable.shape), bytes_of(variable)
+    slices: Iterable[Any] = [...] if size else []
+    if size and shape:
+        slices = slices_of(shape[0], size // shape[0], _SLICES)
+    pieces = (backend.current().storage.to_host(variable, rows) for rows in slices)
+    return Part(pieces, shape, dtype_of(variable))
+
+
+def _changed(variable: Variable, name: str, blocks: Blocks) -> Part:
+    size, count = variable.shape[0], len(blocks.numbers)
+
+    def pieces() -> Iterator[np.ndarray]:
+        for places in slices_of(count, blocks.length * bytes_of(variable) // size, _SLICES):
+            yield backend.current().storage.to_host(variable, blocks.rows(size, places))
+
+    rows = max(count - 1, 0) * blocks.length + len(blocks.rows(size, slice(-1, None)))
+    return Part(pieces(), (rows, *variable.shape[1:]), dtype_of(variable), name)
