@@ -17,28 +17,13 @@ import psutil
 from llvmlite import binding
 from matplotlib.figure import Figure
 
+from benchmarks import daily
 from benchmarks.ids import SHAPES
 from benchmarks.publish import PAGE, ROOT, publish, table
+from benchmarks.results import BACKENDS, Results, by_backend, on_each, ratio
 from benchmarks.timing import HEAP_KEPT, measure
 
-BACKENDS = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "torch"}
 VECTORS = {"avx2": "AVX2", "fma": "FMA", "avx512f": "AVX-512", "neon": "NEON", "sve": "SVE"}
-Results = dict[str, float]
-
-
-def on_each(section: str, **environment: str) -> list[Results]:
-    return [measure(backend, "steps", section, **environment) for backend in BACKENDS]
-
-
-def by_backend(
-    title: str, results: list[Results], rows: dict[str, Callable[[Results], str]]
-) -> str:
-    cells = [[label, *map(cell, results)] for label, cell in rows.items()]
-    return table([title, *BACKENDS.values()], cells)
-
-
-def ratio(first: str, second: str) -> Callable[[Results], str]:
-    return lambda r: f"{r[first]:.1f} / {r[second]:.1f} ms = {r[first] / r[second]:.2f}x"
 
 
 def processor() -> str:
@@ -352,6 +337,7 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "rules": lambda: ratios("rules", "Step / `kso.Adagrad`'s"),
     "options": lambda: ratios("options", "Step / a plain one, 2M rows"),
     "replicas": replicas,
+    **{f.__name__: f for f in (daily.raw_ids, daily.softmax, daily.checkpoints)},
 }
 
 if __name__ == "__main__":

@@ -26,46 +26,40 @@ def _seconds(work: Callable[[], object]) -> float:
 
 def saves(is_attached: int) -> dict[str, float]:
     """Seconds and bytes. The steps before each save look up 1% of the rows."""
-    fit = attached(keras.optimizers.AdamW(), ROWS, WIDTH) if is_attached else None
-    fit = fit or bags(kso.Adagrad(), ROWS, WIDTH)
+    make, rule = (attached, keras.optimizers.AdamW) if is_attached else (bags, kso.Adagrad)
+    fit = make(rule(), ROWS, WIDTH)
     model, targets = fit.model, np.zeros((fit.batch, 1), "float32")
 
     def train() -> None:
         for _ in range(-(-ROWS // 100 // (8 * fit.batch))):
             model.train_on_batch(fit.draw(fit.batch), targets)
 
+    results: dict[str, float] = {}
+    times: dict[str, list[float]] = {"ours": [], "follow": [], "keras": [], "flush": []}
     with tempfile.TemporaryDirectory() as folder:
         run, keras_file = Path(folder) / "run", Path(folder) / "model.weights.h5"
-        checkpoints, server = kso.Checkpoints(model, run, keep=1), bag_model(ROWS, WIDTH)
-        follower, results = kso.Checkpoints(server, run), {}
+        checkpoints = kso.Checkpoints(model, run, keep=2)
         train(), _warm_up(Path(folder) / "small")
         with MemoryWatch() as memory:
             results["base"] = _seconds(checkpoints.save)
-            times: dict[str, list[float]] = {"ours": [], "follow": [], "keras": []}
-            train(), times["ours"].append(_seconds(checkpoints.save))
         results["saving memory"] = memory.peak / (4 * ROWS * WIDTH)
-        results["bytes"] = max(run.glob("*.h5")).stat().st_size
+        follower, (base,) = kso.Checkpoints(bag_model(ROWS, WIDTH), run), run.glob("*.h5")
         follower.restore()
         for _ in range(3):
             train(), times["ours"].append(_seconds(checkpoints.save))
             times["follow"].append(_seconds(follower.restore))
-        del follower, server
+        results["bytes"] = max(run.glob("*.h5")).stat().st_size
+        del follower
         gc.collect()
-        results["restore base"] = _restore(model, run, min(run.glob("*.h5")))
-        checkpoints.restore(), train(), checkpoints.save()
-        checkpoints.keep, first = 2, max(run.glob("*-on0-*"))
-        while max(run.glob("*-on0-*")) == first:  # the last before a new base has the longest chain
+        while max(run.glob("*-on0-*")) == base:  # the last before a new base has the longest chain
             train(), train(), checkpoints.save()
+        results["restore base"] = _restore(model, run, base)
         with MemoryWatch() as memory:
             results["restore chain"] = _restore(model, run, sorted(run.glob("*.h5"))[-2])
         results["restoring memory"] = memory.peak / (4 * ROWS * WIDTH)
-        checkpoints.restore(), train(), checkpoints.save()
-        for _ in range(2):
-            train(), times["ours"].append(_seconds(checkpoints.save))
-            times["keras"].append(_seconds(lambda: model.save_weights(keras_file)))
-            results["flush"] = _seconds(os.sync)
-            if is_attached:  # that has caught every row up
-                break
+        for _ in range(2):  # these come last, as they catch every row up
+            train(), times["keras"].append(_seconds(lambda: model.save_weights(keras_file)))
+            times["flush"].append(_seconds(os.sync))
         results["keras bytes"] = keras_file.stat().st_size
     return results | {name: statistics.median(each) for name, each in times.items()}
 

@@ -22,12 +22,13 @@ class Fit:
         optimizer: keras.Optimizer | None,
         batch: int,
         draw: Callable[[int], Any],
+        loss: Any = "mse",
         **options: Any,
     ) -> None:
         """With no optimizer, the tables are frozen and stock Adagrad trains the rest."""
         for layer in model.layers if optimizer is None else ():
             layer.trainable = not isinstance(layer, layers.Embedding)
-        model.compile(optimizer or keras.optimizers.Adagrad(), "mse", **options)
+        model.compile(optimizer or keras.optimizers.Adagrad(), loss, **options)
         self.model, self.batch, self.draw = model, batch, draw
 
     def __call__(self, steps: int) -> list[float]:

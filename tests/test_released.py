@@ -10,7 +10,7 @@ import keras_sparse_opt as kso
 from catalog import DENSE_BY_DEFAULT
 from examples import examples_of, run_examples, run_scripts
 from helpers import BACKEND, KERAS_VERSION, ROOT, array, assert_close, bag_model, fit, lines, table
-from saved import layouts
+from saved import chains, layouts
 from saved.release import BACKENDS, FOLDER, RUNS, X, Y, compiled
 
 pytestmark = pytest.mark.shared_out
@@ -181,3 +181,15 @@ def test_the_released_examples_run(file, tmp_path, monkeypatch, policy, real_siz
 def test_the_released_scripts_run(file, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_scripts(file, tmp_path)
+
+
+@pytest.mark.everywhere
+@pytest.mark.parametrize("origin", ["tensorflow", "jax"])
+def test_a_chain_of_checkpoints_is_served_and_resumed(origin):
+    folder = chains.FOLDER / origin
+    server, run = chains.new_model(is_compiled=False), chains.new_model()
+    assert [kso.Checkpoints(model, folder).restore() for model in (server, run)] == [3, 3]
+    chains.train(run, 3, 6)
+    actual = [*chains.results(server), *chains.results(run)]
+    for pair in zip(actual, arrays(folder / "expected.npz"), strict=True):
+        assert_close(*pair, 1e-4)

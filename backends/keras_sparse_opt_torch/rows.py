@@ -51,6 +51,16 @@ class TorchRows(RowAccess):
             ids, matrix, starts, mode="sum", per_sample_weights=weights
         )[:-1]
 
+    def take(self, tensor: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        """Keras's has ops that ONNX and LiteRT refuse for integers."""
+        return tensor.index_select(0, ids.reshape(-1)).reshape(*ids.shape, *tensor.shape[1:])
+
+    def top_k(
+        self, matrix: torch.Tensor, k: int, ids: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        values, places = torch.topk(matrix, k)  # Keras sorts whole rows, which no converter takes
+        return values, places if ids is None else ids.gather(1, places)
+
     def gather(self, variable: Variable, rows: Rows) -> torch.Tensor:
         ids = rows.ids if rows.inside else rows.ids.clamp(0, variable.shape[0] - 1)
         return read(variable).index_select(0, ids)

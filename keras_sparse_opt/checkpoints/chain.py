@@ -33,6 +33,9 @@ class Chain:
             self._files[name] = file
         return self._files[name]
 
+    def close(self) -> None:
+        self._files.clear()
+
     def array(self, name: str, known: int = 0) -> "Array":
         """The reader already has it as of that many of the files."""
         array = Array(self.manifest["arrays"][name])

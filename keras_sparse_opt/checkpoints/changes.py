@@ -3,7 +3,6 @@
 So a step does no work for it, and a write is seen whoever made it.
 """
 
-import secrets
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -31,10 +30,12 @@ class Changes:
     """
 
     def __init__(self, variables: Mapping[str, Variable]) -> None:
+        from keras_sparse_opt.cpu.fingerprints import new_keys
+
         self.form, self.size = form_of(variables), next(iter(variables.values())).shape[0]
         self.row_bytes = sum(map(bytes_of, variables.values())) // self.size
         self.length = 2 ** ((_BLOCK_BYTES - 1) // self.row_bytes).bit_length()
-        count, self._seed = -(-self.size // self.length), secrets.randbits(63)
+        count, self._keys = -(-self.size // self.length), new_keys(np.random.default_rng())
         self._fingerprints, self._is_changed = np.zeros(count, "int64"), np.ones(count, bool)
 
     def scan(self, variables: Mapping[str, Variable]) -> int:
@@ -45,13 +46,8 @@ class Changes:
         for rows in slices_of(self.size, self.row_bytes, 32):
             arrays = [to_host(variable, rows) for variable in variables.values()]
             blocks = slice(rows.start // self.length, -(-rows.stop // self.length))
-            compare(
-                arrays,
-                self.length,
-                self._seed,
-                self._fingerprints[blocks],
-                self._is_changed[blocks],
-            )
+            results = self._fingerprints[blocks], self._is_changed[blocks]
+            compare(arrays, self.length, self._keys, *results)
         return int(np.count_nonzero(self._is_changed))
 
     def blocks(self) -> Blocks:

@@ -99,6 +99,7 @@ class Restore:
                 if name not in self.caught_up:
                     self._write(name, variable)
         self.arrays.clear()
+        self.chain.close()  # before the fingerprints take their memory
         for group in inventory.groups():
             if (first := next(iter(group))) in kept:
                 new.changes[first] = kept[first]

@@ -1,11 +1,11 @@
 """Hashes blocks of rows at the speed of memory, and marks those whose hash is new.
 
-A fingerprint sums, over each pair of words, the two halves of their 128-bit product, once each word
-is mixed with a key for its place. The seed is random, so no pattern of weights favours a collision.
+Each pair of words is mixed with random keys, and gives the two halves of their 128-bit product. A
+fingerprint is a polynomial in the sums of those over each cache line. As the keys are random, no
+pattern of weights favours a collision.
 """
 
 from collections.abc import Sequence
-from concurrent import futures
 from typing import Any
 
 import numba
@@ -13,34 +13,37 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from keras_sparse_opt.cpu.skeleton import compiled, pointer
+from keras_sparse_opt.cpu.skeleton import compiled, increment, pointer, prefetch
+from keras_sparse_opt.cpu.threads import own_team
 
-_BYTES_PER_THREAD = 2**21
-_STRIDES = -0x61C8864680B583EB, 0x2545F4914F6CDD1D  # odd, and with no pattern in their bits
-_FIRST_ARRAY = 5
+_TASK_BYTES = 2**20
+_AHEAD = 2048  # bytes between a prefetch and its use
+_FIRST_ARRAY = 6
+_KEYS = 9  # one for each word of a line, and the polynomial's
+
+_inner = numba.njit(inline="always")
+
+
+def new_keys(random: np.random.Generator) -> np.ndarray:
+    return np.frombuffer(random.bytes(8 * _KEYS), "int64")
 
 
 def compare(
     arrays: Sequence[np.ndarray],
     length: int,
-    seed: int,
+    keys: np.ndarray,
     fingerprints: np.ndarray,
     is_changed: np.ndarray,
 ) -> None:
     """Renews the fingerprint of each `length` rows of all arrays, and marks it if it differs."""
     arrays = [np.ascontiguousarray(array) for array in arrays]
-    fields = [seed, fingerprints.ctypes.data, is_changed.ctypes.data]
+    tasks, team = sum(array.nbytes for array in arrays) // _TASK_BYTES + 1, own_team()
+    fields = [0, len(fingerprints), -(-len(fingerprints) // tasks)]
+    fields += [each.ctypes.data for each in (keys, fingerprints, is_changed)]
     for array in arrays:
         fields += [array.ctypes.data, length * array.nbytes // len(array), array.nbytes]
-    most = sum(array.nbytes for array in arrays) // _BYTES_PER_THREAD
-    threads = max(1, min(numba.config.NUMBA_NUM_THREADS, most))
-    edges = [len(fingerprints) * part // threads for part in range(threads + 1)]
-    first, *others = (np.array([*edges[i : i + 2], *fields, 0]) for i in range(threads))
-    with futures.ThreadPoolExecutor(threads) as pool:
-        helpers = [pool.submit(_work.ctypes, task.ctypes.data) for task in others]
-        _work.ctypes(first.ctypes.data)
-    for helper in helpers:
-        helper.result()
+    words = np.array([*fields, 0], "int64")
+    team.run(_work.address, words.ctypes.data, min(tasks, team.size))
 
 
 @intrinsic
@@ -54,30 +57,45 @@ def _folded_product(typing: Any, first: Any, second: Any) -> Any:
     return numba.int64(numba.int64, numba.int64), generate
 
 
+@_inner
+def _of_line(words: Any, keys: Any) -> int:
+    total = 0
+    for at in range(0, 8, 2):
+        total += _folded_product(words[at] ^ keys[at], words[at + 1] ^ keys[at + 1])
+    return total
+
+
+@_inner
+def _of_block(fields: Any, block: int) -> int:
+    keys, total, place = pointer(fields[3], np.int64), 0, _FIRST_ARRAY
+    factor = keys[_KEYS - 1] | 1
+    while fields[place]:
+        at = fields[place] + block * fields[place + 1]
+        end = min(at + fields[place + 1], fields[place] + fields[place + 2])
+        while at + 64 <= end:
+            prefetch(at + _AHEAD)
+            total, at = total * factor + _of_line(pointer(at, np.int64), keys), at + 64
+        while at < end:
+            is_wide = at + 4 <= end
+            word = pointer(at, np.int32)[0] if is_wide else np.int32(pointer(at, np.uint8)[0])
+            total = total * factor + _folded_product(word ^ keys[0], keys[1])
+            at += 4 if is_wide else 1
+        place += 3
+    return total
+
+
 def _compare(address: Any) -> None:
-    """Its fields: the range of blocks, the seed, the two results, each array's three, and 0."""
+    """Its fields: the next task, the blocks in all and in a task, then as `compare` lists them."""
     fields = pointer(address, np.int64)
-    fingerprints, is_changed = pointer(fields[3], np.int64), pointer(fields[4], np.uint8)
-    seed = fields[2]
-    other_seed = _folded_product(seed, _STRIDES[0])
-    for block in range(fields[0], fields[1]):
-        total, key, other_key, place = 0, seed, other_seed, _FIRST_ARRAY
-        while fields[place]:
-            offset = block * fields[place + 1]
-            size = min(fields[place + 1], fields[place + 2] - offset)
-            words = pointer(fields[place] + offset, np.int64)
-            for pair in range(size >> 4):
-                total += _folded_product(words[2 * pair] ^ key, words[2 * pair + 1] ^ other_key)
-                key, other_key = key + _STRIDES[0], other_key + _STRIDES[1]
-            if size & 15:
-                rest, even, odd = pointer(fields[place] + offset + (size & -16), np.uint8), 0, 0
-                for byte in range(size & 15):
-                    even, odd = odd, even << 8 | np.int64(rest[byte])
-                total += _folded_product(even ^ key, odd ^ other_key)
-                key, other_key = key + _STRIDES[0], other_key + _STRIDES[1]
-            place += 3
-        if fingerprints[block] != total:
-            fingerprints[block], is_changed[block] = total, 1
+    fingerprints, is_changed = pointer(fields[4], np.int64), pointer(fields[5], np.uint8)
+    while True:
+        first = increment(address) * fields[2]
+        if first >= fields[1]:
+            return
+        for block in range(first, min(first + fields[2], fields[1])):
+            new = _of_block(fields, block)
+            if fingerprints[block] != new:
+                fingerprints[block], is_changed[block] = new, 1
 
 
 _work = compiled(_compare)

@@ -228,7 +228,7 @@ def prefetch(typing: Any, address: Any) -> Any:
 
 
 @intrinsic
-def _increment(typing: Any, address: Any) -> Any:
+def increment(typing: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointer = builder.inttoptr(args[0], _INT64.as_pointer())
         return builder.atomic_rmw("add", pointer, _INT64(1), "seq_cst")
@@ -507,9 +507,9 @@ def _copy_rows(task: Any, at: _Scratch) -> None:
 def _work(call_address: Any) -> None:
     """Runs the call's tasks until none is left. Any number of threads may do so at once."""
     call = pointer(call_address, np.int64)
-    spare = call[SCRATCH] + call[SCRATCH_BYTES] * _increment(call_address + 8 * NEXT_THREAD)
+    spare = call[SCRATCH] + call[SCRATCH_BYTES] * increment(call_address + 8 * NEXT_THREAD)
     while True:
-        index = _increment(call_address + 8 * NEXT_TASK)
+        index = increment(call_address + 8 * NEXT_TASK)
         if index >= call[TASK_COUNT]:
             return
         address = call[TASKS] + index * call[TASK_BYTES]

@@ -72,7 +72,7 @@ def new_bookkeeping(
     shape: tuple[int, ...],
     dtype: str = "int",
 ) -> Variable:
-    """A variable that lives with the table and is never saved. A vector has a value a row."""
+    """A variable that lives with the table and is no state. A vector has a value a row."""
 
     def initial(shape: tuple[int, ...], dtype: str) -> Tensor:
         return ops.cast(value(), dtype)

@@ -28,7 +28,7 @@ from keras_sparse_opt.state.table import TableState
 class DeferredSteps:
     """Creates and owns the bookkeeping of the tables whose idle steps are deferred.
 
-    None of it is saved or restored, because tables are brought up to date first.
+    None of it is among the optimizer's state, because tables are brought up to date first.
 
     Attributes:
         tables: Those that can defer, by their state.

@@ -1,5 +1,6 @@
 """Goes over the scores of all classes a slice at a time, so that few are held at once."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from keras_sparse_opt.runtime import backend
 
 LOWEST = -1e30  # a score that counts for nothing, and unlike -inf makes no NaN
 _SCORES = 2**22  # in one slice
-_CLASSES = 2**12  # in one, if the batch's size is a symbol
+_CLASSES = 2**16  # in one, if the batch's size is a symbol of an export
 
 
 def scores_of(hidden: Tensor, rows: Tensor, offsets: Tensor | None, dtype: str) -> Tensor:
@@ -38,11 +39,12 @@ class AllClasses(NamedTuple):
         return self._fold(add, ops.zeros_like(self.hidden[:, 0], self.dtype) + LOWEST, 1)
 
     def top_k(self, k: int) -> tuple[Tensor, Tensor]:
+        top_k = backend.current().rows.top_k
+
         def merge(best: tuple[Tensor, Tensor], scores: Tensor, first: Tensor) -> Any:
-            values, ids = ops.top_k(scores, k)
-            values, places = ops.top_k(ops.concatenate([best[0], values], axis=1), k)
+            values, ids = top_k(scores, k)
             ids = ops.concatenate([best[1], ops.cast(ids, "int32") + first], axis=1)
-            return values, ops.take_along_axis(ids, places, axis=1)
+            return top_k(ops.concatenate([best[0], values], axis=1), k, ids)
 
         zeros = ops.tile(ops.zeros_like(self.hidden[:, :1], self.dtype), (1, k))
         return self._fold(merge, (zeros + LOWEST, ops.cast(zeros, "int32")), k)
@@ -50,16 +52,15 @@ class AllClasses(NamedTuple):
     def _fold(self, function: Callable[[Any, Tensor, Tensor], Any], state: Any, least: int) -> Any:
         """`function` takes the state, a slice's scores and its first class. Slices may overlap."""
         (size, width), count = self.table.shape, ops.shape(self.hidden)[0]
-        if isinstance(count, int) or not ops.is_tensor(count):
-            length = max(_SCORES // max(count, 1) if isinstance(count, int) else _CLASSES, least)
-            if length >= size:
-                return function(state, self.scores(), 0)
-        else:
+        is_symbol = not (isinstance(count, int) or ops.is_tensor(count))
+        if ops.is_tensor(count):
             length = ops.clip(_SCORES // ops.maximum(count, 1), least, size)
+        elif (length := max(_CLASSES if is_symbol else _SCORES // max(count, 1), least)) >= size:
+            return function(state, self.scores(), 0)
 
         def step(index: Tensor, state: Any) -> Any:
-            first = ops.minimum(index * length, size - length)
-            is_repeated = ops.arange(length, dtype="int32") < index * length - first
+            first = (ops.minimum if ops.is_tensor(index) else min)(index * length, size - length)
+            is_repeated = ops.arange(0, length, dtype="int32") < index * length - first
             offsets = ops.where(is_repeated, LOWEST, 0.0)
             if self.biases is not None:
                 own = ops.slice(self.biases, (first, 0), (length, 1))[:, 0]
@@ -68,4 +69,6 @@ class AllClasses(NamedTuple):
             return function(state, scores_of(self.hidden, rows, offsets, self.dtype), first)
 
         slices = (size + length - 1) // length
+        if is_symbol:  # ONNX's converter takes no loop that reads the batch
+            return functools.reduce(lambda state, index: step(index, state), range(slices), state)
         return ops.fori_loop(0, slices, backend.current().control.recomputed(step), state)

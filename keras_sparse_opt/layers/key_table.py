@@ -108,14 +108,15 @@ class KeyTable(NamedTuple):
     def _buckets(self, variable: Variable, buckets: Tensor) -> Tensor:
         whole = backend.current().storage.read(variable)
         whole = ops.reshape(whole, (-1, BUCKET, *variable.shape[1:]))
-        return ops.cast(ops.take(whole, buckets, axis=0), "int32")
+        return ops.cast(backend.current().rows.take(whole, buckets), "int32")
 
     def _places(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         """For each key, the 2 x 16 rows where it may stand, and the keys that stand there."""
         hashes, count = _hashes(keys), self.keys.shape[0] // BUCKET
-        first = hashes[:, 0] % count
-        buckets = ops.stack([first, (first + 1 + hashes[:, 1] % max(count - 1, 1)) % count], axis=1)
-        rows = ops.expand_dims(buckets * BUCKET, -1) + ops.arange(BUCKET, dtype="int32")
+        divided = backend.current().rows.divided
+        first, step = divided(hashes[:, 0], count)[1], divided(hashes[:, 1], count - 1 or 1)[1]
+        buckets = ops.stack([first, divided(first + 1 + step, count)[1]], axis=1)
+        rows = ops.expand_dims(buckets * BUCKET, -1) + ops.arange(0, BUCKET, dtype="int32")
         return rows, self._buckets(self.keys, buckets)
 
     def _find(self, keys: Tensor) -> Tensor:
@@ -205,10 +206,13 @@ def _hashes(keys: Tensor) -> Tensor:
     """Runtimes differ on how they divide a negative number, so the sign bit is taken off first."""
     is_negative = keys < 0
     rest = ops.where(is_negative, ops.minimum(keys, -1) + _MOST + 1, keys)
-    parts = [rest // 256**byte % 256 for byte in range(4)]
-    parts[3] = parts[3] + 128 * ops.cast(is_negative, "int32")
-    places = ops.reshape(ops.stack(parts, axis=2), (-1, 8)) + 256 * ops.arange(8, dtype="int32")
-    return ops.sum(ops.take(ops.convert_to_tensor(TABULATION), places, axis=0), axis=1)
+    parts = []
+    for _ in range(3):
+        rest, byte = backend.current().rows.divided(rest, 256)
+        parts.append(byte)
+    parts.append(rest + 128 * ops.cast(is_negative, "int32"))
+    places = ops.reshape(ops.stack(parts, axis=2), (-1, 8)) + 256 * ops.arange(0, 8, dtype="int32")
+    return ops.sum(backend.current().rows.take(ops.convert_to_tensor(TABULATION), places), axis=1)
 
 
 def _sum_over_run(is_first: Tensor, values: Tensor) -> Tensor:

@@ -132,8 +132,9 @@ class SampledSoftmax(keras.Layer):
                 return batches.laid_out_as(hidden, self._all(flat).scores(), self.num_classes)
             if labels is None and top_k:
                 scores, ids = self._all(flat).top_k(top_k)
-                halves = [ops.cast(each, self._score_dtype) for each in (ids // _HALF, ids % _HALF)]
-                return batches.laid_out_as(hidden, ops.stack([scores, *halves], -1), top_k, 3)
+                halves = backend.current().rows.divided(ids, _HALF)
+                parts = [ops.cast(each, self._score_dtype) for each in (scores, *halves)]
+                return batches.laid_out_as(hidden, ops.stack(parts, axis=-1), top_k, 3)
             given = ops.reshape(batches.as_integers(labels), (-1,))
             counts = (given >= 0) & (given < self.num_classes)
             for each in (mask, hidden_mask):

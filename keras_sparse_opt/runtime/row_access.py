@@ -85,6 +85,19 @@ class RowAccess:
         """The same value, which a compiler that orders by data flow computes after `others`."""
         return value
 
+    def take(self, tensor: Tensor, ids: Tensor) -> Tensor:
+        """The rows of a tensor of any rank and dtype, at ids inside it."""
+        return ops.take(tensor, ids, axis=0)
+
+    def top_k(self, matrix: Tensor, k: int, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Each row's `k` highest values, falling, and their columns or `ids`, ties in any order."""
+        values, places = ops.top_k(matrix, k)
+        return values, places if ids is None else ops.take_along_axis(ids, places, axis=1)
+
+    def divided(self, ids: Tensor, divisor: int) -> tuple[Tensor, Tensor]:
+        """`divmod` of integers that aren't negative."""
+        return ids // divisor, ids % divisor
+
     def densify(self, rows: Rows, variable: Variable) -> Tensor:
         return self.sum_rows(rows, rows.ids, variable.shape[0])
 

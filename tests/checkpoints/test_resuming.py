@@ -26,7 +26,7 @@ import keras_sparse_opt as kso
 from catalog import CLASSES, make, multi
 from helpers import BACKEND, array, assert_close, assert_same_weights, bag_model, densely, fit
 from keras_sparse_opt.checkpoints import files
-from keras_sparse_opt.cpu.fingerprints import compare
+from keras_sparse_opt.cpu.fingerprints import compare, new_keys
 from twins import adamw, is_pending
 
 pytestmark = pytest.mark.shared_out
@@ -206,19 +206,19 @@ def test_whatever_is_written_is_saved(tmp_path_factory, is_attached, actions, af
 
 
 @pytest.mark.only("torch")
-@given(st.integers(1, 40), st.integers(1, 21), st.sampled_from([1, 2, 16]), st.randoms())
+@given(st.integers(1, 40), st.integers(1, 150), st.sampled_from([1, 2, 16]), st.randoms())
 def test_a_fingerprint_sees_any_bit_and_any_swap_in_its_block_alone(rows, width, length, random):
-    arrays = [np.zeros((rows, width), "uint8"), np.arange(rows * 6.0).reshape(rows, 6)]
+    arrays = [np.zeros((rows, width), "uint8"), np.arange(rows * 18.0).reshape(rows, 18)]
     prints, marks = np.zeros(-(-rows // length), "int64"), np.zeros(-(-rows // length), bool)
-    compare(arrays, length, seed := random.getrandbits(63) | 2**40, prints, marks)
+    compare(arrays, length, keys := new_keys(np.random.default_rng(rows)), prints, marks)
     for _ in range(10):
         marks[:], row = False, random.randrange(rows)
         if random.random() < 0.7:
             own = random.choice(arrays)[row].view("uint8")
             own[random.randrange(len(own))] ^= 1 << random.randrange(8)
         else:
-            arrays[1][row] = np.roll(arrays[1][row], random.randrange(1, 6))
-        compare(arrays, length, seed, prints, marks)
+            arrays[1][row] = np.roll(arrays[1][row], random.randrange(1, 18))
+        compare(arrays, length, keys, prints, marks)
         assert np.flatnonzero(marks).tolist() == [row // length]
 
 

@@ -51,36 +51,36 @@ def expected():
     return trained("Embedding", densely(adamw())).predict_on_batch(SERVED)
 
 
-def run_onnx(path):
+def run_onnx(path, served=SERVED):
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path)
     names = [each.name for each in session.get_inputs()]
-    return session.run(None, dict(zip(names, SERVED, strict=True)))[0]
+    return session.run(None, dict(zip(names, served, strict=True)))[0]
 
 
-def run_litert(path):
+def run_litert(path, served=SERVED):
     from ai_edge_litert.interpreter import Interpreter
 
     interpreter = Interpreter(str(path))  # it has no Flex ops
     inputs = sorted(interpreter.get_input_details(), key=lambda each: each["dtype"] != np.int32)
-    for each, value in zip(inputs, SERVED, strict=True):
+    for each, value in zip(inputs, served, strict=True):
         interpreter.resize_tensor_input(each["index"], value.shape)
     interpreter.allocate_tensors()
-    for each, value in zip(inputs, SERVED, strict=True):
+    for each, value in zip(inputs, served, strict=True):
         interpreter.set_tensor(each["index"], value)
     interpreter.invoke()
     return interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
 
 
-def run_saved_model(path):
+def run_saved_model(path, served=SERVED):
     import tensorflow as tf
 
     # A call into Python is the one thing that would run here and in no other process.
     assert b"PyFunc" not in (path / "saved_model.pb").read_bytes()
     loaded = tf.saved_model.load(path)
-    assert len(loaded.variables) == 3
-    return loaded.serve(SERVED)
+    assert len(loaded.variables) == 3 or served is not SERVED
+    return loaded.serve(served)
 
 
 RUNTIMES = {
@@ -103,14 +103,52 @@ def test_it_serves_what_stock_keras_would(kind, is_attached, form, expected, tmp
     force("fused")
     model = trained(kind, kso.from_keras(adamw()), is_attached)
     assert is_pending(model) == is_attached
+    assert_close(exported(model, form, SERVED, tmp_path), expected, 1e-4)
+
+
+def exported(model, form, served, folder):
     run, name = RUNTIMES[form]
     # On torch an export has one size of batch.
-    specs = [keras.InputSpec(dtype=str(each.dtype), shape=each.shape) for each in SERVED]
+    specs = [keras.InputSpec(dtype=str(each.dtype), shape=each.shape) for each in served]
     signature = {"input_signature": [specs]} if BACKEND == "torch" else {}
     # torch's LiteRT converter needs JAX's 64 bits, and Keras turns them off after one export.
     with jax.enable_x64((BACKEND, form) == ("torch", "litert")):
-        model.export(str(tmp_path / name), form, verbose=False, **signature)
-    assert_close(np.asarray(run(tmp_path / name), "float64"), expected, 1e-4)
+        model.export(str(folder / name), form, verbose=False, **signature)
+    return np.asarray(run(folder / name, served), "float64")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("form", FORMATS)
+def test_raw_ids_leave_with_their_keys(form, tmp_path, force):
+    force("fused")
+    keys, weights = keras.Input((3, 2), dtype="int32", name="a"), keras.Input((3,), name="b")
+    layer = kso.layers.DynamicEmbedding(100, 2, combiner="sum")
+    model = keras.Model([keys, weights], layer(keys, weights))
+    model.compile(adamw(), "mse"), kso.attach(model)
+    ids = [["hat", 2**63 + 5, -7], [3, None, "shoes"], ["hat", "new", 4], [2**40, 3, None]]
+    for batch in (ids[:2], ids[1::2]):
+        model.train_on_batch([kso.keys(batch), WEIGHTS[:2]], np.ones((2, 2), "float32"))
+    actual = exported(model, form, [kso.keys(ids), WEIGHTS[:4]], tmp_path)
+    known = {tuple(key): row for key, row in zip(*layer.items(), strict=True)} | {(0, 0): [0, 0]}
+    rows = [[known.get(tuple(k), layer.embeddings.numpy()[-1]) for k in b] for b in kso.keys(ids)]
+    assert_close(actual, np.einsum("bkd,bk->bd", np.array(rows), WEIGHTS[:4]), 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_sampled_softmax_serves_its_best_classes_and_its_exact_loss(form, tmp_path, monkeypatch):
+    """More classes than one slice has."""
+    monkeypatch.setattr("keras_sparse_opt.layers.all_classes._SCORES", 100_000)
+    labels, hidden = keras.Input((), dtype="int32", name="a"), keras.Input((3,), name="b")
+    head, served = kso.layers.SampledSoftmax(70_000, 4), [SERVED[0][:, 0] * 3800, WEIGHTS[:4]]
+    values, ids = head.top_k(hidden, 2)
+    parts = [head(hidden, labels)[:, None], values, keras.ops.cast(ids, "float32")]
+    model = keras.Model([labels, hidden], keras.ops.concatenate(parts, axis=1))
+    scores = served[1].astype("float64") @ head.table.embeddings.numpy().T
+    losses = np.log(np.exp(scores).sum(1)) - scores[np.arange(4), served[0]]
+    expected = np.column_stack([losses, -np.sort(-scores)[:, :2], np.argsort(-scores)[:, :2]])
+    model(served)
+    assert_close(exported(model, form, served, tmp_path), expected, 1e-5)
 
 
 @pytest.mark.only("tensorflow")

@@ -150,6 +150,17 @@ def test_outside_training_it_is_exact_and_serves_predictions(xla, thin_slices):
     assert array(head.top_k(HIDDEN, SIZE)[1]).tolist() == np.argsort(-SCORES).tolist()
 
 
+@pytest.mark.parametrize(("size", "k"), [(1001, 7), (40_003, 30)])
+def test_top_k_of_many_classes(size, k):
+    (head := SampledSoftmax(size, 1)).build((None, 4))
+    hidden = RANDOM.normal(size=(128, 4)).astype("float32")
+    scores = hidden @ array(head.table.embeddings).T
+    values, ids = map(array, head.top_k(hidden, k))
+    assert_close(values, -np.sort(-scores)[:, :k])
+    assert_close(values, np.take_along_axis(scores, ids.astype(int), 1))
+    assert all(len(set(row)) == k for row in ids)
+
+
 def test_the_exact_loss_has_its_gradient(thin_slices):
     head, hidden, labels = head_of(), keras.Input((4,)), keras.Input((), dtype="int32")
 

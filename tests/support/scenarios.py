@@ -5,6 +5,7 @@ warm-start, and stores the weights and state of each replica. The test compares 
 device's.
 """
 
+import contextlib
 import pickle
 import sys
 import warnings
@@ -17,6 +18,7 @@ import keras_sparse_opt as kso
 from catalog import multi
 from helpers import array, assert_close, bag_data, bag_model, fit
 from keras_sparse_opt.core import pooled
+from twins import is_pending
 
 SIZE, BATCH, SMALL_BATCH = 20, 8, pooled.SMALL_BATCH
 X, Y = bag_data(6 * BATCH, SIZE)
@@ -117,6 +119,34 @@ BY_HAND = {
 def expected_update(name):
     """What `summary()` says of the table. The scenario with counters also has `use_ema`."""
     return "rows" if name in (*ATTACHED, "row-wise, clipped", "wrapped") else "dense"
+
+
+def check_checkpoints(folder, step, scope=contextlib.nullcontext):
+    """`step(model, x, y)` takes this process's share of a step. It leaves steps pending."""
+    with scope():
+        run, resumed = (bag_model(20_000, seed=seed) for seed in (0, 5))
+        for model in (run, resumed):
+            model.compile(kso.AdamW(0.1, 0.2), "mse"), kso.attach(model)
+    checkpoints = kso.Checkpoints(run, folder / "run")
+    for start in (0, BATCH):
+        step(run, X[start : start + BATCH], Y[start : start + BATCH]), checkpoints.save()
+    assert [path.name[:22] for path in sorted(folder.glob("run/*.h5"))] == [
+        "kso-00000001-step1-on0",
+        "kso-00000002-step2-on1",
+    ]
+    assert is_pending(run) and kso.Checkpoints(resumed, folder / "run").restore() == 2
+    step(run, X[:BATCH], Y[:BATCH]), step(resumed, X[:BATCH], Y[:BATCH])
+    for ours, theirs in zip(everything(resumed), everything(run), strict=True):
+        assert_close(ours, array(theirs))
+
+
+def on_keys():
+    """A model of raw ids, and a batch for it."""
+    initial = keras.initializers.Constant(0.5)
+    table = kso.layers.DynamicEmbedding(63, 2, 2, "mean", embeddings_initializer=initial)
+    model = keras.Sequential([keras.Input((3, 2), dtype="int32"), table])
+    model.compile(kso.Adagrad(0.5), "mse")
+    return model, kso.keys(X[: 2 * BATCH]), np.tile(Y[: 2 * BATCH], 2)
 
 
 def run_setup(train):

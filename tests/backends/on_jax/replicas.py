@@ -14,7 +14,7 @@ from keras import distribution
 
 import hlo
 import scenarios
-from helpers import Probe, bag_data, bag_model, fit, lines
+from helpers import Probe, assert_close, bag_data, bag_model, fit, lines
 from on_jax.allocations import compiled_step
 from scenarios import BATCH, HALVES, X, Y
 
@@ -63,8 +63,21 @@ def check_program(name):
             assert variable.value.addressable_data(0).shape == shard
 
 
+def after_keys():
+    model, keys, y = scenarios.on_keys()
+    return fit(model, keys, y, BATCH, epochs=2).predict_on_batch(keys)
+
+
 def train(setup, rank, ports, folder):
+    expected = after_keys() if setup in ("data", "rows") else None
     use(setup)
+    if expected is not None:
+        assert_close(after_keys(), expected)
+
+    def step(model, *batch):
+        model.train_on_batch(*(own_share(values, rank)[0] for values in batch))
+
+    scenarios.check_checkpoints(folder, step)
     results = {}
     for name in list(scenarios.SCENARIOS)[: {"two processes": 3, "columns": 4}.get(setup)]:
         model = scenarios.compiled_model(name)

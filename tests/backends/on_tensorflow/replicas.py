@@ -4,6 +4,7 @@ import functools
 import json
 import os
 
+import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context
 
@@ -89,6 +90,24 @@ def check_that_lookups_precede_writes(strategy):
     assert_same_weights(model, fit(stock(), X[HALVES[0]], Y[HALVES[0]], BATCH))
 
 
+def check_checkpoints_and_keys(strategy, folder):
+    functions = {}
+
+    def step(model, *batch):
+        if id(model) not in functions:
+            with strategy.scope():
+                model._symbolic_build(data_batch=batch)
+            functions[id(model)] = tf.function(lambda own: strategy.run(model.train_step, (own,)))
+        data = tf.data.Dataset.from_tensor_slices(batch).batch(BATCH)
+        functions[id(model)](next(iter(strategy.experimental_distribute_dataset(data))))
+
+    with strategy.scope():
+        model, *batch = scenarios.on_keys()
+    with pytest.raises(NotImplementedError, match="several replicas"):
+        step(model, *map(tf.constant, batch))
+    scenarios.check_checkpoints(folder, step, strategy.scope)
+
+
 def train(setup, rank, ports, folder):
     strategy, results = strategy_for(setup, rank, ports), {}
     for name in list(scenarios.SCENARIOS)[: 5 if setup == "two workers" else None]:
@@ -103,6 +122,7 @@ def train(setup, rank, ports, folder):
         assert lines(model.optimizer)[0][1:3] == (scenarios.expected_update(name), "native")
         results[name] = replicas(strategy, scenarios.everything(model))
     results.update({name: step_by_hand(strategy, name) for name in scenarios.STEPS})
+    check_checkpoints_and_keys(strategy, folder)
     if setup == "mirrored":
         central = tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"], "CPU:0")
         results["two replicas"] += step_by_hand(central, "two replicas")

@@ -76,6 +76,9 @@ def check_messages(rank):
         fit_share(model, *bag_data(BATCH), rank)
     with pytest.raises(ValueError, match="before `fit`"):
         kso.exchange_rows(model)
+    model, *batch = scenarios.on_keys()
+    with pytest.raises(NotImplementedError, match="several replicas"):
+        model.train_on_batch(*batch)
     mesh = keras.distribution.DeviceMesh((1, 2), ["batch", "model"], ["cpu:0", "cpu:1"])
     layouts = keras.distribution.LayoutMap(mesh)
     layouts[".*embeddings"] = ("model", None)
@@ -113,6 +116,9 @@ def train(setup, rank, ports, folder):
     if setup == "exchange":
         check_unused_and_dense_tables(rank)
         check_traffic_and_a_later_stock_optimizer(rank)
+        scenarios.check_checkpoints(
+            folder, lambda m, x, y: m.train_on_batch(x[rank::2], y[rank::2])
+        )
     else:
         check_messages(rank)
     dist.barrier()
