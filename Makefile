@@ -33,7 +33,7 @@ test: $(READY)
 		$(BACKENDS:%=test-%)
 
 $(BACKENDS:%=test-%): test-%: $(READY)
-	export KERAS_BACKEND=$*; OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -m "$(MARKS)" \
+	export KERAS_BACKEND=$* $(if $(STACK),CASES=few); OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -m "$(MARKS)" \
 		$(if $(STACK),$(TELLING))
 
 lint: $(READY)

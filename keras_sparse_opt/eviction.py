@@ -29,11 +29,12 @@ def evict(
 
     Example:
 
-    >>> model = keras.Sequential([kso.layers.DynamicEmbedding(100, 1)])
+    >>> table = kso.layers.DynamicEmbedding(100, 1)
+    >>> model = keras.Sequential([keras.Input((2,), dtype="int32"), table])
     >>> model.compile("adam", "mse")
     >>> for ids in (["old", "kept"], ["kept", "new"]):
     ...     _ = model.train_on_batch(kso.keys(ids), keras.ops.ones((2, 1)))
-    >>> print(kso.evict(model, idle_steps=1), model.layers[0].usage().used)
+    >>> print(kso.evict(model, idle_steps=1), table.usage().used)
     1 2
     """
     idle_steps, own = checks.at_least(0)("idle_steps", idle_steps), backend.current()

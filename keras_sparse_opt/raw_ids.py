@@ -103,7 +103,7 @@ def _of_list(values: Any) -> np.ndarray:
         raise _no_id("lists that are nested to different depths")
     ids = np.full((len(rows), *np.max([row.shape for row in rows], axis=0)), PADDING_ID)
     for place, row in enumerate(rows):
-        ids[(place, *map(slice, row.shape))] = row
+        ids[place][tuple(slice(size) for size in row.shape)] = row
     return ids
 
 

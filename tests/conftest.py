@@ -19,10 +19,13 @@ if DEVICE != "gpu":
 os.environ["TRITON_INTERPRET"] = str(int(DEVICE == "interpreter"))
 
 import keras
+import numpy as np
 import pytest
 from hypothesis import settings
 
-BACKEND, EVERY_CASE = keras.backend.backend(), bool(os.environ.get("EVERY_CASE"))
+BACKEND = keras.backend.backend()
+# Which of a test's cases run: "all"; "turns", as `shared_out` says; or "few", a quarter of them.
+CASES = os.environ.get("CASES", "turns")
 
 if BACKEND == "tensorflow" and DEVICE != "gpu":
     import tensorflow as tf
@@ -68,17 +71,18 @@ def pytest_collection_modifyitems(config, items):
         return all(BACKEND in mark.args for mark in item.iter_markers("only"))
 
     def is_its_turn(item):
-        """A trace takes ten times as long as a step on torch, which runs every case."""
-        is_shared = item.get_closest_marker("shared_out") and not any(
-            map(item.get_closest_marker, ("only", "everywhere", "heavy"))
-        )
-        if BACKEND == "torch" or not (is_shared and hasattr(item, "callspec")) or EVERY_CASE:
+        """A trace takes ten times as long as a step on torch, so torch runs every case."""
+        is_shared = BACKEND != "torch" and item.get_closest_marker("shared_out")
+        if CASES == "all" or not hasattr(item, "callspec") or not (is_shared or CASES == "few"):
             return True
-        if item.callspec.params.get("xla"):  # TensorFlow alone has that case
+        if any(map(item.get_closest_marker, ("only", "everywhere", "heavy"))) and CASES != "few":
             return True
-        # The parity of a count's bits, unlike its own, doesn't follow any one parameter.
-        return next(turns[item.function]).bit_count() % 2 == (BACKEND == "jax")
+        # The sum of a count's digits, unlike the count, doesn't follow any one parameter.
+        count = next(turns[item.function, item.callspec.params.get("xla")])
+        is_second = BACKEND == "jax" and totals[item.function] > 1
+        return sum(map(int, np.base_repr(count, 4))) % 4 == is_second
 
+    totals = collections.Counter(getattr(item, "function", None) for item in items)
     turns = collections.defaultdict(itertools.count)
     chosen = [applies(item) and is_its_turn(item) for item in items]
     config.hook.pytest_deselected(items=[i for i, c in zip(items, chosen, strict=True) if not c])

@@ -13,6 +13,8 @@ import keras_sparse_opt as kso
 from examples import examples_of, run_examples, run_scripts
 from helpers import ROOT
 
+pytestmark = pytest.mark.shared_out
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = [m.name for m in pkgutil.walk_packages(kso.__path__, "keras_sparse_opt.")]
 MODULES = [name for name in MODULES if ".gpu." not in name]  # those need Triton

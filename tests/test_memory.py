@@ -16,6 +16,8 @@ from twins import X, Y, attached, compiled, is_pending, steps
 
 peak_bytes = importlib.import_module(f"on_{BACKEND}.allocations").peak_bytes
 
+pytestmark = pytest.mark.shared_out
+
 
 @pytest.mark.parametrize(
     "leaks",

@@ -71,7 +71,8 @@ def _called(
     """The call's result, or else a scalar that stands for its end."""
     size, dtype = operands.variables[0].shape[0] if result else 0, tf.int32
     is_look_up, has_result = bool(result and result.stored is not None), bool(result)
-    inputs, shape = operands.inputs, ()
+    inputs = operands.inputs
+    shape: Sequence[Any] = ()
     if result:
         dtype, shape = tf.as_dtype(result.dtype), result.shape
         inputs = [*inputs, tf.stack(shape)]

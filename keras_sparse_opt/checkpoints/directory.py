@@ -66,7 +66,7 @@ class Directory:
                 f"`directory` must be a path on a mounted file system. Received: directory={path!r}"
             )
         self.path, self.seen = Path(path).expanduser().resolve(), 0
-        self._lock: filelock.BaseFileLock | None = None
+        self._writing: filelock.BaseFileLock | None = None
 
     def names(self) -> dict[int, Name]:
         """By their serials, rising."""
@@ -87,22 +87,22 @@ class Directory:
         latest, other = max(self.names(), default=0), _writers.get(self.path)
         if other is not None and other is not self and self.seen == latest > 0:
             other.release()  # this one has resumed its run
-        if self._lock is None:
+        if self._writing is None:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = filelock.FileLock(self.path / _LOCK, timeout=0, thread_local=False)
             try:
                 lock.acquire()
             except filelock.Timeout:
                 raise self._second_writer("one that is still open") from None
-            self._lock, _writers[self.path] = lock, self
+            self._writing, _writers[self.path] = lock, self
         if 0 < self.seen < max(self.names(), default=0):
             self.release()
             raise self._second_writer("a save by another since this one last saved or restored")
 
     def release(self) -> None:
-        if self._lock:
-            self._lock.release()
-            self._lock = None
+        if self._writing:
+            self._writing.release()
+            self._writing = None
             del _writers[self.path]
 
     def _second_writer(self, received: str) -> RuntimeError:

@@ -1,5 +1,6 @@
 """One checkpoint's file, in chain format 1. docs/checkpoints.md describes it."""
 
+import contextlib
 import json
 import weakref
 from collections.abc import Iterable, Mapping
@@ -83,8 +84,9 @@ class File:
             file.close()
             raise DamagedError(f"'{name}' fails its checksum")
         self.size = file.tell()
-        self._store = store = h5py.File(file, "r")
-        weakref.finalize(self, lambda: (store.close(), file.close()))
+        opened = contextlib.ExitStack()
+        weakref.finalize(self, opened.close)
+        self._store = store = opened.enter_context(h5py.File(opened.enter_context(file), "r"))
         self.manifest = json.loads(store["manifest"][()].tobytes())
         if self.manifest["format"] > FORMAT:
             raise ValueError(

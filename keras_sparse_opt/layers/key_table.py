@@ -179,7 +179,7 @@ class KeyTable(NamedTuple):
         keys, last_used, counts, totals = (np.array(v.numpy(), "int32") for v in old[:4])
         sources, new = np.arange(self.capacity + 1), keys
         if self.capacity != old.capacity:
-            (used,) = keys.any(axis=1).nonzero()
+            used = np.flatnonzero(keys.any(axis=1))
             new, *others = (np.zeros(variable.shape, "int32") for variable in self[:4])
             rows = np.empty(len(used), "int32")
             KeyCall(self.capacity, 1, False, lambda: None).on_arrays(

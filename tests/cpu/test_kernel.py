@@ -18,6 +18,8 @@ from keras_sparse_opt.rules.formula import Formula, stored_weight
 from keras_sparse_opt.runtime.engine import Read, Update
 from oracle import Oracle
 
+pytestmark = pytest.mark.shared_out
+
 
 @pytest.fixture(autouse=True)
 def four_threads(monkeypatch, force):

@@ -14,6 +14,8 @@ from catalog import multi
 from helpers import BACKEND, array, assert_close, assert_same_weights, bag_model, fit, lines
 from twins import X, Y, adamw, attached, compiled, is_pending, steps, stock, twins
 
+pytestmark = pytest.mark.shared_out
+
 INITIAL = keras.initializers.RandomUniform(-1, 1, 1)
 
 

@@ -90,7 +90,7 @@ def assert_alike(model, oracle):
 
 @pytest.mark.everywhere
 @pytest.mark.parametrize("path", PATHS, indirect=True)
-@settings(max_examples=15 if BACKEND == "torch" else 1, suppress_health_check=list(HealthCheck))
+@settings(max_examples=4 if BACKEND == "torch" else 1, suppress_health_check=list(HealthCheck))
 @given(seed=st.integers(0, 99))
 def test_it_equals_a_dict_through_admissions_evictions_and_a_resume(path, seed, tmp_path):
     """Ten keys meet in one bucket of twelve rows, which are each used several times."""

@@ -26,7 +26,7 @@ from helpers import (
 )
 from keras_sparse_opt.layers import EmbeddingBag
 
-pytestmark = pytest.mark.usefixtures("always_pooled")
+pytestmark = [pytest.mark.shared_out, pytest.mark.usefixtures("always_pooled")]
 
 COMBINERS = ["sum", "mean", "sqrtn"]
 RANDOM = np.random.default_rng(0)

@@ -12,6 +12,8 @@ from twins import adamw
 
 X, Y = bag_data()
 
+pytestmark = pytest.mark.shared_out
+
 
 def _plainly(table, ids):
     return table(ids)

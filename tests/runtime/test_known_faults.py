@@ -29,6 +29,8 @@ from helpers import (
 )
 from keras_sparse_opt.cpu import engine
 
+pytestmark = pytest.mark.shared_out
+
 
 def adagrad(**options):
     return kso.Adagrad(0.1, initial_accumulator_value=0.0, **options)

@@ -241,7 +241,12 @@ def test_every_row_has_a_case():
     assert list(documented()) == list(CASES)
 
 
-@pytest.mark.parametrize("case", [case for case, cell in documented().items() if cell != "-"])
+def marked(case):
+    is_heavy = BACKEND == "torch" and "jit_compile" in case
+    return pytest.param(case, marks=[pytest.mark.heavy] * is_heavy)
+
+
+@pytest.mark.parametrize("case", [marked(c) for c, cell in documented().items() if cell != "-"])
 def test_a_row(case, policy):
     if (DEVICE, BACKEND) == ("gpu", "torch") and "another read" in case:
         pytest.skip("the GPU kernel's pass allocates nothing to measure")
