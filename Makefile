@@ -27,13 +27,14 @@ ON_THE_KERNEL := tests/rules/test_rules.py tests/deferred/test_catch_up.py tests
 	check-heavy check-stacks check-stack check-triton check-interpreted check-compiled check-xla \
 	check-exports check-libraries
 
-# One backend a process, all at once. All run even if one fails.
+# One backend a process, all at once. All run even if one fails. The slowest gets the most time.
 test: $(READY)
 	@$(MAKE) --no-print-directory --keep-going --jobs=3 $(if $(filter output-sync,$(.FEATURES)),-O) \
 		$(BACKENDS:%=test-%)
 
 $(BACKENDS:%=test-%): test-%: $(READY)
-	export KERAS_BACKEND=$* $(if $(STACK),CASES=few); OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -m "$(MARKS)" \
+	export KERAS_BACKEND=$* $(if $(STACK),CASES=few) OMP_WAIT_POLICY=passive; \
+		nice -n $(if $(filter tensorflow,$*),0,2) $(BIN)/python -m pytest -q -m "$(MARKS)" \
 		$(if $(STACK),$(TELLING))
 
 lint: $(READY)

@@ -1,14 +1,19 @@
 import collections
+import functools
 import gc
 import itertools
 import os
+import tempfile
 import traceback
 from importlib import metadata
 from unittest import mock
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Machine code for tiny programs isn't worth optimising. XLA's own passes still run.
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + (
+    " --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    " --xla_cpu_parallel_codegen_split_count=1"
+)
 os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # the one that counts its bytes
 os.environ.pop("KERAS_SPARSE_OPT_PATH", None)
 
@@ -29,11 +34,21 @@ CASES = os.environ.get("CASES", "turns")
 
 if BACKEND == "tensorflow" and DEVICE != "gpu":
     import tensorflow as tf
+    from tensorflow.python.util import tf_stack
 
     tf.config.set_visible_devices([], "GPU")  # Apple's is no CUDA device
+    # Noting each op's Python stack is a tenth of a trace.
+    tf_stack.extract_stack = functools.cache(tf_stack.extract_stack)
 if BACKEND == "jax" and DEVICE == "cpu" and metadata.version("jax").startswith("0.10."):
     import jax
+    from jax._src.interpreters import mlir
 
+    # Many tests compile the same tiny programs, and each would make a context of its own.
+    programs = tempfile.TemporaryDirectory()
+    jax.config.update("jax_compilation_cache_dir", programs.name)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    mlir.make_ir_context = functools.cache(mlir.make_ir_context)
     # The older emitters compile in half the time. XLA reads its flags once, at the first program.
     flags = os.environ["XLA_FLAGS"] + " --xla_cpu_use_fusion_emitters=false"
     with mock.patch.dict(os.environ, XLA_FLAGS=flags):

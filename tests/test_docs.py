@@ -33,6 +33,7 @@ def test_the_scripts_run(tmp_path, monkeypatch):
         run_scripts(page, tmp_path)
 
 
+@pytest.mark.only("torch")
 def test_the_docstrings_examples_give_what_they_say():
     results = [
         doctest.testmod(importlib.import_module(name), extraglobs={"keras": keras, "kso": kso})

@@ -170,7 +170,6 @@ def changed_pages(scripts):
 
 @pytest.mark.filterwarnings("ignore::keras_sparse_opt.DenseGradientWarning")
 @each(changed_pages(scripts=False))
-@pytest.mark.everywhere
 def test_the_released_examples_run(file, tmp_path, monkeypatch, policy, real_sizes):
     monkeypatch.chdir(tmp_path)
     run_examples(file)

@@ -120,7 +120,7 @@ def _look_up(address: Any) -> None:
     slots, keys = pointer(fields[5], np.int64), pointer(fields[10], np.int64)
     rows, starts = pointer(fields[11], np.int32), pointer(fields[13], np.int32)
     buckets, trains = np.uint32(-(-capacity // BUCKET)), fields[6] != 0
-    others = np.uint32(max(np.int64(buckets) - 1, 1))
+    others = np.uint32(buckets - 1 if buckets > 1 else 1)
     for i in range(count + _AHEAD):
         key = keys[i] if i < count else 0
         first = np.uint32(_hash(tabulation, key, 0)) % buckets

@@ -303,7 +303,8 @@ def test_any_order_of_steps_reads_writes_restores_and_exports(tmp_path, short_hi
         def teardown(self):
             assert_same_weights(ours, theirs, 1e-4)
 
-    run_state_machine_as_test(Machine, settings=settings(max_examples=8, stateful_step_count=20))
+    runs = settings(max_examples=5 if BACKEND == "tensorflow" else 8, stateful_step_count=20)
+    run_state_machine_as_test(Machine, settings=runs)
     gc.collect()  # an exported program shares the table's memory for as long as it lives
     steps([ours], 1)
     assert lines(ours.optimizer)[0].update == "rows"

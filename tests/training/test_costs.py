@@ -265,6 +265,7 @@ WITHOUT_THE_KERNEL = {
 }
 
 
+@pytest.mark.shared_out
 @pytest.mark.parametrize("xla", [False, True] if BACKEND == "tensorflow" else [None])
 @pytest.mark.parametrize("case", WITHOUT_THE_KERNEL)
 def test_rows_without_the_kernel(case, xla, force):
