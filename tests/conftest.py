@@ -39,7 +39,7 @@ if BACKEND == "tensorflow" and DEVICE != "gpu":
     tf.config.set_visible_devices([], "GPU")  # Apple's is no CUDA device
     # Noting each op's Python stack is a tenth of a trace.
     tf_stack.extract_stack = functools.cache(tf_stack.extract_stack)
-if BACKEND == "jax" and DEVICE == "cpu" and metadata.version("jax").startswith("0.10."):
+if BACKEND == "jax" and DEVICE == "cpu":
     import jax
     from jax._src.interpreters import mlir
 
@@ -49,6 +49,7 @@ if BACKEND == "jax" and DEVICE == "cpu" and metadata.version("jax").startswith("
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_traceback_in_locations_limit", 0)
     mlir.make_ir_context = functools.cache(mlir.make_ir_context)
+if BACKEND == "jax" and DEVICE == "cpu" and metadata.version("jax").startswith("0.10."):
     # The older emitters compile in half the time. XLA reads its flags once, at the first program.
     flags = os.environ["XLA_FLAGS"] + " --xla_cpu_use_fusion_emitters=false"
     with mock.patch.dict(os.environ, XLA_FLAGS=flags):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.autograph.impl.api import autograph_artifact
 from tensorflow.python.eager import record
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
@@ -37,6 +38,22 @@ def is_saving() -> bool:
     except ImportError:
         return False
     return in_save_context()
+
+
+def skipped_by_autograph(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """Unlike `do_not_convert`, it leaves AutoGraph on for `as_autograph_would` inside."""
+    return autograph_artifact(wrapper)
+
+
+def as_autograph_would(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The user's function, converted if its caller would have been."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        autograph = tf.__internal__.autograph
+        own = autograph.tf_convert(function, autograph.control_status_ctx(), False)
+        return own(*args, **kwargs)
+
+    return call
 
 
 def is_deterministic() -> bool:

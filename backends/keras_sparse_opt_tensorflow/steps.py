@@ -14,9 +14,11 @@ from keras_sparse_opt.runtime.patches import Patches
 from keras_sparse_opt.runtime.steps import Host, Step, Steps, Tables, opened
 from keras_sparse_opt_tensorflow.graphs import current_notes, traces_of
 from keras_sparse_opt_tensorflow.internals import (
+    as_autograph_would,
     is_in_callback,
     is_saving,
     is_vectorized,
+    skipped_by_autograph,
     with_gradient,
 )
 
@@ -24,20 +26,22 @@ from keras_sparse_opt_tensorflow.internals import (
 class TensorFlowSteps(Steps):
     smallest_table = 2**18
 
+    @tf.autograph.experimental.do_not_convert
     def as_step(self, function: Callable[..., Any], host: Host) -> Callable[..., Any]:
-        deferring = super().as_step(function, host)
+        converted = as_autograph_would(function)
+        deferring = super().as_step(converted, host)
 
         @functools.wraps(function)
         def step(*args: Any, **kwargs: Any) -> Any:
             if is_saving():  # a SavedModel holds no bookkeeping, so its step takes the whole pass
-                return function(*args, **kwargs)
+                return converted(*args, **kwargs)
             if host.tables() and (notes := current_notes()):
                 notes.needs_lock = True
                 for table in host.tables():
                     notes.claim(table)
             return deferring(*args, **kwargs)
 
-        return step
+        return skipped_by_autograph(step)
 
     def patch_inference(self, model: keras.Model, tables: Tables, patches: Patches) -> None:
         def make(name: str, method: Callable[..., Any], force: bool = False) -> Any:

@@ -39,7 +39,7 @@ def twins(*args, **options):
 def is_pending(model):
     """It looks without being seen, so that a test can tell that it had a stale row to find."""
     tables = parts_of(model.optimizer).stepper.deferred_tables()
-    return bool(tables) and all(float(stored_value(table.flag)) for table in tables)
+    return bool(tables) and all(float(stored_value(table.flag) + 0) for table in tables)
 
 
 def steps(models, count=3, first=0):

@@ -1,5 +1,6 @@
 """Graphs read an attached table long after Python has traced them."""
 
+import functools
 import threading
 
 import keras
@@ -148,3 +149,31 @@ def test_an_id_outside_the_table_raises_as_in_keras(force):
         model.train_on_batch(X[:2], Y[:2])
         with pytest.raises(tf.errors.InvalidArgumentError):
             model.train_on_batch(np.array([[1, 2, 20], [1, 2, 3]], "int32"), Y[:2])
+
+
+@pytest.mark.parametrize("way", ["training_step", "train_step"])
+def test_autograph_still_converts_a_step_of_ones_own(way, monkeypatch):
+    monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")  # so that it raises, and doesn't warn
+
+    def step(self, data):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((self(data[0]) - data[1]) ** 2)
+            if loss > 0:
+                loss *= 2
+        self.optimizer.apply(tape.gradient(loss, self.trainable_variables))
+        return {}
+
+    def run(model):
+        model.optimizer.build(model.trainable_variables)
+        own = model.train_step
+        if way == "training_step" and model is ours:
+            own = model.optimizer.training_step(functools.partial(step, model))
+        traced = tf.function(own)
+        for start in (0, 2, 4):
+            traced((X[start : start + 2], Y[start : start + 2]))
+
+    Own = type("Own", (keras.Sequential,), {"train_step": step})
+    ours, theirs = twins(model=lambda: Own([keras.Input((3,), dtype="int32"), *bag_model().layers]))
+    run(ours), run(theirs)
+    assert is_pending(ours)
+    assert_same_weights(ours, theirs)
