@@ -10,10 +10,9 @@ MARKS := not heavy
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 # The tests that lean hardest on a framework's version.
-TELLING := tests/backends/on_$$KERAS_BACKEND tests/runtime tests/test_released.py \
-	tests/training/test_costs.py tests/training/test_options.py tests/saving tests/deferred/test_re*.py \
-	tests/rules/test_rounding.py tests/optimizers/test_arguments.py tests/layers/test_pooled_steps.py \
-	-k "not (fbgemm or union or equals_stock or equals_the_stock or every_number or saved_model)"
+TELLING := tests/backends/on_$$KERAS_BACKEND tests/test_released.py tests/training/test_costs.py \
+	tests/deferred/test_readers.py tests/optimizers/test_arguments.py \
+	-k "not (fbgemm or any_order or changed_private or every_number or every_pickled or saved_model)"
 
 WITH_TRITON := KERAS_BACKEND=torch OMP_NUM_THREADS=1 PYTHONPATH=.venv-triton \
 	.venv/bin/python -m pytest -q

@@ -14,6 +14,12 @@ os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + (
     " --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
     " --xla_cpu_parallel_codegen_split_count=1"
 )
+programs = tempfile.TemporaryDirectory()  # many tests compile the same ones
+os.environ.update(
+    JAX_COMPILATION_CACHE_DIR=programs.name,
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+    JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0",
+)
 os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # the one that counts its bytes
 os.environ.pop("KERAS_SPARSE_OPT_PATH", None)
 
@@ -43,11 +49,7 @@ if BACKEND == "jax" and DEVICE == "cpu":
     import jax
     from jax._src.interpreters import mlir
 
-    # Many tests compile the same tiny programs, and each would make a context of its own.
-    programs = tempfile.TemporaryDirectory()
-    jax.config.update("jax_compilation_cache_dir", programs.name)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    jax.config.update("jax_traceback_in_locations_limit", 0)
+    # Making a context for each tiny program is a seventh of its cost.
     mlir.make_ir_context = functools.cache(mlir.make_ir_context)
 if BACKEND == "jax" and DEVICE == "cpu" and metadata.version("jax").startswith("0.10."):
     # The older emitters compile in half the time. XLA reads its flags once, at the first program.

@@ -42,7 +42,8 @@ RESUME = """
 import importlib.util
 import keras, numpy as np
 
-assert not importlib.util.find_spec("keras_sparse_opt")
+# The folder stays behind, for numba's cache in it.
+assert not getattr(importlib.util.find_spec("keras_sparse_opt"), "origin", None)
 model = keras.saving.load_model("detached.keras")
 model.train_on_batch(np.arange(8), np.ones((8, 1)))
 assert model.optimizer.iterations.numpy() == 3
@@ -66,21 +67,15 @@ def build_wheel(folder):
 
 def train_in_a_clean_environment(backend, source):
     with tempfile.TemporaryDirectory() as folder:
-        run(sys.executable, "-m", "venv", folder)
-        python, pin = Path(folder) / "bin" / "python", ["torch==2.13.0"] * (backend == "torch")
-        run(
-            python,
-            "-m",
-            "pip",
-            "install",
-            "--quiet",
-            "--no-compile",
-            f"keras-sparse-opt[{backend}] @ {source}",
-            *pin,
+        uv, python = [sys.executable, "-m", "uv", "--quiet"], Path(folder) / "bin" / "python"
+        run(*uv, "venv", "--python", sys.executable, folder)
+        wanted = [f"keras-sparse-opt[{backend}] @ {source}"] + ["torch==2.13.0"] * (
+            backend == "torch"
         )
+        run(*uv, "pip", "install", "--python", python, *wanted)
         options = {"cwd": folder, "env": {**os.environ, "KERAS_BACKEND": backend}}
         run(python, "-c", TRAIN, backend, **options)
-        run(python, "-m", "pip", "uninstall", "--quiet", "--yes", "keras-sparse-opt")
+        run(*uv, "pip", "uninstall", "--python", python, "keras-sparse-opt")
         run(python, "-c", RESUME, **options)
 
 

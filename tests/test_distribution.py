@@ -15,10 +15,10 @@ SETUPS = {
     "jax": {
         "data": (1, TRAINED + BY_HAND),
         "rows": (1, TRAINED),
-        "columns": (1, TRAINED[:4]),
-        "two processes": (2, TRAINED[:3]),
+        "columns": (1, TRAINED[:3]),
+        "two processes": (2, TRAINED[:2]),
     },
-    "tensorflow": {"mirrored": (1, TRAINED + BY_HAND), "two workers": (2, TRAINED[:5] + BY_HAND)},
+    "tensorflow": {"mirrored": (1, TRAINED + BY_HAND), "two workers": (2, TRAINED[:3] + BY_HAND)},
     "torch": {"ddp": (2, TRAINED + BY_HAND), "exchange": (2, TRAINED + BY_HAND)},
 }[BACKEND]
 

@@ -45,7 +45,7 @@ class Pooling(NamedTuple):
     is_single: bool = False
 
 
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass(slots=True, eq=False)
 class Rows:
     """A row gradient whose shapes have been checked.
 
@@ -65,7 +65,7 @@ class Rows:
     pooling: Pooling | None = None
 
 
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass(slots=True, eq=False)
 class Dense:
     """A gradient shaped like its variable.
 

@@ -13,7 +13,7 @@ from keras_sparse_opt.rules.formula import Advance, CatchUp, CurrentWeight, Form
 ReadKind: TypeAlias = Literal["look_up", "sum", "dot", "square"]
 
 
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass(slots=True, eq=False)
 class Update:
     """Writes some rows of a variable and of its state.
 
@@ -47,7 +47,7 @@ class Update:
         return gradient.mask is None and not (has_rows or formula.rounding)
 
 
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass(slots=True, eq=False)
 class Read:
     """Computes a tensor from some rows of a table, and writes no variable. See `Update`.
 
@@ -76,7 +76,7 @@ Kind = TypeVar("Kind", bound=Work, covariant=True)
 Replayer: TypeAlias = Callable[[Sequence[Any]], Tensor | None]
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
 class Job(Generic[Kind]):
     """Work that an engine has agreed to do.
 

@@ -36,7 +36,7 @@ class Plan:
         salt: Sets its rounding noise apart from the other variables'.
     """
 
-    variable: Variable
+    variable: Variable = dataclasses.field(compare=False)  # its `==` is elementwise
     is_table: bool
     is_lazy: bool
     formula: Formula

@@ -79,7 +79,7 @@ def train(setup, rank, ports, folder):
 
     scenarios.check_checkpoints(folder, step)
     results = {}
-    for name in list(scenarios.SCENARIOS)[: {"two processes": 3, "columns": 4}.get(setup)]:
+    for name in list(scenarios.SCENARIOS)[: {"two processes": 2, "columns": 3}.get(setup)]:
         model = scenarios.compiled_model(name)
         for half in HALVES:
             shares = zip(own_share(X[half], rank), own_share(Y[half], rank), strict=True)

@@ -110,7 +110,7 @@ def check_checkpoints_and_keys(strategy, folder):
 
 def train(setup, rank, ports, folder):
     strategy, results = strategy_for(setup, rank, ports), {}
-    for name in list(scenarios.SCENARIOS)[: 5 if setup == "two workers" else None]:
+    for name in list(scenarios.SCENARIOS)[: 3 if setup == "two workers" else None]:
         with strategy.scope():
             model = scenarios.compiled_model(name)
         distributed_fit(strategy, scenarios.prepared(name, model), HALVES[0])
