@@ -16,7 +16,7 @@ def sweep() -> dict[str, float]:
     """The attached step over stock Adam's, by "width rows"."""
 
     def ratio(ours: Fit, stock: Fit) -> float:
-        times = race({"ours": ours, "stock": stock}, rounds=6, seconds=0.06)
+        times = race({"ours": ours, "stock": stock}, rounds=24, seconds=0.03)
         return times["ours"] / times["stock"]
 
     results = {"no table": ratio(attaching(no_table(Adam())), no_table(Adam()))}

@@ -82,7 +82,7 @@ def train_in_a_clean_environment(backend, source):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         wheel = build_wheel(folder).as_uri()
-        git = ROOT.as_uri().replace("file://", "git+file://localhost")  # older pips need a host
+        git = f"git+{ROOT.as_uri()}"
         for backend, source in zip(BACKENDS, (git, wheel, wheel), strict=True):
             print(f"{backend}, from {source}", flush=True)
             train_in_a_clean_environment(backend, source)

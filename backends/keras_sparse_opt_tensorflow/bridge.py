@@ -30,6 +30,8 @@ _DISTRIBUTED = Cause("the CPU kernel doesn't run under `tf.distribute`")
 
 
 class TensorFlowCpuEngine(CpuEngine):
+    smallest_table = 2**16
+
     def out_of_reach(
         self, variables: Sequence[Variable], given: Tensor | None, writes: bool
     ) -> Cause | None:

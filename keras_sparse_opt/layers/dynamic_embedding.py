@@ -224,10 +224,8 @@ class DynamicEmbedding(EmbeddingBag):
             )
         is_constant = type(initializer) is initializers.Constant and np.ndim(initializer.value) < 2
         if is_constant or type(initializer) in _BY_ELEMENT:
-            count, places = (
-                2 ** len(rows).bit_length(),
-                np.arange(len(rows)),
-            )  # few shapes to compile
+            count = 2 ** len(rows).bit_length()  # few shapes to compile
+            places = np.arange(len(rows))
         else:
             count, places = self.input_dim, rows
         weights = ops.convert_to_numpy(initializer((count, self.output_dim), dtype_of(table)))
