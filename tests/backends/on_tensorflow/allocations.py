@@ -15,11 +15,13 @@ def makes_a_table(model, x, y, size=None):
         return bool(hlo.large_results(text, size))
     for _ in range(2):
         step(data)
-    return peak_bytes(lambda: [step(data) for _ in range(2)]) >= size
+    # The count is the whole process's, so only what recurs is the step's.
+    return all(peak_bytes(lambda: [step(data) for _ in range(2)]) >= size for _ in range(2))
 
 
 def peak_bytes(function):
     tf.config.experimental.reset_memory_stats("CPU:0")
-    start = tf.config.experimental.get_memory_info("CPU:0")["current"]
+    # Not "current", which falls if an earlier model is freed just now.
+    start = tf.config.experimental.get_memory_info("CPU:0")["peak"]
     function()
     return tf.config.experimental.get_memory_info("CPU:0")["peak"] - start
