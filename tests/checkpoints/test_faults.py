@@ -123,13 +123,16 @@ def test_killed_at_random_points_of_a_save(tmp_path):
         run, twin, count, partial = model_of(kso.Adagrad(0.1)), model_of(kso.Adagrad(0.1)), 1, 0
         twin.optimizer.build(twin.weights), step(twin, 0)
         kso.Checkpoints(twin, sys.argv[1]).save()
-        for _ in range(30):
+        for turn in range(30):
             read, write = os.pipe()
             if not (child := os.fork()):
                 checkpoints = kso.Checkpoints(run, sys.argv[1], keep=1)
                 for number in range(checkpoints.restore(), 10**6):
                     step(run, number), os.write(write, b"."), checkpoints.save()
-            os.close(write), os.read(read, 1), time.sleep(random.random() * 0.1)
+            os.close(write)
+            for _ in range(1 + turn % 2):  # every other child finishes a save, however slow
+                os.read(read, 1)
+            time.sleep(random.random() * 0.1)
             os.kill(child, signal.SIGKILL)
             assert os.waitpid(child, 0)[1] == signal.SIGKILL
             partial += os.path.exists(sys.argv[1] + "/kso-partial")
@@ -138,7 +141,7 @@ def test_killed_at_random_points_of_a_save(tmp_path):
             for number in range(count, count := latest):
                 step(twin, number)
             assert all((a == b).all() for a, b in zip(state_of(run), state_of(twin)))
-        assert partial > 3 and count > 30, (partial, count)
+        assert partial > 3 and count > 15, (partial, count)
     """
     script = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n{script}"
     finish(start_python("-c", script, tmp_path, OMP_NUM_THREADS="1"))

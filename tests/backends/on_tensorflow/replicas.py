@@ -12,7 +12,7 @@ import keras_sparse_opt as kso
 import scenarios
 from helpers import assert_same_weights, fit, lines, table
 from scenarios import BATCH, HALVES, X, Y
-from twins import stock
+from twins import compiled, stock
 
 
 def strategy_for(setup, rank, ports):
@@ -63,7 +63,7 @@ def step_by_hand(strategy, name):
 def check_that_lookups_precede_writes(strategy):
     """In the graph that runs, where only luck would show a missing edge in the results."""
     with strategy.scope():
-        model = stock()
+        model = compiled()
     kso.attach(model)
     context.enable_graph_collection()
     distributed_fit(strategy, model, HALVES[0])
