@@ -188,7 +188,6 @@ def tuning() -> str:
             "ours", "floor"
         ),
         "4 KiB pages / huge pages": ratio("small pages", "ours"),
-        "26 tables: a kernel call each / one for all": ratio("a call each", "one call"),
     }
     return table(
         ["`kso.Adagrad` on torch", "Ratio"], [[k, cell(results)] for k, cell in rows.items()]

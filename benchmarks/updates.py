@@ -9,10 +9,9 @@ import numpy as np
 import torch
 
 import keras_sparse_opt as kso
-from benchmarks.ids import DLRM_SIZES, draw_ids
+from benchmarks.ids import draw_ids
 from benchmarks.timing import Runner, race, repeating, serve
 from keras_sparse_opt.cpu import pages
-from keras_sparse_opt.cpu.engine import CpuEngine
 
 ROWS, WIDTH, COUNT = 1_000_000, 64, 32_768
 VALUES = torch.randn(COUNT, WIDTH)
@@ -84,7 +83,7 @@ def update() -> dict[str, float]:
 
 
 def tuning() -> dict[str, float]:
-    """Adagrad's update without each of two choices, and the time to move its bytes once."""
+    """Adagrad's update with and without huge pages, and the time to move its bytes once."""
     block = torch.ones(2**27)
     times = race(
         {
@@ -98,21 +97,7 @@ def tuning() -> dict[str, float]:
     # Each distinct row and its accumulator are read and written, and each gradient row is read.
     moved = 4 * WIDTH * (4 * len(np.unique(_ids("uniform"))) + COUNT)
     bandwidth = 2 * block.nbytes / times.pop("stream") / 1e6
-    times.update({"GB/s": bandwidth, "floor": moved / bandwidth / 1e6})
-
-    optimizer, values, run = kso.Adagrad(), torch.randn(2048, 16), CpuEngine.run
-    optimizer.build([keras.Variable("ones", (size, 16), name="embeddings") for size in DLRM_SIZES])
-    together = repeating(
-        optimizer.apply,
-        lambda: [kso.RowGradient(draw_ids(size, 2048, True), values) for size in DLRM_SIZES],
-    )
-
-    def run_each(engine: CpuEngine, jobs: Any, forced: str) -> None:
-        for job in jobs:
-            run(engine, [job], forced)
-
-    apart = mock.patch.object(CpuEngine, "run", run_each)(together)
-    return {**times, **race({"one call": together, "a call each": apart})}
+    return {**times, "GB/s": bandwidth, "floor": moved / bandwidth / 1e6}
 
 
 def quality() -> dict[str, float]:
