@@ -112,10 +112,13 @@ def gather(variable: Variable, rows: Rows) -> tf.Tensor:
     if not isinstance(own := tf_variable(variable), tf.Variable):  # a stateless scope's value
         return tf.gather(own, ids)
     # The ids are ready early, and a gather while the forward pass holds the table would copy it.
+    # A graph orders no read against a gather, but it does order both against `stop_copying`.
+    stop_copying(variable)
     with tf.control_dependencies([rows.values]):
         values = tf.raw_ops.ResourceGather(
             resource=own.handle, indices=wide(ids, own), dtype=own.dtype
         )
+    stop_copying(variable)
     values.set_shape(ids.shape.concatenate(own.shape[1:]))
     return values
 
