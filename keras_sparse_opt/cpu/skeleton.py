@@ -50,14 +50,15 @@ _DIGIT = 12  # the most bits that one pass of the sort takes
 _AHEAD = 16  # rows between a prefetch and its use
 _LINE = 64
 _MOST_PREFETCHED = 512  # bytes of a row; the processor's own prefetcher follows longer ones
-_GOLDEN = -0x61C8864680B583EB  # 2**64 / the golden ratio, as an int64
+_GOLDEN = 0x9E3779B1  # 2**32 / the golden ratio
+_FLAGS = 64  # those that are tested at once
 
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
 
 def scratch_bytes(count: int, width: int) -> int:
     """The working memory that a thread needs for a task of `count` ids."""
-    return (16 * width + (4 << _DIGIT) + 36 * (count + 3 * _AHEAD)) // _LINE * _LINE + 2 * _LINE
+    return (16 * width + (4 << _DIGIT) + 40 * (count + 3 * _AHEAD)) // _LINE * _LINE + 2 * _LINE
 
 
 def along_row(
@@ -219,6 +220,26 @@ def _copy(typing: Any, target: Any, source: Any, words: Any) -> Any:
 
 
 @intrinsic
+def _as_bits(typing: Any, address: Any) -> Any:
+    """One bit for each of the `_FLAGS` bytes there, which is set unless the byte is zero."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.VectorType(ir.IntType(8), _FLAGS)
+        flags = builder.load(builder.inttoptr(args[0], kind.as_pointer()), align=1)
+        return builder.bitcast(builder.icmp_unsigned("!=", flags, kind(None)), _INT64)
+
+    return numba.int64(numba.int64), generate
+
+
+@intrinsic
+def _lowest_bit(typing: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], cgutils.true_bit)
+
+    return numba.int64(numba.int64), generate
+
+
+@intrinsic
 def prefetch(typing: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         _emit_prefetch(builder, args[0])
@@ -252,25 +273,105 @@ _inlined = numba.njit(inline="always")
 
 
 @_inner
-def _select(task: Any, keys: Any) -> int:
-    """Lists the task's share of the ids in the table, each above its position. Returns how many."""
-    narrow, wide = pointer(task[IDS], np.int32), pointer(task[IDS], np.int64)
-    is_wide, size, part, parts = task[ID_BYTES] == 8, task[ROWS], task[PART], task[PARTS]
+def _clear(address: int, length: int) -> None:
+    words = pointer(address, np.int32)
+    for i in range(length // 4):
+        words[i] = 0
+
+
+class _Scratch(NamedTuple):
+    """The addresses of a thread's working memory for one task.
+
+    Attributes:
+        spare: One row.
+        zeros: A row of zeros, which also serves as the indices of one row and those after it.
+        keys: Each id above its position, and then `other` for their sort, which counts in `starts`.
+        rows: For each key its row, and in `bags` and `weights` its bag and weight.
+        ends: Where each run of keys ends.
+        flags: A byte for each id, and `_FLAGS` more.
+    """
+
+    spare: int
+    zeros: int
+    starts: int
+    keys: int
+    other: int
+    weights: int
+    rows: int
+    bags: int
+    ends: int
+    flags: int
+
+
+@_inner
+def _laid_out(task: Any, spare: int) -> _Scratch:
+    zeros, starts = spare + 8 * task[WIDTH], spare + 16 * task[WIDTH] + 4 * _AHEAD + 8
+    _clear(zeros, starts - zeros)
+    keys, room = starts + (4 << _DIGIT), 4 * (task[COUNT] + 2 * _AHEAD)
+    other, weights, rows = keys + 2 * room, keys + 4 * room, keys + 6 * room
+    bags, ends, flags = rows + room, rows + 2 * room, rows + 3 * room
+    return _Scratch(spare, zeros, starts, keys, other, weights, rows, bags, ends, flags)
+
+
+@_inner
+def _flagged(flags: int, count: int, places: Any) -> int:
+    """Lists the places of the bytes that are set, and returns how many there are.
+
+    A plain loop would work out each store's address from the load before it. Where loads may not
+    pass such stores, as on many virtual machines, that is several times slower.
+    """
+    for i in range(_FLAGS):
+        pointer(flags, np.uint8)[count + i] = 0
     taken = 0
-    for position in range(task[COUNT]):
-        row = wide[position] if is_wide else narrow[position]
-        # Sixteen neighbours share an owner, so that threads seldom write to one cache line.
-        owner = ((((row >> 4) * _GOLDEN >> 40) & 0xFFFFFF) * parts) >> 24
-        keys[taken] = row << 32 | position
-        taken += (owner == part) & (row >= 0) & (row < size)
+    for start in range(0, count, _FLAGS):
+        bits = _as_bits(flags + start)
+        while bits:
+            places[taken] = start + _lowest_bit(bits)
+            bits &= bits - 1
+            taken += 1
     return taken
+
+
+@_inner
+def _keys_of_flagged(task: Any, at: _Scratch, first: int, count: int) -> int:
+    """Lists each flagged id from position `first` on, above its position. Returns how many."""
+    narrow, wide = pointer(task[IDS], np.int32), pointer(task[IDS], np.int64)
+    keys, places = pointer(at.keys, np.int64), pointer(at.rows, np.int32)
+    is_wide, taken = task[ID_BYTES] == 8, _flagged(at.flags, count, places)
+    for i in range(taken):
+        position = first + places[i]
+        keys[i] = (wide[position] if is_wide else narrow[position]) << 32 | position
+    return taken
+
+
+@_inner
+def _flag_own(task: Any, ids: Any, flags: Any) -> None:
+    low, high = (task[PART] << 16) // task[PARTS], (task[PART] + 1 << 16) // task[PARTS]
+    low, share, size = np.uint32(low), np.uint32(high - low), np.uint32(task[ROWS])
+    for position in range(task[COUNT]):
+        row = np.uint32(ids[position])
+        # Sixteen neighbours share an owner, so that threads seldom write to one cache line.
+        lot = np.uint32(np.uint32(row >> np.uint32(4)) * np.uint32(_GOLDEN)) >> np.uint32(16)
+        is_inside = (row < size) & (np.int32(row) == ids[position])
+        flags[position] = is_inside & (np.uint32(lot - low) < share)
+
+
+@_inlined
+def _select(task: Any, at: _Scratch) -> int:
+    """Lists the keys of the task's share of the ids in the table. Returns how many."""
+    if task[ID_BYTES] == 8:
+        _flag_own(task, pointer(task[IDS], np.int64), pointer(at.flags, np.uint8))
+    else:
+        _flag_own(task, pointer(task[IDS], np.int32), pointer(at.flags, np.uint8))
+    return _keys_of_flagged(task, at, 0, task[COUNT])
 
 
 @_inner
 def _sorted(keys: Any, spare: Any, count: int, size: int, starts: Any) -> Any:
     """A radix sort by row, which keeps repeats in order. Returns whichever array holds the result.
 
-    Unlike a hash table it has no branch to mispredict, and it puts the rows in memory's order.
+    Unlike a hash table it has no branch to mispredict, and it puts the rows in memory's order. It
+    loads four keys before it stores any, for the reason that `_flagged` gives.
     """
     bits, most = 1, _DIGIT if count >> _DIGIT else 9
     while size - 1 >> bits:
@@ -278,20 +379,33 @@ def _sorted(keys: Any, spare: Any, count: int, size: int, starts: Any) -> Any:
     passes = -(-bits // most)
     digit = -(-bits // passes)
     mask = (1 << digit) - 1
+    keys[count] = keys[count + 1] = keys[count + 2] = -1  # these stay last
     for shift in range(32, 32 + bits, digit):
         for value in range(mask + 1):
             starts[value] = 0
-        for i in range(count):
-            starts[keys[i] >> shift & mask] += 1
+        for i in range(0, count, 4):
+            a, b, c, d = keys[i], keys[i + 1], keys[i + 2], keys[i + 3]
+            starts[a >> shift & mask] += 1
+            starts[b >> shift & mask] += 1
+            starts[c >> shift & mask] += 1
+            starts[d >> shift & mask] += 1
         start = 0
         for value in range(mask + 1):
             start, starts[value] = start + starts[value], start
-        for i in range(count):
-            key = keys[i]
-            place = starts[key >> shift & mask]
-            spare[place], starts[key >> shift & mask] = key, place + 1
+        for i in range(0, count, 4):
+            a, b, c, d = keys[i], keys[i + 1], keys[i + 2], keys[i + 3]
+            p, q = _next(starts, a >> shift & mask), _next(starts, b >> shift & mask)
+            r, s = _next(starts, c >> shift & mask), _next(starts, d >> shift & mask)
+            spare[p], spare[q], spare[r], spare[s] = a, b, c, d
         keys, spare = spare, keys
     return keys
+
+
+@_inner
+def _next(starts: Any, value: int) -> int:
+    place = starts[value]
+    starts[value] = place + 1
+    return place
 
 
 @_inner
@@ -344,25 +458,17 @@ def _note_bags(task: Any, keys: Any, count: int, bags: Any, weights: int) -> Non
 
 
 @_inlined
-def _note_runs(values: Any, count: int, ends: Any, is_singly: bool) -> int:
+def _note_runs(values: Any, count: int, at: _Scratch, is_singly: bool) -> int:
     """Lists where each run of equal values ends, or each single value. Returns their number."""
-    runs = 0
+    flags, ends = pointer(at.flags, np.uint8), pointer(at.ends, np.int32)
+    flags[0], flags[count] = 0, count > 0
     for i in range(1, count):
-        ends[runs] = i
-        runs += is_singly | (values[i] != values[i - 1])
-    ends[runs] = count
-    return runs + (count > 0)
+        flags[i] = is_singly | (values[i] != values[i - 1])
+    return _flagged(at.flags, count + 1, ends)
 
 
-@_inner
-def _clear(address: int, length: int) -> None:
-    words = pointer(address, np.int32)
-    for i in range(length // 4):
-        words[i] = 0
-
-
-@_inner
-def _select_bags(task: Any, keys: Any) -> int:
+@_inlined
+def _select_bags(task: Any, at: _Scratch) -> int:
     """As `_select`, for a share of the bags. It clears their sums."""
     narrow, wide = pointer(task[IDS], np.int32), pointer(task[IDS], np.int64)
     bags, is_listed, is_wide = pointer(task[BAGS], np.int32), task[BAGS] != 0, task[ID_BYTES] == 8
@@ -370,46 +476,14 @@ def _select_bags(task: Any, keys: Any) -> int:
     low, high = count * task[PART] // task[PARTS], count * (task[PART] + 1) // task[PARTS]
     if task[MODE] == SUMS:
         _clear(task[VALUES] + low * stride, (high - low) * stride)
-    run, taken = task[COUNT] // count, 0
-    for position in range(0 if is_listed else low * run, task[COUNT] if is_listed else high * run):
-        row, bag = (
-            wide[position] if is_wide else narrow[position],
-            bags[position] if is_listed else low,
-        )
-        keys[taken] = row << 32 | position
-        taken += (row >= 0) & (row < size) & (bag >= low) & (bag < high)
-    return taken
-
-
-class _Scratch(NamedTuple):
-    """The addresses of a thread's working memory for one task.
-
-    Attributes:
-        spare: One row.
-        zeros: A row of zeros, which also serves as the indices of one row and those after it.
-        keys: Each id above its position, and then `other` for their sort, which counts in `starts`.
-        rows: For each key its row, and in `bags` and `weights` its bag and weight.
-        ends: Where each run of keys ends.
-    """
-
-    spare: int
-    zeros: int
-    starts: int
-    keys: int
-    other: int
-    weights: int
-    rows: int
-    bags: int
-    ends: int
-
-
-@_inner
-def _laid_out(task: Any, spare: int) -> _Scratch:
-    zeros, starts = spare + 8 * task[WIDTH], spare + 16 * task[WIDTH] + 4 * _AHEAD + 8
-    _clear(zeros, starts - zeros)
-    keys, room = starts + (4 << _DIGIT), 4 * (task[COUNT] + 2 * _AHEAD)
-    other, weights, rows = keys + 2 * room, keys + 4 * room, keys + 6 * room
-    return _Scratch(spare, zeros, starts, keys, other, weights, rows, rows + room, rows + 2 * room)
+    run, flags = task[COUNT] // count, pointer(at.flags, np.uint8)
+    first, length = (0, task[COUNT]) if is_listed else (low * run, (high - low) * run)
+    for i in range(length):
+        row = wide[first + i] if is_wide else narrow[first + i]
+        flags[i] = np.uint64(row) < np.uint64(size)
+    for i in range(length * is_listed):
+        flags[i] &= (bags[i] >= low) & (bags[i] < high)
+    return _keys_of_flagged(task, at, first, length)
 
 
 @_inner
@@ -420,7 +494,7 @@ def _list_runs(task: Any, at: _Scratch, keys: Any, count: int, by: int, is_singl
     _note_bags(task, keys, count, bags, at.weights)
     for i in range(count):
         rows[i] = keys[i] >> 32
-    runs = _note_runs(pointer(by, np.int32), count, ends, is_singly)
+    runs = _note_runs(pointer(by, np.int32), count, at, is_singly)
     for i in range(_AHEAD):  # so that looking ahead needs no test
         rows[count + i] = bags[count + i] = 0
         ends[runs + i] = count
@@ -433,7 +507,7 @@ def _by_row(address: int, at: _Scratch) -> None:
     task, starts = pointer(address, np.int64), pointer(at.starts, np.int32)
     keys, other = pointer(at.keys, np.int64), pointer(at.other, np.int64)
     if task[ID_BYTES]:
-        taken = _select(task, keys)
+        taken = _select(task, at)
         keys = _sorted(keys, other, taken, task[ROWS], starts)
     else:
         taken = task[COUNT]
@@ -464,7 +538,7 @@ def _by_bag(address: int, at: _Scratch) -> None:
     """Adds each bag's rows to its sum, or takes each row's product with its bag's gradient."""
     task, keys = pointer(address, np.int64), pointer(at.keys, np.int64)
     is_singly = task[MODE] == DOTS or task[STEP] != 0
-    runs = _list_runs(task, at, keys, _select_bags(task, keys), at.bags, is_singly)
+    runs = _list_runs(task, at, keys, _select_bags(task, at), at.bags, is_singly)
     rows, bags = pointer(at.rows, np.int32), pointer(at.bags, np.int32)
     ends, start = pointer(at.ends, np.int32), 0
     width, item, is_weighted = task[WIDTH], task[VALUE_BYTES], task[WEIGHTS] != 0
@@ -485,9 +559,26 @@ def _by_bag(address: int, at: _Scratch) -> None:
         start = ends[i]
 
 
-@_inlined
-def _is_plain(task: Any) -> bool:
-    return not (task[BAGS] or task[WEIGHTS] or task[STEP])
+@_inner
+def _sum_full_bags(task: Any, at: _Scratch) -> bool:
+    """`_by_bag` for equal runs of stored rows. It declines if an id is outside the table."""
+    narrow, wide = pointer(task[IDS], np.int32), pointer(task[IDS], np.int64)
+    count, width, item = task[BAG_COUNT], task[WIDTH], task[VALUE_BYTES]
+    low, high = count * task[PART] // task[PARTS], count * (task[PART] + 1) // task[PARTS]
+    run, rows, is_wide = task[COUNT] // count, pointer(at.rows, np.int32), task[ID_BYTES] == 8
+    length, size, outside = (high - low) * run, np.uint64(task[ROWS]), False
+    for i in range(length):
+        row = wide[low * run + i] if is_wide else narrow[low * run + i]
+        rows[i] = row
+        outside |= bool(np.uint64(row) >= size)
+    if outside:
+        return False
+    _clear(at.rows + 4 * length, 4 * _AHEAD)
+    for bag in range(low, high):
+        weights = (task[WEIGHTS] + bag * run * item) * (task[WEIGHTS] != 0)
+        own, indices = task[VALUES] + bag * width * item, at.rows + 4 * (bag - low) * run
+        _sum_rows(own, at.zeros, task[FIRST_ARRAY], indices, weights, run, width, item)
+    return True
 
 
 @_inner
@@ -516,12 +607,14 @@ def _work(call_address: Any) -> None:
         task = pointer(address, np.int64)
         if task[MODE] == LOOKS_UP:
             _look_up(address, pointer(spare, np.int64))
-        elif task[MODE] == SUMS and task[COUNT] == task[BAG_COUNT] and _is_plain(task):
-            _copy_rows(task, _laid_out(task, spare))
-        elif task[MODE] >= SUMS:
-            _by_bag(address, _laid_out(task, spare))
-        else:
-            _by_row(address, _laid_out(task, spare))
+            continue
+        at, has_runs = _laid_out(task, spare), task[MODE] == SUMS and not (task[BAGS] or task[STEP])
+        if task[MODE] < SUMS:
+            _by_row(address, at)
+        elif has_runs and task[COUNT] == task[BAG_COUNT] and not task[WEIGHTS]:
+            _copy_rows(task, at)
+        elif not (has_runs and _sum_full_bags(task, at)):
+            _by_bag(address, at)
 
 
 def compiled(function: Callable[[Any], None]) -> Any:

@@ -7,6 +7,8 @@ from pathlib import Path
 import numba
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import keras_sparse_opt as kso
 from catalog import ASKED_FOR, make
@@ -185,3 +187,38 @@ def test_pooling_on_several_threads_equals_float64(size, width, monkeypatch):
     bags[-1] = 50
     with pytest.raises(ValueError, match="one of the 50 bags"):
         result("sum", (50, width))
+
+
+@pytest.mark.only("torch")
+@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    bags=st.integers(1, 70),
+    length=st.sampled_from([1, 2, 3, 64, 65]),
+    size=st.sampled_from([1, 512, 513, 2**18 + 1]),
+    dtype=st.sampled_from(["int32", "int64"]),
+    bad=st.lists(st.sampled_from([-1, 2**18 + 1, 2**31, 2**32, -(2**32)]), max_size=2),
+    is_weighted=st.booleans(),
+)
+def test_equal_bags_of_any_count_equal_numpy(bags, length, size, dtype, bad, is_weighted):
+    """Ids are tested 64 at a time and sorted four at a time. Whole numbers add up exactly."""
+    random = np.random.default_rng(bags)
+    ids = size - 1 - random.zipf(1.2, bags * length) % size
+    ids[random.integers(len(ids), size=len(bad))] = bad
+    ids, weights = ids.astype(dtype), random.integers(1, 3, len(ids)).astype("float32")
+    matrix, values = (random.integers(-3, 4, (n, 3)).astype("float32") for n in (size, bags))
+    factors = ((ids >= 0) & (ids < size)) * (weights if is_weighted else 1)
+    rows = Rows(ids, values, pooling=Pooling(bags, None, weights if is_weighted else None))
+    variable, inputs = table(matrix), [matrix, ids, *[weights] * is_weighted]
+
+    sums, read = (
+        np.full_like(values, np.nan),
+        Read("sum", stored_weight("float32"), [variable], rows),
+    )
+    launch.Plan([job_for(read)]).bind([read])[0].on_arrays([*inputs, sums])
+    assert_close(sums, (matrix[ids % size] * factors[:, None]).reshape(bags, -1, 3).sum(1), 0)
+
+    stepped = matrix.copy()
+    np.subtract.at(stepped, ids % size, values.repeat(length, 0) * factors[:, None])
+    step = Update(Formula(kso.SGD().rule(), "float32"), [variable], rows, {"learning_rate": 1.0})
+    launch.Plan([job_for(step)]).bind([step])[0].on_arrays([*inputs, values])
+    np.testing.assert_array_equal(matrix, stepped)
