@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -53,6 +53,23 @@ class TensorFlowBags(Bags):
             if is_in_xla()
             else values
         )
+
+    def shifted(
+        self, ids: Tensor, first: Tensor, sizes: tuple[int, ...], checked: Callable[[], Tensor]
+    ) -> Tensor:
+        """A CPU makes a pass over the ids for each op of the check, so a branch is quicker."""
+        is_bare = not (tf.executing_eagerly() or is_in_xla() or self.needs_plain_ops())
+        if not (is_bare and ids.shape[-1] and sizes[1:]) or tf.config.get_visible_devices("GPU"):
+            return super().shifted(ids, first, sizes, checked)
+        bag = ids.shape[-1]
+        flat = tf.reshape(ids, (-1, len(sizes) * bag))  # which is the quicker to broadcast against
+        fit = tf.reduce_all(tf.reduce_max(flat, 0) < np.repeat(sizes, bag))
+
+        def added() -> tf.Tensor:
+            rows = tf.cast(flat + tf.repeat(first, bag), tf.int32)
+            return tf.reshape(rows, (-1, len(sizes), bag))
+
+        return tf.cond(fit & (tf.reduce_min(flat) >= 0), added, checked)
 
     def after_check(self, value: Tensor, tensor: Tensor, alarm: Alarm) -> Tensor:
         if (notes := current_notes()) is None:

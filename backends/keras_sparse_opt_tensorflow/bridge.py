@@ -1,6 +1,7 @@
 """Lends the variables' own memory to the CPU kernel."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from keras_sparse_opt_tensorflow.storage import (
     tf_variable,
 )
 
+_ALIGNMENT = 64
 _UNDER_XLA = Cause("XLA can't call the CPU kernel")
 _SAVING = Cause("a SavedModel can't hold a call to the CPU kernel")
 _STATELESS = Cause("a stateless call has no variable to lend")
@@ -88,13 +90,19 @@ def _called(
         # The plain look-up would raise, but the graph drops it as unused.
         if is_look_up and (outside := inputs[0][(inputs[0] < -size) | (inputs[0] >= size)]).size:
             raise ValueError(f"Expected ids in [0, {size}). Received: {outside[0]}")
-        new = np.empty(inputs[-1] if has_result else (), dtype.as_numpy_dtype)
+        new = _aligned(inputs[-1].tolist(), dtype) if has_result else np.empty((), np.int32)
         given = [*inputs[:-1], new] if has_result else inputs
         launch.on_arrays([*tables, *given, *histories], scalars)
         return new
 
     new = _on_memory(run, tables, inputs, operands, dtype)
     return tf.ensure_shape(new, [each if isinstance(each, int) else None for each in shape])
+
+
+def _aligned(shape: list[int], dtype: tf.DType) -> np.ndarray:
+    """An empty array that TensorFlow can take as it is. It copies one that is less aligned."""
+    memory = np.empty(math.prod(shape) * dtype.size + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype.as_numpy_dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
 def _on_memory(

@@ -15,7 +15,6 @@ from keras_sparse_opt.layers import batches
 from keras_sparse_opt.layers.embedding_bag import EmbeddingBag
 from keras_sparse_opt.layers.features import Feature, Features
 from keras_sparse_opt.runtime import backend
-from keras_sparse_opt.runtime.row_access import are_inside
 
 _SAVED = "features"  # the key, in a saved file, of each feature's first row and size
 
@@ -120,8 +119,9 @@ class EmbeddingCollection(EmbeddingBag):
         if len(ids.shape) == 2:
             ids, weights = ids[..., None], None if weights is None else weights[..., None]
         rows = self._shifted(batches.as_integers(ids), features.starts, features.sizes)
-        shape = ops.shape(rows)[0] * len(features.names), ops.shape(rows)[2]
-        shape = (-1, shape[1]) if isinstance(shape[1], int) and shape[1] else shape
+        shape = -1, rows.shape[2]
+        if not (isinstance(shape[1], int) and shape[1]):
+            shape = ops.shape(rows)[0] * len(features.names), ops.shape(rows)[2]
         weights = None if weights is None else ops.reshape(weights, shape)
         return self._in_shape(super()._look_up(ops.reshape(rows, shape), weights, training))
 
@@ -132,15 +132,14 @@ class EmbeddingCollection(EmbeddingBag):
         """The rows for ids of shape `(batch, features, bag)`: -1 for padding, -2 for a lost one."""
         own = backend.current()
         first, limits = (own.storage.like(each, ids)[:, None] for each in (starts, sizes))
-        if not self.mask_zero and (known := own.bags.known(ids)) is not None:
-            unsigned = known.view(f"u{known.itemsize}")
-            if are_inside(known, min(sizes)) or (unsigned.max((0, 2)) < sizes).all():
-                return ids + first
-        is_beyond = ids >= limits
-        is_inside = (ids >= int(self.mask_zero)) & ~is_beyond
-        return ops.where(
-            is_inside, ops.cast(ids + first, "int32"), -1 - ops.cast(is_beyond, "int32")
-        )
+
+        def checked() -> Tensor:
+            is_beyond = ids >= limits
+            is_inside = (ids >= int(self.mask_zero)) & ~is_beyond
+            outside = -1 - ops.cast(is_beyond, "int32")
+            return ops.where(is_inside, ops.cast(ids + first, "int32"), outside)
+
+        return checked() if self.mask_zero else own.bags.shifted(ids, first, sizes, checked)
 
     def _rows_by_feature(self, tensors: Sequence[Tensor]) -> list[Rows]:
         """It takes each feature's ids, and then each one's weights."""

@@ -12,7 +12,7 @@ from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.pooled import run_sums
 from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.runtime.engine import ReadKind
-from keras_sparse_opt.runtime.row_access import RowAccess
+from keras_sparse_opt.runtime.row_access import RowAccess, are_inside
 
 # `Engine.read` on the table, for "sum" and "dot".
 Reader: TypeAlias = Callable[[ReadKind, Rows], Tensor]
@@ -89,6 +89,19 @@ class Bags:
         """Its value, if that is at hand or waited for, and no trace is being recorded."""
         storage = self.rows.storage
         return storage.awaited(tensor) if waits else storage.host_value(tensor)
+
+    def shifted(
+        self, ids: Tensor, first: Tensor, sizes: tuple[int, ...], checked: Callable[[], Tensor]
+    ) -> Tensor:
+        """`ids + first` if each feature's are seen to be below its size, and else `checked()`.
+
+        The ids have the shape `(batch, features, bag)`.
+        """
+        if (known := self.known(ids)) is None:
+            return checked()
+        unsigned = known.view(f"u{known.itemsize}")
+        fit = are_inside(known, min(sizes)) or (unsigned.max((0, 2)) < sizes).all()
+        return ids + first if fit else checked()
 
     def after_check(self, value: Tensor, tensor: Tensor, alarm: Alarm) -> Tensor:
         """`value`, once the alarm has seen the tensor. It waits for a device just once."""

@@ -104,3 +104,24 @@ def test_a_training_graph_calls_the_kernel_for_its_sums_and_for_its_update(force
     model.optimizer.build(model.trainable_variables)
     graph = tf.function(model.train_step).get_concrete_function(bag_data(4)).graph
     assert [op.type for op in graph.get_operations()].count("PyFunc") == 2
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_collections_short_cut_lets_no_id_reach_a_neighbour(dtype):
+    layer = kso.layers.EmbeddingCollection([2, 3], 1, "sum", weights=10.0 ** np.arange(5)[:, None])
+
+    @tf.function(input_signature=[tf.TensorSpec((None, 2, 2), dtype)])
+    def step(ids):
+        with tf.GradientTape() as tape:
+            sums = layer(ids)
+        return sums[..., 0], tf.convert_to_tensor(tape.gradient(sums, layer.weights[0]))[:, 0]
+
+    assert "StatelessIf" in {op.type for op in step.get_concrete_function().graph.get_operations()}
+    for ids, sums, counts in [
+        ([[[0, 1], [2, 2]]], [[11, 20_000]], [1, 1, 0, 0, 2]),
+        ([[[2, 1], [2, 0]]], [[10, 10_100]], [0, 1, 1, 0, 1]),
+        ([[[0, 0], [-1, 1]]], [[2, 1000]], [2, 0, 0, 1, 0]),
+        (np.zeros((0, 2, 2)), [], [0] * 5),
+    ]:
+        assert [each.numpy().tolist() for each in step(np.array(ids, dtype))] == [sums, counts]
