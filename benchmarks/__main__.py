@@ -17,8 +17,7 @@ import psutil
 from llvmlite import binding
 from matplotlib.figure import Figure
 
-from benchmarks import daily
-from benchmarks.ids import SHAPES
+from benchmarks import daily, peers
 from benchmarks.publish import PAGE, ROOT, publish, table
 from benchmarks.results import BACKENDS, Results, by_backend, on_each, ratio
 from benchmarks.timing import HEAP_KEPT, measure
@@ -200,51 +199,6 @@ def quality() -> str:
     return table(["Table", "Held-out RMSE"], [[k, f"{v:.4f}"] for k, v in results.items()])
 
 
-@functools.cache
-def _whole_steps() -> list[list[Results]]:
-    return [
-        [measure(backend, "pooling", "whole_steps", index, **HEAP_KEPT) for backend in BACKENDS]
-        for index in range(len(SHAPES))
-    ]
-
-
-def steps() -> str:
-    columns = {
-        "ours row-wise": "Bags, row-wise",
-        "collection": "Collection, row-wise",
-        "stock layers": "Stock layers, row-wise",
-        "fbgemm row-wise": "FBGEMM, row-wise",
-        "ours": "Bags, Adagrad",
-        "fbgemm": "FBGEMM, Adagrad",
-        "torch": "`torch.optim`",
-        "frozen": "Tables frozen",
-        "empty": "Empty Keras step",
-    }
-    rows = [
-        [str(shape), name, *(f"{times[key]:.1f}" if key in times else "-" for key in columns)]
-        for shape, results in zip(SHAPES, _whole_steps(), strict=True)
-        for name, times in zip(BACKENDS.values(), results, strict=True)
-    ]
-    return table(["ms a step", "Backend", *columns.values()], rows)
-
-
-def fbgemm() -> str:
-    def row(label: str, index: int, ours: str, less: str = "") -> list[str]:
-        ratios = [(r[ours] - r.get(less, 0)) / r["fbgemm row-wise"] for r in _whole_steps()[index]]
-        return [f"{SHAPES[index]}{label}", *(f"{each:.2f}x" for each in ratios)]
-
-    rows = [
-        row("", 0, "ours row-wise"),
-        row(", as a collection", 1, "collection"),
-        row(", less the empty step", 2, "ours row-wise", "empty"),
-        row(", as a collection", 3, "collection"),
-        row(", the same with the tables frozen", 3, "frozen"),
-        row(", as stock layers, less the empty step", 3, "stock layers", "empty"),
-        row(", the same with the tables frozen", 3, "stock frozen", "empty"),
-    ]
-    return table(["Our step / FBGEMM's, row-wise Adagrad", *BACKENDS.values()], rows)
-
-
 def sweep() -> str:
     results = [measure(backend, "attached", "sweep", **HEAP_KEPT) for backend in BACKENDS]
     figure = Figure((9, 3), layout="constrained")
@@ -279,18 +233,6 @@ def online() -> str:
     }
     results = [{**r, "apart": r["predict"] + r["train"]} for r in results]
     return by_backend("Attached Adam, 2M x 64", results, rows)
-
-
-def growth() -> str:
-    labels = {
-        "bags": "The first shape, `RowwiseAdagrad`",
-        "narrow": "The reference workload at width 32",
-        "small pages": "The same, without huge pages",
-        "same ids": "The same, with ids from the first 1M rows alone",
-    }
-    rows = {label: ratio(f"{name} 10M", f"{name} 1M") for name, label in labels.items()}
-    results = [measure(backend, "pooling", "sizes") for backend in BACKENDS]
-    return by_backend("10M rows / 1M rows", results, rows)
 
 
 def penalty() -> str:
@@ -329,10 +271,8 @@ def replicas() -> str:
 
 SECTIONS: dict[str, Callable[[], str]] = {
     **{f.__name__: f for f in (machine, headline, sizes, small, frozen, update, tuning, quality)},
-    **{
-        f.__name__: f
-        for f in (attached, speed, sweep, online, steps, fbgemm, growth, penalty, wide)
-    },
+    **{f.__name__: f for f in (attached, speed, sweep, online, penalty, wide)},
+    **{f.__name__: f for f in (peers.fbgemm, peers.steps, peers.profile, peers.growth)},
     "rules": lambda: ratios("rules", "Step / `kso.Adagrad`'s"),
     "options": lambda: ratios("options", "Step / a plain one, 2M rows"),
     "replicas": replicas,

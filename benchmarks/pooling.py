@@ -1,6 +1,7 @@
 """Whole steps of pooled look-ups: our `fit`, beside plain torch loops in the same process."""
 
 import gc
+import statistics
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import keras
 import torch
 
 import keras_sparse_opt as kso
+from benchmarks.floor import bare_pass, with_kernel_clock
 from benchmarks.ids import SHAPES, Shape, draw_ids
 from benchmarks.timing import Runner, race, repeating, serve
 from benchmarks.workloads import Fit, bag_model, bags, collected, pooled
@@ -69,7 +71,15 @@ def whole_steps(index: int) -> dict[str, float]:
     runners["frozen"] = collected(None, shape) if shape.tables > 1 else pooled(None, shape)
     if shape.bag == 1:
         runners["stock frozen"] = pooled(None, shape, "stock")
-    return race(runners, rounds=6, seconds=0.12)
+    runners["bare pass"], kernel = bare_pass(shape), list[float]()
+    profiled = "collection" if shape.tables > 1 else "ours row-wise"
+    runners[profiled] = with_kernel_clock(runners[profiled], kernel)
+    results = race(runners, rounds=12, seconds=0.12)
+    return {
+        **results,
+        "ours profiled": results[profiled],
+        "kernel": 1e3 * statistics.median(kernel),
+    }
 
 
 def _on_the_first_million(rows: int) -> Runner:
@@ -84,10 +94,11 @@ def sizes() -> dict[str, float]:
         "narrow": lambda rows: bags(kso.Adagrad(), rows, 32),
         "same ids": _on_the_first_million,
         "bags": lambda rows: pooled(kso.RowwiseAdagrad(), SHAPES[0]._replace(rows=rows)),
+        "bare pass": lambda rows: bare_pass(SHAPES[0]._replace(rows=rows)),
     }
     results = {}
     for name, make in makers.items():
-        results.update(race({f"{name} {n}M": make(n * 10**6) for n in (1, 10)}, 5, 0.15))
+        results.update(race({f"{name} {n}M": make(n * 10**6) for n in (1, 10)}, 12, 0.15))
         gc.collect()
     return results
 
