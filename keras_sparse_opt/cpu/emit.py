@@ -8,31 +8,40 @@ import numba
 from llvmlite import binding, ir
 from numba.extending import intrinsic
 
+from keras_sparse_opt.core.tensors import ITEM_BYTES
 from keras_sparse_opt.cpu import skeleton
 from keras_sparse_opt.cpu.lanes import INT32, INT64, TYPES, Lanes, Value, shaped
 from keras_sparse_opt.program.nodes import Node, Op, Program
 
-_SIGNATURE = numba.void(numba.int64, numba.int64, numba.int64)
+_SIGNATURE = numba.void(*[numba.int64] * 5)
 
 
 @functools.cache  # unbounded, since compiled programs hold on to the function's address
-def row_step(program: Program, dtypes: tuple[str, ...], result: str | None = None) -> Any:
-    """Returns a `numba.cfunc` of (the task's address, the row, the summed gradient's address).
+def row_step(
+    program: Program, dtypes: tuple[str, ...], result: str | None = None, width: int | None = None
+) -> Any:
+    """Returns a `numba.cfunc` of the task's address, the row and the summed gradient's address.
 
-    A program that only reads has no gradient, and writes its row to that address, as `result`.
+    It also takes a later row and a later gradient's address, and prefetches both. A program that
+    only reads has no gradient, and writes its row to that address, as `result`.
+
+    Args:
+        width: That of all rows that it will get, if its loops are to be unrolled.
     """
     if "float16" in dtypes and not _converts_float16():
         raise NotImplementedError("this processor has no float16 conversion")
 
     @intrinsic
-    def body(typing: Any, task_address: Any, row: Any, gradient: Any) -> Any:
+    def body(typing: Any, task: Any, row: Any, gradient: Any, later: Any, its_gradient: Any) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
-            _RowStep(builder, program, dtypes, *args).emit(result)
+            step = _RowStep(builder, program, dtypes, width, *args[:3])
+            step.prefetch(*args[3:])
+            step.emit(result)
             return context.get_dummy_value()
 
         return _SIGNATURE, generate
 
-    return numba.cfunc(_SIGNATURE)(lambda address, row, gradient: body(address, row, gradient))
+    return numba.cfunc(_SIGNATURE)(lambda a, b, c, d, e: body(a, b, c, d, e))
 
 
 def _converts_float16() -> bool:
@@ -49,6 +58,7 @@ class _RowStep:
         builder: ir.IRBuilder,
         program: Program,
         dtypes: tuple[str, ...],
+        width: int | None,
         task_address: Value,
         row: Value,
         gradient: Value,
@@ -57,15 +67,32 @@ class _RowStep:
         self.row, self.gradient = row, gradient
         self.lanes = Lanes(builder)
         self.task = builder.inttoptr(task_address, INT64.as_pointer())
-        self.width = self.field(skeleton.WIDTH)
-        self.addresses = [
-            builder.add(self.field(column), builder.mul(row, self.field(column + 1)))
-            for column in range(skeleton.FIRST_ARRAY, skeleton.FIRST_ARRAY + 2 * len(dtypes), 2)
-        ]
+        self.width = INT64(width) if width else self.field(skeleton.WIDTH)
+        self.addresses = self.addresses_of(row)
         self.uniform: dict[int, Value] = {}  # the nodes that are the same along the row
 
     def field(self, column: int) -> Value:
         return self.builder.load(self.builder.gep(self.task, [INT64(column)]))
+
+    def addresses_of(self, row: Value) -> list[Value]:
+        first, builder = skeleton.FIRST_ARRAY, self.builder
+        return [
+            builder.add(self.field(column), builder.mul(row, self.field(column + 1)))
+            for column in range(first, first + 2 * len(self.dtypes), 2)
+        ]
+
+    def prefetch(self, row: Value, gradient: Value) -> None:
+        builder, program = self.builder, self.program
+        per_row = {n.detail for n in program.nodes if n.op is Op.LOAD and n.uniform}
+        rows = [(gradient, n.dtype) for n in program.nodes if n.op is Op.GRADIENT]
+        for place, address in enumerate(self.addresses_of(row)):
+            if place in per_row:
+                skeleton.emit_prefetch(builder, address)
+            else:
+                rows.append((address, self.dtypes[place]))
+        for address, dtype in rows:
+            length = builder.mul(self.width, INT64(ITEM_BYTES[dtype]))
+            skeleton.prefetch_bytes(builder, address, length)
 
     def emit(self, result: str | None) -> None:
         program = self.program

@@ -15,7 +15,7 @@ from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of, size_of
 from keras_sparse_opt.cpu.call import Call, Operands, Result
 from keras_sparse_opt.program.trace import trace
-from keras_sparse_opt.rules.formula import AnyFormula
+from keras_sparse_opt.rules.formula import AnyFormula, Formula
 from keras_sparse_opt.runtime.engine import Engine, Job, Read, Replayer, Update, Work
 
 NOT_ON_CPU = Cause("the CPU kernel serves the CPU alone")
@@ -23,6 +23,7 @@ _NO_ROWS = Cause("the CPU kernel is for tables and rows")
 _TOO_SMALL = Cause("too small to gain from the CPU kernel")
 _EMPTY = Cause("the variable is empty")
 _SINGLE_SHARE = 4
+_SMALLEST_UNROLLED = 2**20  # elements
 
 # Weak, since a rule may refer to its optimizer, and so to the tables.
 _row_steps: MutableMapping[AnyFormula, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -122,13 +123,27 @@ def job_for(work: Work) -> Job[Work] | Cause:
     if size_of(work.variables[0]) == 0:
         return _EMPTY
     known = _row_steps.setdefault(work.formula, {})
-    key = tuple(map(dtype_of, work.variables)), work.kind if isinstance(work, Read) else None
+    read = work.kind if isinstance(work, Read) else None
+    key = tuple(map(dtype_of, work.variables)), read, _fixed_width(work)
     if key not in known:
         known[key] = _compiled(work.formula, *key)
     return known[key] if isinstance(known[key], Cause) else Job(work, known[key])
 
 
-def _compiled(formula: AnyFormula, dtypes: tuple[str, ...], read: str | None) -> Any:
+def _fixed_width(work: Work) -> int | None:
+    """A large table's rows get a step for their width. All others share one, to compile less.
+
+    Deferred steps do too: they take the longest to compile, and gain the least.
+    """
+    table, formula = work.variables[0], work.formula
+    is_plain = isinstance(formula, Formula) and not formula.deferred
+    is_fixed = is_plain and isinstance(work.batch, Rows) and size_of(table) >= _SMALLEST_UNROLLED
+    return math.prod(table.shape[1:]) if is_fixed else None
+
+
+def _compiled(
+    formula: AnyFormula, dtypes: tuple[str, ...], read: str | None, width: int | None
+) -> Any:
     try:
         emit = importlib.import_module("keras_sparse_opt.cpu.emit")
     except (ImportError, OSError) as error:
@@ -137,6 +152,6 @@ def _compiled(formula: AnyFormula, dtypes: tuple[str, ...], read: str | None) ->
         if read == "square" or (read and dtypes == (formula.dtype,)):
             return None  # the skeleton needs no help
         result = formula.dtype if read in ("sum", "dot") else None
-        return emit.row_step(trace(formula), dtypes, result)
+        return emit.row_step(trace(formula), dtypes, result, width)
     except Exception as error:  # a user's rule may raise anything on symbols
         return from_error("numba can't compile the rule", error)

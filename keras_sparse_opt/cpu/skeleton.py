@@ -1,4 +1,4 @@
-"""The kernel's loop: check ids, group repeats, prefetch, sum, and call the row's step.
+"""The kernel's loop: check ids, group repeats, sum, and call the row's step.
 
 It knows no rule, so it is compiled once and cached on disk. Its intrinsics and
 constants live in this file because numba's cache notices changes to this file alone.
@@ -116,11 +116,30 @@ def _lanes_at(builder: ir.IRBuilder, row: Any, kind: Any, column: Any, lanes: in
     return builder.bitcast(start, ir.VectorType(kind, lanes).as_pointer())
 
 
-def _emit_prefetch(builder: ir.IRBuilder, address: Any) -> None:
+def emit_prefetch(builder: ir.IRBuilder, address: Any) -> None:
     bytes_at = ir.IntType(8).as_pointer()
     kind = ir.FunctionType(ir.VoidType(), [bytes_at, _INT32, _INT32, _INT32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     builder.call(function, [builder.inttoptr(address, bytes_at), *map(_INT32, (0, 3, 1))])
+
+
+def prefetch_bytes(builder: ir.IRBuilder, address: Any, length: Any) -> None:
+    """Emits a prefetch of each line of a row."""
+    most = _INT64(_MOST_PREFETCHED)
+    length = builder.select(builder.icmp_signed("<", length, most), length, most)
+    last = builder.add(address, builder.sub(length, _INT64(1)))
+    with cgutils.for_range_slice(builder, _INT64(0), length, _INT64(_LINE)) as (offset, _):
+        emit_prefetch(builder, builder.add(address, offset))
+    emit_prefetch(builder, last)
+
+
+@intrinsic
+def _prefetch_row(typing: Any, address: Any, length: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        prefetch_bytes(builder, *args)
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64, numba.int64), generate
 
 
 @intrinsic
@@ -164,7 +183,7 @@ def _sum_rows(
             with cgutils.for_range(builder, count) as loop:
                 later = builder.add(row_at(builder.add(loop.index, _INT64(_AHEAD))), offset)
                 for line in range(0, lanes * context.get_abi_sizeof(kind), _LINE):
-                    _emit_prefetch(builder, builder.add(later, _INT64(line)))
+                    emit_prefetch(builder, builder.add(later, _INT64(line)))
                 place = builder.select(is_weighted, loop.index, _INT64(0))
                 weight = builder.load(_lanes_at(builder, factors, kind, place, 1), align=1)
                 weight = builder.shuffle_vector(weight, weight, ir.VectorType(_INT32, lanes)(None))
@@ -242,7 +261,7 @@ def _lowest_bit(typing: Any, bits: Any) -> Any:
 @intrinsic
 def prefetch(typing: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        _emit_prefetch(builder, args[0])
+        emit_prefetch(builder, args[0])
         return context.get_dummy_value()
 
     return numba.void(numba.int64), generate
@@ -258,13 +277,16 @@ def increment(typing: Any, address: Any) -> Any:
 
 
 @intrinsic
-def _call(typing: Any, function: Any, task: Any, row: Any, gradient: Any) -> Any:
+def _call(typing: Any, task: Any, row: Any, gradient: Any, later: Any, its_gradient: Any) -> Any:
+    """Calls the task's step, as `emit.row_step` describes."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(ir.VoidType(), [_INT64] * 3)
-        builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
+        kind = ir.FunctionType(ir.VoidType(), [_INT64] * 5).as_pointer()
+        fields = builder.inttoptr(args[0], kind.as_pointer())
+        builder.call(builder.load(builder.gep(fields, [_INT64(STEP)])), args)
         return context.get_dummy_value()
 
-    return numba.void(*[numba.int64] * 4), generate
+    return numba.void(*[numba.int64] * 5), generate
 
 
 _inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -409,21 +431,6 @@ def _next(starts: Any, value: int) -> int:
 
 
 @_inner
-def _prefetch_row(address: int, length: int) -> None:
-    line = address & -_LINE
-    end = address + (length if length < _MOST_PREFETCHED else _MOST_PREFETCHED)
-    while line < end:
-        prefetch(line)
-        line += _LINE
-
-
-@_inner
-def _prefetch_arrays(task: Any, row: int) -> None:
-    for column in range(FIRST_ARRAY, FIRST_ARRAY + 2 * task[ARRAYS], 2):
-        _prefetch_row(task[column] + row * task[column + 1], task[column + 1])
-
-
-@_inner
 def _look_up(address: int, rows: Any) -> None:
     """A negative id wraps. The framework's look-up has dealt with any outside, so those clamp."""
     task = pointer(address, np.int64)
@@ -434,8 +441,7 @@ def _look_up(address: int, rows: Any) -> None:
         row = row + size if row < 0 else row
         rows[i] = 0 if row < 0 else row if row < size else size - 1
     for i in range(count):
-        _prefetch_arrays(task, rows[i + _AHEAD])
-        _call(task[STEP], address, rows[i], task[VALUES] + i * stride)
+        _call(address, rows[i], task[VALUES] + i * stride, rows[i + _AHEAD], 0)
 
 
 @_inlined
@@ -519,16 +525,15 @@ def _by_row(address: int, at: _Scratch) -> None:
     width, item, values, writes = task[WIDTH], task[VALUE_BYTES], task[VALUES], task[MODE] == WRITES
     stride, is_weighted = width * item, task[WEIGHTS] != 0
     for i in range(runs):
-        if writes:
-            _prefetch_arrays(task, rows[ends[i + _AHEAD - 1]])
-        _prefetch_row(values + bags[start + _AHEAD] * stride, stride)
+        later = values + bags[start + _AHEAD] * stride
         count, gradient = ends[i] - start, values + bags[start] * stride
         if stride > 0 and (is_weighted or count > 1):  # catching up has no gradient
             gradient, weights = at.spare, (at.weights + start * item) * is_weighted
             _sum_rows(gradient, at.zeros, values, at.bags + 4 * start, weights, count, width, item)
         if writes:
-            _call(task[STEP], address, rows[start], gradient)
+            _call(address, rows[start], gradient, rows[ends[i + _AHEAD - 1]], later)
         else:
+            _prefetch_row(later, stride)
             _dot(task[NUMBERS] + np.int32(keys[start]) * item, gradient, gradient, width, item)
         start = ends[i]
 
@@ -543,14 +548,14 @@ def _by_bag(address: int, at: _Scratch) -> None:
     ends, start = pointer(at.ends, np.int32), 0
     width, item, is_weighted = task[WIDTH], task[VALUE_BYTES], task[WEIGHTS] != 0
     for i in range(runs):
-        if is_singly:
-            _prefetch_arrays(task, rows[ends[i + _AHEAD - 1]])
-        own = task[VALUES] + bags[start] * width * item
+        own, later = task[VALUES] + bags[start] * width * item, rows[ends[i + _AHEAD - 1]]
         matrix, indices = task[FIRST_ARRAY], at.rows + 4 * start
         row = matrix + rows[start] * width * item
         if task[STEP]:  # the row that it gives is then a matrix of its own
-            _call(task[STEP], address, rows[start], at.spare)
+            _call(address, rows[start], at.spare, later, 0)
             row, matrix, indices = at.spare, at.spare, at.zeros
+        elif is_singly:
+            _prefetch_row(matrix + later * width * item, width * item)
         if task[MODE] == SUMS:
             weights = (at.weights + start * item) * is_weighted
             _sum_rows(own, own, matrix, indices, weights, ends[i] - start, width, item)

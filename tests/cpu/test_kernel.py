@@ -3,6 +3,7 @@
 import os
 import threading
 from pathlib import Path
+from unittest import mock
 
 import numba
 import numpy as np
@@ -14,7 +15,7 @@ import keras_sparse_opt as kso
 from catalog import ASKED_FOR, make
 from helpers import array, assert_close, finish, lines, start_python, stepper, table
 from keras_sparse_opt.core.gradients import Pooling, Rows
-from keras_sparse_opt.cpu import launch, pages, skeleton, threads
+from keras_sparse_opt.cpu import emit, launch, pages, skeleton, threads
 from keras_sparse_opt.cpu.engine import job_for
 from keras_sparse_opt.rules.formula import Formula, stored_weight
 from keras_sparse_opt.runtime.engine import Read, Update
@@ -55,6 +56,14 @@ def zipf_run(optimizer, shapes, count=20_000):
 @pytest.mark.parametrize("options", [{}, {"clipvalue": 1.0}, {"lazy": False}], ids=str)
 def test_several_tables_on_several_threads(options):
     zipf_run(make("RowwiseAdam", **options), [(40_001, 20), (3, 200), (50_000,)])
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("rule", ["RowwiseAdam", "Ftrl"])
+def test_each_large_table_gets_a_step_for_its_width(rule, monkeypatch):
+    monkeypatch.setattr(emit, "row_step", spy := mock.Mock(wraps=emit.row_step))
+    zipf_run(make(rule), [(2**20,), (15_001, 75), (2**16, 2, 8), (1000, 64)])
+    assert {call.args[3] for call in spy.call_args_list} == {1, 75, 16, None}
 
 
 def test_calls_from_several_threads():
