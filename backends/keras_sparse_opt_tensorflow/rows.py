@@ -111,9 +111,9 @@ def gather(variable: Variable, rows: Rows) -> tf.Tensor:
     ids = rows.ids if rows.inside else tf.clip_by_value(rows.ids, 0, variable.shape[0] - 1)
     if not isinstance(own := tf_variable(variable), tf.Variable):  # a stateless scope's value
         return tf.gather(own, ids)
-    # The ids are ready early, and a gather while the forward pass holds the table would copy it.
-    # A graph orders no read against a gather, but it does order both against `stop_copying`.
+    # A read just after a gather copies the table. A graph orders the two only by `stop_copying`.
     stop_copying(variable)
+    # The ids are ready early, and a gather while the forward pass holds the table would copy it.
     with tf.control_dependencies([rows.values]):
         values = tf.raw_ops.ResourceGather(
             resource=own.handle, indices=wide(ids, own), dtype=own.dtype

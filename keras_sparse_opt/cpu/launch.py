@@ -189,7 +189,7 @@ def _checked(parts: list[_Part], sizes: tuple[int, ...], scalars: int, team_size
         )
         task = [part.step, threads.address_of_scalar(part.first_scalar), part.salt, part.rows]
         task += [part.width, ids, part.id_bytes, values, part.value_bytes, count, 0, 1]
-        task += [history, part.mode, bag_count, *others, len(own)]
+        task += [history, part.mode, bag_count, *others]
         for place, row_bytes in zip(own, part.row_bytes, strict=True):
             task += [threads.address_of(place), row_bytes]
         tasks.append(task + [0] * (columns - len(task)))
@@ -236,7 +236,6 @@ def run_on_slices(
     count, team = len(arrays[0]), threads.own_team()
     task = [step.address, threads.address_of_scalar(0), salt, first + count, arrays[0][0].size]
     task += [first, 0, 0, 0, count, 0, 1, threads.address_of(0), skeleton.WRITES, count, 0, 0, 0]
-    task.append(len(arrays))
     addresses = [history.ctypes.data]
     for array in arrays:
         task += [threads.address_of(len(addresses)), row_bytes := array.nbytes // count]

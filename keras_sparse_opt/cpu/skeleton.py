@@ -38,8 +38,7 @@ BAG_COUNT = 14  # the rows of VALUES
 BAGS = 15  # address of each id's row of VALUES, in int32; 0 if equal runs of ids share one
 WEIGHTS = 16  # address of each id's weight, or 0
 NUMBERS = 17  # address of the one number for each id that DOTS and SQUARES fill
-ARRAYS = 18  # number of arrays: the weight and its state
-FIRST_ARRAY = 19  # from here on, each array's address and the bytes in one of its rows
+FIRST_ARRAY = 18  # from here on, for the weight and its state: an address, and the bytes of a row
 
 # What a task does. All but the first write to no array: see `Engine.read`.
 WRITES, SQUARES, LOOKS_UP, SUMS, DOTS = range(5)
