@@ -98,7 +98,7 @@ def sizes() -> dict[str, float]:
     }
     results = {}
     for name, make in makers.items():
-        results.update(race({f"{name} {n}M": make(n * 10**6) for n in (1, 10)}, 12, 0.15))
+        results.update(race({f"{name} {n}M": make(n * 10**6) for n in (1, 10)}, 8, 0.15))
         gc.collect()
     return results
 
