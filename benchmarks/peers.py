@@ -1,6 +1,7 @@
 """The tables of whole steps against FBGEMM."""
 
 import functools
+from collections.abc import Callable
 
 from benchmarks.ids import SHAPES
 from benchmarks.publish import table
@@ -16,6 +17,15 @@ def _whole_steps() -> list[list[Results]]:
     ]
 
 
+def _by_shape(title: str, columns: list[str], cells: Callable[[Results], list[str]]) -> str:
+    rows = [
+        [str(shape), name, *cells(times)]
+        for shape, results in zip(SHAPES, _whole_steps(), strict=True)
+        for name, times in zip(BACKENDS.values(), results, strict=True)
+    ]
+    return table([title, "Backend", *columns], rows)
+
+
 def steps() -> str:
     columns = {
         "ours row-wise": "Bags, row-wise",
@@ -27,12 +37,11 @@ def steps() -> str:
         "torch": "`torch.optim`",
         "empty": "Empty Keras step",
     }
-    rows = [
-        [str(shape), name, *(f"{times[key]:.1f}" if key in times else "-" for key in columns)]
-        for shape, results in zip(SHAPES, _whole_steps(), strict=True)
-        for name, times in zip(BACKENDS.values(), results, strict=True)
-    ]
-    return table(["ms a step", "Backend", *columns.values()], rows)
+
+    def cells(r: Results) -> list[str]:
+        return [f"{r[key]:.1f}" if key in r else "-" for key in columns]
+
+    return _by_shape("ms a step", list(columns.values()), cells)
 
 
 def fbgemm() -> str:
@@ -57,13 +66,8 @@ def profile() -> str:
         times = r["frozen"], r["kernel"], rest, r["bare pass"]
         return [f"{each / r['fbgemm row-wise']:.2f}" for each in times]
 
-    rows = [
-        [str(shape), name, *cells(times)]
-        for shape, results in zip(SHAPES, _whole_steps(), strict=True)
-        for name, times in zip(BACKENDS.values(), results, strict=True)
-    ]
-    header = ["Tables frozen", "The update's kernel", "The rest", "A bare pass"]
-    return table(["Share of FBGEMM's step", "Backend", *header], rows)
+    columns = ["Tables frozen", "The update's kernel", "The rest", "A bare pass"]
+    return _by_shape("Share of FBGEMM's step", columns, cells)
 
 
 def growth() -> str:

@@ -338,8 +338,7 @@ def _laid_out(task: Any, spare: int) -> _Scratch:
 def _flagged(flags: int, count: int, places: Any) -> int:
     """Lists the places of the bytes that are set, and returns how many there are.
 
-    A plain loop would work out each store's address from the load before it. Where loads may not
-    pass such stores, as on many virtual machines, that is several times slower.
+    The loops that set the bytes can then be vectorised, and this one visits the set ones alone.
     """
     for i in range(_FLAGS):
         pointer(flags, np.uint8)[count + i] = 0
@@ -392,7 +391,7 @@ def _sorted(keys: Any, spare: Any, count: int, size: int, starts: Any) -> Any:
     """A radix sort by row, which keeps repeats in order. Returns whichever array holds the result.
 
     Unlike a hash table it has no branch to mispredict, and it puts the rows in memory's order. It
-    loads four keys before it stores any, for the reason that `_flagged` gives.
+    loads four keys before it stores any, so that their loads can overlap.
     """
     bits, most = 1, _DIGIT if count >> _DIGIT else 9
     while size - 1 >> bits:
