@@ -12,6 +12,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 # The tests that lean hardest on a framework's version.
 TELLING := tests/backends/on_$$KERAS_BACKEND tests/test_released.py tests/training/test_costs.py \
 	tests/deferred/test_readers.py tests/optimizers/test_arguments.py \
+	tests/checkpoints/test_fit.py::test_it_goes_on_at_the_very_batch \
 	-k "not (fbgemm or any_order or changed_private or every_number or every_pickled or saved_model)"
 
 WITH_TRITON := KERAS_BACKEND=torch OMP_NUM_THREADS=1 PYTHONPATH=.venv-triton \

@@ -33,7 +33,7 @@ from keras_sparse_opt.rules.declaration import Idle, Rule, State
 from keras_sparse_opt.training.report import DenseGradientWarning
 from keras_sparse_opt.transfer import warm_start
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 released_names.register()
 

@@ -4,13 +4,13 @@ import contextlib
 import functools
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 
 from keras_sparse_opt.convert import taken_over
-from keras_sparse_opt.core import causes, checks, per_table, stock
+from keras_sparse_opt.core import causes, checks, interrupts, per_table, stock
 from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core.tensors import Variable, path_of
 from keras_sparse_opt.deferred import deferred_tables_of, watch_look_ups
@@ -26,6 +26,7 @@ _ATTACHMENT = "_keras_sparse_opt_attachment"
 _NO_SCOPE = contextlib.nullcontext()
 
 
+@interrupts.held_back()
 def attach(model: keras.Model, tables: Sequence[str] | None = None) -> None:
     """Gives the dense rule's results at the cost of the batch. Call it after `compile`.
 
@@ -64,6 +65,7 @@ def attach(model: keras.Model, tables: Sequence[str] | None = None) -> None:
     _Attachment(model, optimizer)
 
 
+@interrupts.held_back()
 def detach(model: keras.Model) -> None:
     """Undoes `attach`, and turns the optimizer into Keras's own, in place and with all its state.
 
@@ -88,7 +90,7 @@ def detach(model: keras.Model) -> None:
     for attachment in {each for own in ours for each in parts_of(own).attachments}:
         attachment.detach()
     scope = backend.current().storage.scope_for_state_of(internals.step_variable(optimizer))
-    with _remaking(model), scope:
+    with internals.remaking_functions(model), scope:
         if any(parts_of(own).store.waiting for own in ours):
             optimizer.build(model.trainable_variables)
         revert(optimizer)
@@ -152,7 +154,11 @@ class _Attachment:
         tables = [each for each in self.model.weights if per_table.is_table(each, patterns)]
         new = [table for table in tables if id(table) not in self.tables]
         is_tracing = self.backend.control.is_tracing(internals.step_variable(self.optimizer))
-        with _remaking(self.model) if (new or is_first) and not is_tracing else _NO_SCOPE:
+        with (
+            internals.remaking_functions(self.model)
+            if (new or is_first) and not is_tracing
+            else _NO_SCOPE
+        ):
             for layer in internals.layers_in(self.model):
                 self._patch(layer)
             for table in new:
@@ -179,7 +185,7 @@ class _Attachment:
 
     def detach(self) -> None:
         self.parts.attachments.remove(self)
-        with _remaking(self.model):
+        with internals.remaking_functions(self.model):
             for updater in self.parts.stepper.updaters():
                 updater.deferred.attach(id(self.model), None)
             self.patches.undo()
@@ -209,17 +215,3 @@ def _patch_inference(model: keras.Model, patches: Patches) -> None:
     patches.wrap(model, "export", export)
     tables = functools.partial(deferred_tables_of, model)
     backend.current().steps.patch_inference(model, tables, patches)
-
-
-@contextlib.contextmanager
-def _remaking(model: keras.Model) -> Iterator[None]:
-    """Drops the compiled functions of the models in this one, and makes them anew afterwards, as
-    a callback may be calling in the middle of `fit`."""
-    models = [layer for layer in internals.layers_in(model) if isinstance(layer, keras.Model)]
-    names = [f"{kind}_function" for kind in ("train", "test", "predict")]
-    dropped = [(each, n) for each in models for n in names if getattr(each, n) is not None]
-    for each, name in dropped:
-        setattr(each, name, None)
-    yield
-    for each, name in dropped:
-        getattr(each, f"make_{name}")()

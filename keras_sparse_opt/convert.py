@@ -11,6 +11,7 @@ from keras import ops
 
 from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core import stock as keras_optimizers
+from keras_sparse_opt.core.starting_values import set_starting_value, starting_value
 from keras_sparse_opt.core.stock import OptimizerMap, stock_state
 from keras_sparse_opt.optimizers.adadelta import Adadelta
 from keras_sparse_opt.optimizers.adagrad import Adagrad
@@ -166,6 +167,11 @@ def _routes(stock: Stock, convert: Callable[[Stock], Any]) -> Any:
 def _continue(stock: Stock, ours: RowOptimizer, inherits: bool = False) -> None:
     """Builds ours if the stock one is built, and gives it that one's state."""
     internals.copy_decay_exclusions(stock, ours)
+    if isinstance(ours, Optimizer) and isinstance(
+        rate := internals.stored_rate(stock), keras.Variable
+    ):
+        start = starting_value(rate) if stock.built else float(rate.numpy())
+        set_starting_value(internals.stored_rate(ours), start)
     if stock.built:
         if inherits and isinstance(ours, Optimizer):
             # Accumulation's buffers hold sums there, and means here.

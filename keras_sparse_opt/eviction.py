@@ -2,7 +2,7 @@
 
 import keras
 
-from keras_sparse_opt.core import checks, keras_internals, stock
+from keras_sparse_opt.core import checks, interrupts, keras_internals, stock
 from keras_sparse_opt.layers import DynamicEmbedding
 from keras_sparse_opt.parts import row_reset
 from keras_sparse_opt.parts.interface import RowOptimizer, parts_of
@@ -42,12 +42,13 @@ def evict(
     for layer, state in evictable(model, optimizer):
         if layer.trainable and (rows := layer.idle_rows(idle_steps)).size:
             work.append((layer, state, rows, layer.free_values(rows)))
-    for layer, state, rows, values in work:
-        with row_reset.rows_caught_up(layer.embeddings, ids := padded(rows, layer.input_dim)):
-            for variable, value in values:
-                row_writer(own, variable)(rows, value)
-            if state:
-                state.reset_rows(ids)
+    with interrupts.held_back():
+        for layer, state, rows, values in work:
+            with row_reset.rows_caught_up(layer.embeddings, ids := padded(rows, layer.input_dim)):
+                for variable, value in values:
+                    row_writer(own, variable)(rows, value)
+                if state:
+                    state.reset_rows(ids)
     return sum(len(rows) for _, _, rows, _ in work)
 
 

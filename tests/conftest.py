@@ -88,6 +88,12 @@ def pytest_collection_modifyitems(config, items):
             return False
         return all(BACKEND in mark.args for mark in item.iter_markers("only"))
 
+    def group_of(item):
+        """The cases of one test on one path. Some of each run, unless no model gets that path."""
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        path = given.get("path", given.get("forced"))
+        return getattr(item, "function", None), given.get("xla"), path
+
     def is_its_turn(item):
         """A trace takes ten times as long as a step on torch, so torch runs every case."""
         is_shared = BACKEND != "torch" and item.get_closest_marker("shared_out")
@@ -95,12 +101,13 @@ def pytest_collection_modifyitems(config, items):
             return True
         if any(map(item.get_closest_marker, ("only", "everywhere", "heavy"))) and CASES != "few":
             return True
+        group = group_of(item)
+        is_optional = group[2] == "portable" or (group[2], CASES) == ("native", "few")
         # The sum of a count's digits, unlike the count, doesn't follow any one parameter.
-        count = next(turns[item.function, item.callspec.params.get("xla")])
-        is_second = BACKEND == "jax" and totals[item.function] > 1
-        return sum(map(int, np.base_repr(count, 4))) % 4 == is_second
+        turn = sum(map(int, np.base_repr(next(turns[group]), 4))) % 4
+        return turn == (BACKEND == "jax" and totals[group] > 1) + 2 * is_optional
 
-    totals = collections.Counter(getattr(item, "function", None) for item in items)
+    totals = collections.Counter(map(group_of, items))
     turns = collections.defaultdict(itertools.count)
     chosen = [applies(item) and is_its_turn(item) for item in items]
     config.hook.pytest_deselected(items=[i for i, c in zip(items, chosen, strict=True) if not c])

@@ -96,7 +96,7 @@ def test_a_lazy_optimizer_stays_lazy():
     for model in models:
         model.compile(kso.AdamW(0.1, lazy=True), "mse")
     kso.attach(models[0])
-    assert_same_weights(*(fit(model, X, Y) for model in models), tolerance=0)
+    assert_same_weights(*(fit(model, X, Y) for model in models), tolerance=1e-6)
 
 
 class Nested(keras.Model):

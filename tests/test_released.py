@@ -1,6 +1,8 @@
 """Files, pickles and programs that were made for a release keep working."""
 
 import pickle
+import shutil
+import warnings
 
 import keras
 import numpy as np
@@ -10,13 +12,15 @@ import keras_sparse_opt as kso
 from catalog import DENSE_BY_DEFAULT
 from examples import examples_of, run_examples, run_scripts
 from helpers import BACKEND, KERAS_VERSION, ROOT, array, assert_close, bag_model, fit, lines, table
-from saved import chains, layouts
+from saved import chains, layers, layouts
 from saved.release import BACKENDS, FOLDER, RUNS, X, Y, compiled
 
 pytestmark = pytest.mark.shared_out
 
 FIRST, LATEST = FOLDER / "bf15ff5", FOLDER / "0d0652e"
 MODELS = sorted([*FOLDER.glob("*.keras"), *LATEST.glob("*.keras"), *LATEST.glob("*.*.pickle")])
+RELEASED = FOLDER / "5845b68"
+WITH_LAYERS = sorted(RELEASED.glob("*.*"))
 WEIGHTS = sorted(LATEST.glob("*.weights.h5"))
 
 each_release = pytest.mark.parametrize("release", [FIRST, LATEST], ids=lambda path: path.name)
@@ -160,11 +164,9 @@ def changed_pages(scripts):
     def today(page):
         return ROOT / page.name if page.name == "README.md" else ROOT / "docs" / page.name
 
-    pages = sorted((LATEST / "examples").glob("*.md"))
+    pages = {tuple(examples_of(p, scripts)): p for p in sorted(FOLDER.glob("*/examples/*.md"))}
     return [
-        p
-        for p in pages
-        if examples_of(p, scripts) != examples_of(today(p), scripts)[: len(examples_of(p, scripts))]
+        p for code, p in pages.items() if list(code) != examples_of(today(p), scripts)[: len(code)]
     ]
 
 
@@ -192,3 +194,53 @@ def test_a_chain_of_checkpoints_is_served_and_resumed(origin):
     actual = [*chains.results(server), *chains.results(run)]
     for pair in zip(actual, arrays(folder / "expected.npz"), strict=True):
         assert_close(*pair, 1e-4)
+
+
+def opened(folder, how):
+    name = folder.name.partition(".")[0]
+    if how == "model.keras":
+        return keras.saving.load_model(folder / how)
+    if how == "model.pickle":
+        return unpickled(folder, "model")
+    model = layers.new_model(name)
+    if name == "bag":
+        model.layers[2].adapt(np.eye(4))
+    if how == "chain":
+        assert kso.Checkpoints(model, folder / how).restore() == 6
+    else:
+        model.optimizer.build(model.trainable_variables), model.load_weights(folder / how)
+    return model
+
+
+@pytest.mark.everywhere
+@each(WITH_LAYERS)
+def test_each_layer_opens_whole_from_each_kind_of_file(file, recwarn):
+    name = file.name.partition(".")[0]
+    (x, y), outputs = layers.data_for(name, digits="text"), arrays(file / "outputs.npz")
+    # An older Keras cannot read the configs that this one wrote for its own initializers.
+    with_configs = ("model.keras", "model.pickle") * (KERAS_VERSION >= (3, 16))
+    for how in (*with_configs, "model.weights.h5", "chain"):
+        recwarn.clear(), warnings.simplefilter("always")
+        model = opened(file, how)
+        said = [str(each.message) for each in recwarn if each.category is UserWarning]
+        assert ['digits="text"' in each for each in said] == [True] * (name == "digit_keys")
+        for pair in zip(layers.state_of(model), arrays(file / "state.npz"), strict=True):
+            assert_close(*pair)
+    assert_close(model.predict_on_batch(x), outputs[0], 1e-4)
+    if name not in ("tied_counts", "in_batch"):  # whose loss was another, as are a backend's draws
+        assert_close(fit(model, x, y).predict_on_batch(x), outputs[1], 1e-4)
+
+
+@pytest.mark.only("torch")
+def test_old_keys_are_told_of_once_and_an_old_fit_goes_on_at_its_epoch(tmp_path, recwarn):
+    (source,) = RELEASED.glob("digit_keys.*")
+    shutil.copytree(source / "chain", folder := tmp_path / "chain")
+    warnings.simplefilter("always")
+    model, (x, y) = layers.new_model("digit_keys"), layers.data_for("digit_keys", digits="text")
+    kso.Checkpoints(model, folder).restore()
+    fit(model, x, y, epochs=2, callbacks=[kso.callbacks.Checkpoint(folder, 3)])
+    assert_close(model.predict_on_batch(x), arrays(source / "outputs.npz")[1], 1e-4)
+    kso.Checkpoints(layers.new_model("digit_keys"), folder).restore()
+    pickle.loads(pickle.dumps(model))
+    said = [str(each.message) for each in recwarn if each.category is UserWarning]
+    assert len(said) == 2 and "version 0.3" in said[0] and "batch 0 of epoch 2" in said[1]

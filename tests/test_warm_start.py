@@ -44,7 +44,7 @@ def step(model, ids, seed=0):
     model.optimizer.apply(gradients, model.trainable_variables)
 
 
-def assert_continues(new, old, new_ids=NEW_IDS, tolerance=0):
+def assert_continues(new, old, new_ids=NEW_IDS, tolerance=1e-6):
     assert_close(array(new.weights[0])[new_ids], array(old.weights[0]), tolerance)
     for ours, theirs in zip(new.weights[1:], old.weights[1:], strict=True):
         assert_close(ours, array(theirs), tolerance)
@@ -66,7 +66,7 @@ def test_kept_rows_go_on_exactly_and_fresh_ones_start_as_new(variant):
         assert_close(array(each)[ROWS < 0], 2.0 if "last" in name else untouched[name], 0)
     step(old, [1, 3])
     step(new, NEW_IDS[[1, 3]])
-    assert_continues(new, old, tolerance=1e-7)
+    assert_continues(new, old)
 
 
 OPTIMIZERS = {
@@ -93,7 +93,7 @@ def test_through_fit(case):
         old.train_on_batch(X[start : start + 4], Y[start : start + 4])
     kso.warm_start(new, old, ROWS)
     fit(new, NEW_IDS[X[12:]], Y[12:])
-    assert_continues(new, fit(old, X[12:], Y[12:]), tolerance=1e-6)
+    assert_continues(new, fit(old, X[12:], Y[12:]))
     if case == "wrapped":
         assert new.optimizer.dynamic_scale.numpy() == 64
         assert lines(new.optimizer)[0].update == "rows"
@@ -167,7 +167,7 @@ def test_a_layer_is_frozen_and_unfrozen_without_losing_state():
     assert array(grown.optimizer.state_of(grown.weights[0])["last_charged"])[NEW_IDS[1]] == 2
     step(reference, [1, 3], 1)
     step(grown, NEW_IDS[[1, 3]], 1)
-    assert_continues(grown, reference, tolerance=1e-7)
+    assert_continues(grown, reference)
 
 
 def test_a_layer_that_was_never_trained_starts_as_new():

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -45,6 +45,15 @@ class JaxBags(Bags):
         is_due, zero = alarm.is_due(tensor), jnp.zeros((), "int32")
         call = functools.partial(jax.pure_callback, warn, zero, vmap_method="sequential")
         return value + jax.lax.cond(is_due, call, lambda _: zero, is_due)
+
+    def on_gradient(self, value: Tensor, callback: Callable[[], None]) -> Tensor:
+        def derivative(primals: Any, tangents: Any) -> Any:
+            callback()
+            return primals[0], tangents[0]
+
+        identity = jax.custom_jvp(lambda same: same)
+        identity.defjvp(derivative)
+        return identity(value) if is_traced(value) else value
 
     def needs_plain_ops(self) -> bool:
         return is_exporting()

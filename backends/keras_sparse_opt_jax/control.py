@@ -14,6 +14,8 @@ from keras_sparse_opt_jax.traces import JaxTraces
 
 
 class JaxControl(Control):
+    transform_modules = "jax._src.ad_checkpoint", "jax._src.interpreters.batching"
+
     def run_if(
         self, flag: Tensor, function: Callable[[], None], variables: Sequence[Variable]
     ) -> None:
@@ -61,6 +63,7 @@ class JaxControl(Control):
             jitted = jax.jit(pure, donate_argnums=(0,) * in_place, out_shardings=shardings)
             # A compiled function runs at once, where a jitted one would join a trace around it.
             _write(written, jitted.lower(*values, *arguments).compile()(*values, *arguments))
+            keras_internals.renew_jax_state()
 
         return run
 

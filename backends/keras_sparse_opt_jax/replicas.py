@@ -21,11 +21,14 @@ class JaxReplicas(Replicas):
         """Gives each device all rows. Left alone, XLA would all-reduce a table-sized scatter."""
         return [_replicated(g, v) for g, v in zip(gradients, variables, strict=True)]
 
+    def spans_processes(self, variable: Variable) -> bool:
+        return not stored_value(variable).is_fully_addressable
+
     def is_chief(self, variable: Variable) -> bool:
-        return jax.process_index() == 0 or stored_value(variable).is_fully_addressable
+        return jax.process_index() == 0 or not self.spans_processes(variable)
 
     def wait_for_all(self, variable: Variable) -> None:
-        if not stored_value(variable).is_fully_addressable:
+        if self.spans_processes(variable):
             multihost_utils.sync_global_devices("keras_sparse_opt")
 
     def check_whole(self, variable: Variable) -> None:

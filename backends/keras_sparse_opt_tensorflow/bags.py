@@ -78,6 +78,13 @@ class TensorFlowBags(Bags):
             notes.after_call.add(_Watcher(tensor, alarm))
         return value
 
+    def on_gradient(self, value: Tensor, callback: Callable[[], None]) -> Tensor:
+        def backward(gradient: tf.Tensor) -> list[tf.Tensor]:
+            callback()
+            return [gradient]
+
+        return with_gradient(value, [value], backward)
+
     def needs_plain_ops(self) -> bool:
         is_for_here = (
             tf.executing_eagerly() or internals.is_under_a_tape() or internals.is_in_keras_trainer()

@@ -15,6 +15,10 @@ _MOST_EAGER_TRIPS = 50  # more take longer than to trace the loop
 
 
 class TensorFlowControl(Control):
+    transform_modules = tuple(
+        f"tensorflow.python.ops.{n}" for n in ("custom_gradient", "parallel_for")
+    )
+
     @functools.cached_property
     def _section(self) -> tf.CriticalSection:
         with tf.init_scope():  # a Python lock would guard a graph's tracing, and not its runs

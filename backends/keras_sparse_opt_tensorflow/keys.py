@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_sparse_opt.core.key_format import PADDING_ID
+from keras_sparse_opt.core.key_format import ID_OF_2_TO_THE_63, PADDING_ID
+
+stack = tf.stack
 
 
 def keys_of(values: Any, padding: int, on_host: Callable[[Any], np.ndarray]) -> Any:
@@ -19,6 +21,8 @@ def keys_of(values: Any, padding: int, on_host: Callable[[Any], np.ndarray]) -> 
     values = tf.convert_to_tensor(values)
     if values.dtype.is_integer:
         ids = tf.cast(values, tf.int64)
+        if values.dtype == tf.uint64:
+            ids = tf.where(ids == PADDING_ID, tf.constant(ID_OF_2_TO_THE_63, tf.int64), ids)
         flipped = tf.bitwise.bitwise_xor(ids, tf.constant(PADDING_ID, tf.int64))
         return tf.bitcast(tf.where(ids == padding, tf.zeros_like(ids), flipped), tf.int32)
     if tf.executing_eagerly():

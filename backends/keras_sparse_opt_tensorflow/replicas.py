@@ -43,6 +43,9 @@ class TensorFlowReplicas(Replicas):
     def see_different_batches(self) -> bool:
         return _context() is not None
 
+    def spans_processes(self, variable: Variable) -> bool:
+        return _of_several_workers(variable) is not None
+
     def is_chief(self, variable: Variable) -> bool:
         strategy = _of_several_workers(variable)
         return strategy is None or strategy.extended.should_checkpoint

@@ -1,7 +1,7 @@
 """Pooled look-ups on torch."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,11 @@ class TorchBags(Bags):
 
     def known(self, tensor: Tensor, waits: bool = False) -> np.ndarray | None:
         return None if needs_plain_ops() else super().known(tensor, waits)
+
+    def on_gradient(self, value: Tensor, callback: Callable[[], None]) -> Tensor:
+        if value.requires_grad:
+            value.register_hook(lambda gradient: callback())
+        return value
 
     def needs_plain_ops(self) -> bool:
         return needs_plain_ops()

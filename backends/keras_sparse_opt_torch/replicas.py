@@ -80,6 +80,9 @@ class TorchReplicas(Replicas):
     def see_different_batches(self) -> bool:
         return is_distributed() and dist.get_world_size() > 1
 
+    def spans_processes(self, variable: Variable) -> bool:
+        return is_distributed()
+
     def is_chief(self, variable: Variable) -> bool:
         return not is_distributed() or dist.get_rank() == 0
 

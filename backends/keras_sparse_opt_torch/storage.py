@@ -145,3 +145,10 @@ class TorchStorage(Storage):
 
     def clear(self, variable: Variable) -> None:
         writable(variable).zero_()
+
+    def random_state(self) -> bytes:
+        return torch.get_rng_state().numpy().tobytes()
+
+    def set_random_state(self, state: bytes) -> None:
+        if state:
+            torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))

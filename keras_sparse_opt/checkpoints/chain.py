@@ -18,7 +18,8 @@ SLICES = 256
 class Chain:
     """One checkpoint. A file is opened and checked when it is first needed."""
 
-    def __init__(self, directory: Directory, names: Sequence[Name]) -> None:
+    def __init__(self, directory: Directory, names: Sequence[Name], is_copied: bool) -> None:
+        self.is_copied = is_copied
         self.directory, self.names, self._files = directory, names, dict[Name, File]()
         self.links = [Link(name, directory.stamp(name)) for name in names]
         if names[0].parent:
@@ -27,7 +28,7 @@ class Chain:
 
     def file(self, place: int) -> File:
         if (name := self.names[place]) not in self._files:
-            file = File(self.directory, name)
+            file = File(self.directory, name, self.is_copied)
             if file.manifest["parent"] != (str(self.names[place - 1]) if place else None):
                 raise DamagedError(f"'{name}' builds on '{file.manifest['parent']}', which is gone")
             self._files[name] = file
@@ -35,6 +36,12 @@ class Chain:
 
     def close(self) -> None:
         self._files.clear()
+
+    def whole(self, name: str) -> np.ndarray:
+        """Returns all of a variable's array, or of another."""
+        if name in self.manifest["arrays"]:
+            return self.array(name).whole()
+        return self.file(len(self.names) - 1).other(name)
 
     def array(self, name: str, known: int = 0) -> "Array":
         """The reader already has it as of that many of the files."""

@@ -13,6 +13,7 @@ import filelock
 import xxhash
 
 _NAME = re.compile(r"kso-(\d{8})-step(\d+)-on(\d+)-([0-9a-f]{16})\.h5")
+_URL = re.compile(r"://|^[a-zA-Z][a-zA-Z0-9+.-]+:(/|$)")  # `Path` drops the second slash
 _PARTIAL, _LOCK = "kso-partial", "kso-lock"
 
 _writers: "weakref.WeakValueDictionary[Path, Directory]" = weakref.WeakValueDictionary()
@@ -61,7 +62,7 @@ class Directory:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        if not isinstance(path, str | os.PathLike) or not str(path) or "://" in str(path):
+        if not isinstance(path, str | os.PathLike) or not str(path) or _URL.search(str(path)):
             raise ValueError(
                 f"`directory` must be a path on a mounted file system. Received: directory={path!r}"
             )
@@ -85,8 +86,8 @@ class Directory:
     def claim(self) -> None:
         """Makes this the one writer, until it is released or dropped, or the process ends."""
         latest, other = max(self.names(), default=0), _writers.get(self.path)
-        if other is not None and other is not self and self.seen == latest > 0:
-            other.release()  # this one has resumed its run
+        if other is not None and other is not self and self.seen == latest:
+            other.release()  # this one has resumed its run, or that has saved nothing
         if self._writing is None:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = filelock.FileLock(self.path / _LOCK, timeout=0, thread_local=False)

@@ -1,7 +1,9 @@
-"""One checkpoint's file, in chain format 1. docs/checkpoints.md describes it."""
+"""One checkpoint's file, in chain format 2 or 1. docs/checkpoints.md describes it."""
 
 import contextlib
 import json
+import shutil
+import tempfile
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import IO, Any, NamedTuple
@@ -12,7 +14,7 @@ import numpy as np
 
 from keras_sparse_opt.checkpoints.directory import DamagedError, Directory, Name, checksum_of
 
-FORMAT = 1
+FORMAT = 2
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -57,11 +59,20 @@ def write(
     manifest: Mapping[str, Any],
     parts: Mapping[str, Part],
     blocks: Mapping[str, Blocks],
+    others: Mapping[str, np.ndarray],
 ) -> None:
+    """`others` are the arrays that are no variables, and so always whole."""
     with h5py.File(file, "w") as store:
         store["manifest"] = np.frombuffer(json.dumps({"format": FORMAT, **manifest}).encode(), "u1")
         for name, own in blocks.items():
             store.create_dataset(f"blocks/{name}", data=own.numbers).attrs["length"] = own.length
+        for name, array in others.items():
+            if hasattr(ml_dtypes, dtype := array.dtype.name):
+                store.create_dataset(name, data=array.view(_stored_dtype(dtype))).attrs["as"] = (
+                    dtype
+                )
+            else:
+                store[name] = array
         for name, part in parts.items():
             dataset, start = store.create_dataset(name, part.shape, _stored_dtype(part.dtype)), 0
             if part.blocks:
@@ -72,27 +83,41 @@ def write(
 
 
 class File:
-    """One that has passed its checksum. It stays open, so the writer may remove it meanwhile."""
+    """A file that has passed its checksum. It stays open, so the writer may remove it meanwhile.
 
-    def __init__(self, directory: Directory, name: Name) -> None:
+    That doesn't hold over NFS. With `is_copied` it is read from a temporary copy, where it does.
+    """
+
+    def __init__(self, directory: Directory, name: Name, is_copied: bool = False) -> None:
         self.name, self._blocks = name, dict[str, Blocks]()
-        try:
-            file = (directory.path / str(name)).open("rb")
-        except FileNotFoundError:
-            raise DamagedError(f"'{name}' is missing") from None
-        if checksum_of(file) != name.checksum:
-            file.close()
-            raise DamagedError(f"'{name}' fails its checksum")
-        self.size = file.tell()
         opened = contextlib.ExitStack()
         weakref.finalize(self, opened.close)
-        self._store = store = opened.enter_context(h5py.File(opened.enter_context(file), "r"))
+        try:
+            file: IO[bytes] = opened.enter_context((directory.path / str(name)).open("rb"))
+        except FileNotFoundError:
+            raise DamagedError(f"'{name}' is missing") from None
+        if is_copied:
+            source, file = file, opened.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            shutil.copyfileobj(source, file)
+        if checksum_of(file) != name.checksum:
+            raise DamagedError(f"'{name}' fails its checksum")
+        self._store = store = opened.enter_context(h5py.File(file, "r"))
         self.manifest = json.loads(store["manifest"][()].tobytes())
         if self.manifest["format"] > FORMAT:
             raise ValueError(
                 f"Expected a checkpoint in format {FORMAT} or earlier. Received: '{name}', in "
                 f"format {self.manifest['format']}. Upgrade keras_sparse_opt."
             )
+        if self.manifest["format"] == 1:
+            epoch = self.manifest.pop("epoch")
+            fit = None if epoch is None else {"epoch": epoch}
+            self.manifest |= {"fit": fit, "finished": [], "metadata": {}, "starts": {}}
+            self.manifest["holders"] = None
+
+    def other(self, name: str) -> np.ndarray:
+        """Returns an array that is no variable."""
+        array, dtype = np.array(self._store[name]), self._store[name].attrs.get("as")
+        return array.view(numpy_dtype(dtype)) if dtype else array
 
     def values(self, name: str) -> Any:
         """The array as it is stored, which reads only the rows that are asked of it."""

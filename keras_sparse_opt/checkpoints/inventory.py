@@ -7,7 +7,10 @@ from typing import Any
 
 import keras
 
+from keras_sparse_opt.checkpoints import rates
 from keras_sparse_opt.checkpoints.files import numpy_dtype
+from keras_sparse_opt.checkpoints.holders import Holders
+from keras_sparse_opt.checkpoints.pairing import misplaced
 from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core import stock
 from keras_sparse_opt.core.tensors import Variable, dtype_of, path_of
@@ -28,11 +31,12 @@ def is_small(variable: Variable) -> bool:
     return bytes_of(variable) <= _SMALL
 
 
-def step_of(model: keras.Model) -> int:
-    """The batches so far. A loss scale's wrapper leaves the count to the optimizer inside it."""
-    optimizer = getattr(model, "optimizer", None)
-    inner = stock.optimizers_in(optimizer) if optimizer else []
-    return max((int(internals.step_variable(each).numpy()) for each in inner), default=0)
+def check_has_weights(model: keras.Model) -> None:
+    if not (model.built and model.weights):
+        raise ValueError(
+            f"Expected a model that has its weights. Received: '{model.name}', which has none "
+            "yet. Give it a `keras.Input`, or call it on a batch."
+        )
 
 
 class Inventory:
@@ -40,14 +44,11 @@ class Inventory:
 
     Attributes:
         variables: By name: the weights, and with an optimizer its state and the seeds.
+        holders: The layers and optimizers that have other state.
     """
 
     def __init__(self, model: keras.Model) -> None:
-        if not (model.built and model.weights):
-            raise ValueError(
-                f"Expected a model that has its weights. Received: '{model.name}', which has none "
-                "yet. Give it a `keras.Input`, or call it on a batch."
-            )
+        check_has_weights(model)
         internals.sync_state(model)
         self.model, self.optimizers = model, _built_optimizers(model)
         weights = model.weights
@@ -60,6 +61,8 @@ class Inventory:
             own = enumerate(internals.own_variables(optimizer))
             self.variables |= {f"optimizers/{place}/{index}": each for index, each in own}
         self.names = {id(variable): name for name, variable in self.variables.items()}
+        self.holders = Holders.of(model)
+        rates.note_starts(model)
 
     def groups(self) -> Iterator[dict[str, Variable]]:
         """The large variables. A table comes with its state, whose rows change with its own."""
@@ -89,13 +92,14 @@ class Inventory:
             else {"optimizer": f"keras.optimizers.{type(each).__name__}"}
             for each in self.optimizers
         ]
-        return json.loads(json.dumps({"weights": weights, "optimizers": optimizers}))
+        layers = [[type(each).__name__, each.name] for each in self.holders.layers]
+        fields = {"weights": weights, "optimizers": optimizers, "layers": layers}
+        return json.loads(json.dumps(fields))
 
     def check(self, saved: dict[str, Any], with_state: bool, fix: str) -> None:
         """Raises unless a manifest is of this model."""
         own = self.description()
-        problems = self._weight_problems(own, saved)
-        problem = next(problems, None)
+        problem = next(self._weight_problems(own, saved), None) or _layer_problem(own, saved)
         if with_state and self.optimizers and not problem:
             problem = next(self._state_problems(own, saved), None)
         if problem:
@@ -108,14 +112,14 @@ class Inventory:
         if len(own["weights"]) != len(saved["weights"]):
             yield f"{len(own['weights'])} weights", str(len(saved["weights"]))
         pairs = list(zip(own["weights"], saved["weights"], strict=True))
-        # Keras numbers the layers of each process anew, so only the same paths say anything.
-        has_same_paths = {ours["path"] for ours, _ in pairs} == {its["path"] for _, its in pairs}
+        sides = [[each["path"] for each in side["weights"]] for side in (own, saved)]
+        swapped = misplaced(sides[0], sides[1], [tuple(v.shape) for v in self.model.weights])
         for index, (ours, its) in enumerate(pairs):
             name, paths = f"weights/{index}", [each["path"] for each in (ours, its)]
             shapes = [tuple(self.variables[name].shape), tuple(saved["arrays"][name]["shape"])]
-            names = paths if has_same_paths else [path.rpartition("/")[2] for path in paths]
-            is_numbered = names[0].startswith("variable") and not has_same_paths
-            if shapes[0] != shapes[1] or (names[0] != names[1] and not is_numbered):
+            names = [path.rpartition("/")[2] for path in paths]
+            is_renamed = names[0] != names[1] and not names[0].startswith("variable")
+            if shapes[0] != shapes[1] or is_renamed or index == swapped:
                 yield f"'{paths[0]}' of shape {shapes[0]}", f"'{paths[1]}' of shape {shapes[1]}"
             if ours["features"] != its["features"]:
                 yield f"the features {ours['features']} in '{paths[0]}'", str(its["features"])
@@ -149,6 +153,15 @@ class Inventory:
         for optimizer, fields in zip(self.optimizers, saved["optimizers"], strict=False):
             if isinstance(optimizer, RowOptimizer):
                 yield parts_of(optimizer).store, Layout(**fields)
+
+
+def _layer_problem(own: Any, saved: Any) -> tuple[str, str] | None:
+    """Compares the layers that have state of their own. Format 1 doesn't list them."""
+    sides = own["layers"], saved.get("layers", own["layers"])
+    kinds, names = ([[each[field] for each in side] for side in sides] for field in (0, 1))
+    if kinds[0] == kinds[1] and misplaced(names[0], names[1], kinds[0]) is None:
+        return None
+    return f"state of their own for the layers {names[0]}", f"that of {names[1]}"
 
 
 def _roles(layout: dict[str, Any]) -> list[str]:

@@ -1,33 +1,43 @@
 """The public class."""
 
+import errno
+import json
 import os
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 
-from keras_sparse_opt.checkpoints import pending, writing
+from keras_sparse_opt.checkpoints import holders, pending, rates, writing
 from keras_sparse_opt.checkpoints.chain import Chain
 from keras_sparse_opt.checkpoints.directory import DamagedError, Directory, chain_of
 from keras_sparse_opt.checkpoints.files import File
-from keras_sparse_opt.checkpoints.inventory import Inventory, step_of
+from keras_sparse_opt.checkpoints.inventory import Inventory
 from keras_sparse_opt.checkpoints.position import Position
 from keras_sparse_opt.checkpoints.reading import Copies, Restore
-from keras_sparse_opt.core import checks
+from keras_sparse_opt.checkpoints.steps import step_of
+from keras_sparse_opt.core import checks, interrupts, keras_internals
 from keras_sparse_opt.runtime import backend
+
+_MOST_METADATA = 2**16  # bytes of JSON
+_MOST_STALE_READS = 8
 
 
 class Checkpoints:
     """Saves the rows that have changed, in such a way that no crash loses an earlier save.
 
-    A checkpoint has the model's weights, its optimizer's state and its seeds. A model with no
-    optimizer restores the weights alone, and so a server can follow a run.
+    A checkpoint has all that `save_weights` would, the layers' assets and their seeds. A model with
+    no optimizer restores the rest, and so a server can follow a run.
 
     Args:
         model: A built model, with any optimizer or none.
         directory: It is made if need be. Files of other names in it are left alone.
         keep: How many of the latest checkpoints stay.
+
+    Attributes:
+        metadata: That of the checkpoint which this object last saved or restored, or `{}`.
 
     Example:
 
@@ -38,9 +48,9 @@ class Checkpoints:
     ...     checkpoints = kso.Checkpoints(model, directory)
     ...     print(checkpoints.restore())
     ...     _ = model.train_on_batch(keras.ops.arange(2), keras.ops.ones((2, 4)))
-    ...     print(checkpoints.save(), checkpoints.restore())
+    ...     print(checkpoints.save({"day": 3}), checkpoints.restore(), checkpoints.metadata)
     None
-    1 1
+    1 1 {'day': 3}
     """
 
     def __init__(
@@ -50,13 +60,48 @@ class Checkpoints:
             raise ValueError(f"`model` must be a `keras.Model`. Received: model={model!r}")
         self.model, self.keep = model, checks.at_least(1)("keep", keep)
         self._directory, self._position, self._copies = Directory(directory), Position(), Copies()
+        self.metadata: dict[str, Any] = {}
+        self._fit: tuple[int, Any] = 0, None  # the step and the `fit` of the checkpoint restored
+        self._finished: list[str] = []  # the names of the `fit`s that have ended
+        keras_internals.sync_state(model)
+        rates.note_starts(model)
 
-    def save(self) -> int:
+    def save(self, metadata: Mapping[str, Any] | None = None) -> int:
         """Adds a checkpoint, and returns its step. If it raises, the earlier ones are as they were.
 
-        Under distribution, call it in every process. One of them writes.
+        It refuses a model that has NaN. Under distribution, call it in every process. One of them
+        writes.
+
+        Args:
+            metadata: Up to 64 KiB that JSON can hold, such as the day. By default it is that of the
+                checkpoint before.
         """
-        return self._save(None)
+        given = None if metadata is None else _checked_metadata(metadata)
+        inventory, replicas = Inventory(self.model), backend.current().replicas
+        step, first, directory = step_of(self.model), self.model.weights[0], self._directory
+        for variable in inventory.variables.values():
+            replicas.check_whole(variable)
+        listed, others = holders.gathered(inventory.holders, inventory.names)
+        try:
+            with pending.as_stored(inventory) as behind:
+                is_writer = self._claim(inventory)
+                facts = {
+                    "step": step,
+                    "fit": self._fit_at(step),
+                    "finished": self._finished,
+                    "metadata": _checked_metadata(self.metadata) if given is None else given,
+                    "holders": listed,
+                    "starts": rates.starts_of(self.model, inventory.names),
+                }
+                if is_writer:
+                    self._position = writing.save(
+                        inventory, behind, directory, self._position, facts, others
+                    )
+                    directory.prune(self.keep)
+        finally:
+            replicas.wait_for_all(first)
+        self._follow(facts)
+        return step
 
     def restore(self, step: int | None = None) -> int | None:
         """Loads the latest complete checkpoint, and warns of any that it skips.
@@ -77,23 +122,14 @@ class Checkpoints:
         """Lets another write to the directory. So does dropping this, or the process's end."""
         self._directory.release()
 
-    def _save(self, epoch: int | None) -> int:
-        """`epoch` is the one at which a `fit` that this interrupts would go on."""
-        inventory, replicas = Inventory(self.model), backend.current().replicas
-        step, first = step_of(self.model), self.model.weights[0]
-        for variable in inventory.variables.values():
-            replicas.check_whole(variable)
-        try:
-            with pending.as_stored(inventory) as behind:
-                if self._claim(inventory):
-                    facts, directory = {"step": step, "epoch": epoch}, self._directory
-                    self._position = writing.save(
-                        inventory, behind, directory, self._position, facts
-                    )
-                    directory.prune(self.keep)
-        finally:
-            replicas.wait_for_all(first)
-        return step
+    def _follow(self, manifest: Mapping[str, Any]) -> None:
+        """Takes from a checkpoint what the next one carries on."""
+        self.metadata, self._finished = manifest["metadata"], manifest["finished"]
+        self._fit = manifest["step"], manifest["fit"]
+
+    def _fit_at(self, step: int) -> Any:
+        """Returns where the latest `fit` had come to, if the model has taken no step since."""
+        return self._fit[1] if self._fit[0] == step else None
 
     def _claim(self, inventory: Inventory) -> bool:
         """Returns whether this process writes. It would in time remove another model's files."""
@@ -103,7 +139,10 @@ class Checkpoints:
         directory.claim()
         for name in reversed(directory.names().values()) if not directory.seen else ():
             try:
-                inventory.check(File(directory, name).manifest, False, "Use another directory.")
+                manifest = File(directory, name).manifest
+                inventory.check(manifest, False, "Use another directory.")
+                if manifest["step"] <= step_of(self.model):  # and so it isn't starting afresh
+                    self._follow(manifest)
                 break
             except DamagedError:
                 continue
@@ -116,6 +155,42 @@ class Checkpoints:
         self, step: int | None, is_wanted: Callable[[Mapping[str, Any]], bool] = lambda _: True
     ) -> Mapping[str, Any] | None:
         """Returns the manifest, also of a checkpoint that isn't wanted and so isn't loaded."""
+        chain, restore = self._find(step, is_wanted)
+        if chain is None:
+            return None
+        with interrupts.held_back():
+            try:
+                self._position = restore.write() if restore else self._position
+            except OSError as error:
+                if error.errno != errno.ESTALE:
+                    raise
+                chain = self._restore_again(step)
+            self._follow(chain.manifest)
+        if step not in (None, chain.manifest["step"]):
+            raise ValueError(
+                f"Expected the checkpoint of step {step}. Received: an error, as its writer "
+                f"removed it during the restore. The model now has that of step {self._fit[0]}."
+            )
+        return chain.manifest
+
+    def _restore_again(self, step: int | None) -> Chain:
+        """Writes over a half-written model, from copies of the files, which nobody can remove."""
+        self._position, self._copies = Position(), Copies()
+        is_there = step in [name.step for name in self._directory.names().values()]
+        chain, restore = self._find(step if is_there else None, lambda _: True, is_copied=True)
+        if not (chain and restore):
+            raise OSError(f"'{self._directory.path}' was emptied during a restore. Load another.")
+        self._position = restore.write()
+        return chain
+
+    def _find(
+        self,
+        step: int | None,
+        is_wanted: Callable[[Mapping[str, Any]], bool],
+        is_copied: bool = False,
+        tries: int = _MOST_STALE_READS,
+    ) -> tuple[Chain | None, Restore | None]:
+        """Chooses the checkpoint, and checks all that can be checked before a write."""
         inventory, directory, skipped = Inventory(self.model), self._directory, list[str]()
         names = directory.names()
         wanted = [name for name in reversed(names.values()) if step in (None, name.step)]
@@ -126,27 +201,55 @@ class Checkpoints:
             )
         for name in wanted:
             try:
-                chain = Chain(directory, chain_of(name, names))
-                restore = None
+                chain, restore = Chain(directory, chain_of(name, names), is_copied), None
                 if is_wanted(chain.manifest):
                     restore = Restore(inventory, chain, self._position, self._copies)
+                else:
+                    inventory.check(chain.manifest, False, "Use another directory.")
+            except OSError as error:  # over NFS, a file that is removed fails its readers
+                if error.errno != errno.ESTALE or not tries:
+                    raise
+                return self._find(step, is_wanted, is_copied, tries - 1)
             except DamagedError as error:
                 if directory.names() != names:  # the writer has removed it, and so has a newer one
-                    return self._restore(step, is_wanted)
+                    return self._find(step, is_wanted, is_copied, tries)
                 skipped.append(f"That of step {name.step} is damaged: {error}.")
                 continue
             if skipped:
                 message = f"Going back to the checkpoint of step {name.step} in '{directory.path}'."
-                warnings.warn(" ".join([message, *skipped]), stacklevel=3)
-            if restore:
-                self._position = restore.write()
-            else:
-                inventory.check(chain.manifest, False, "Use another directory.")
+                warnings.warn(" ".join([message, *skipped]), stacklevel=4)
             directory.seen = max(names)
-            return chain.manifest
+            return chain, restore
         if skipped:
             raise ValueError(
                 f"Expected a complete checkpoint in '{directory.path}'. Received: none. "
                 f"{' '.join(skipped)} Nothing was changed. Move them away to start afresh."
             )
-        return None
+        return None, None
+
+
+def _checked_metadata(metadata: Any) -> dict[str, Any]:
+    """Returns it as a restore will give it."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+            return {key: plain(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufU":
+            return value.tolist()
+        if isinstance(value, str | int | float | None):
+            return value
+        raise ValueError(
+            "`metadata` must hold only numbers, strings, lists, and dicts whose keys are strings. "
+            f"Received: {value!r}. Nothing was written. Convert it, as by `str`."
+        )
+
+    if not isinstance(metadata, Mapping):
+        raise ValueError(f"`metadata` must be a dict. Received: metadata={metadata!r}")
+    if len(text := json.dumps(plain(metadata))) > _MOST_METADATA:
+        raise ValueError(
+            f"`metadata` must take at most {_MOST_METADATA:,} bytes as JSON. Received: "
+            f"{len(text):,}. Nothing was written. Keep more than that in a file of its own."
+        )
+    return json.loads(text)

@@ -1,10 +1,13 @@
 """Restores a model. All that may fail comes first, and the writes after it."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
+from keras_sparse_opt.checkpoints import holders, rates
 from keras_sparse_opt.checkpoints.chain import SLICES, Chain, Copy
 from keras_sparse_opt.checkpoints.changes import slices_of
 from keras_sparse_opt.checkpoints.directory import Name
@@ -12,9 +15,10 @@ from keras_sparse_opt.checkpoints.files import numpy_dtype
 from keras_sparse_opt.checkpoints.inventory import Inventory, is_small
 from keras_sparse_opt.checkpoints.pending import CatchUp
 from keras_sparse_opt.checkpoints.position import Position
-from keras_sparse_opt.core import precision
+from keras_sparse_opt.core import keras_internals, precision
 from keras_sparse_opt.core.tensors import Variable, dtype_of
 from keras_sparse_opt.deferred import deferred_tables_of
+from keras_sparse_opt.layers import DynamicEmbedding
 from keras_sparse_opt.runtime import backend
 from keras_sparse_opt.state.rows import row_writer
 
@@ -38,6 +42,7 @@ class Restore:
     Attributes:
         stale: The arrays that the checkpoint has with steps pending.
         caught_up: Those of them that `write` will bring up to date.
+        kept: The rates that stay as they were compiled.
     """
 
     def __init__(self, inventory: Inventory, chain: Chain, old: Position, copies: Copies) -> None:
@@ -47,6 +52,8 @@ class Restore:
         for table in deferred_tables_of(inventory.model):
             table.before_access()
         is_server, forms = not inventory.optimizers, manifest["arrays"]
+        self.kept = rates.kept(inventory.model, inventory.names, manifest["starts"], chain.whole)
+        self.states = holders.saved_states(inventory.holders, self._listed_holders(), chain.whole)
         tables = [table for table in manifest["pending"] if table["moves"] or not is_server]
         self.stale = [name for table in tables for name in table["arrays"]]
         known, is_same = self._untouched(), chain.links == old.chain
@@ -64,12 +71,27 @@ class Restore:
         copies.arrays = self._renewed(copied) if is_server else {}
         copies.names = list(chain.names)
 
+    def _listed_holders(self) -> Mapping[str, Any]:
+        """Format 1 lists none, but it has all the state of a layer that saves only variables."""
+        if self.manifest["holders"] is not None:
+            return self.manifest["holders"]
+        listed, names = {}, self.inventory.names
+        for name, holder in self.inventory.holders._replace(optimizers={}).by_name().items():
+            with contextlib.suppress(AttributeError, KeyError):
+                entries, assets = holders.State.of(holder)
+                if assets is None:
+                    own = {key: names[id(value)] for key, value in entries.items()}
+                    listed[name] = {"entries": own, "assets": False}
+        return listed
+
     def _untouched(self) -> set[str]:
         """The variables that are still as they were left at an earlier file of this chain."""
         old = self.old
         if not old.chain or self.chain.links[: len(old.chain)] != old.chain:
             return set()
-        groups = self.inventory.groups()
+        # A layer's own loading may write anything into its variables.
+        loaded = {id(weight) for layer in self.inventory.holders.layers for weight in layer.weights}
+        groups = [g for g in self.inventory.groups() if loaded.isdisjoint(map(id, g.values()))]
         return {name for group in groups if not old.changes_of(group).scan(group) for name in group}
 
     def _renewed(self, copied: Mapping[str, Copy]) -> dict[str, Copy]:
@@ -91,12 +113,13 @@ class Restore:
         new = Position(self.chain.links, forms)
         kept = {n: c for n, c in self.old.changes.items() if self._is_unwritten(c.form)}
         self.old.chain, self.old.changes = [], {}
+        holders.load(inventory.model, self.states)  # first, as a layer may refuse
         inventory.before_restore(self.manifest)
         with precision.keeping_float64(list(variables.values())):
             for catch_up in self.catch_ups:
                 self._write_slices(catch_up.saved["arrays"], catch_up)
             for name, variable in variables.items():
-                if name not in self.caught_up:
+                if name not in self.caught_up and name not in self.kept:
                     self._write(name, variable)
         self.arrays.clear()
         self.chain.close()  # before the fingerprints take their memory
@@ -107,6 +130,9 @@ class Restore:
                 new.changes_of(group).scan(group)
                 new.changes[first].clear()
         inventory.after_restore(self.manifest)
+        for layer in keras_internals.layers_in(inventory.model):
+            if isinstance(layer, DynamicEmbedding) and self.manifest["format"] == 1:
+                layer.note_hashed_digits(inventory.model)
         return new
 
     def _is_unwritten(self, names: Iterable[str]) -> bool:

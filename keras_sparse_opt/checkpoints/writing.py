@@ -12,7 +12,7 @@ from keras_sparse_opt.checkpoints.files import Blocks, Part
 from keras_sparse_opt.checkpoints.inventory import Inventory, bytes_of, is_small
 from keras_sparse_opt.checkpoints.pending import Pending
 from keras_sparse_opt.checkpoints.position import Link, Position
-from keras_sparse_opt.core.tensors import Variable, dtype_of
+from keras_sparse_opt.core.tensors import Variable, dtype_of, path_of
 from keras_sparse_opt.runtime import backend
 
 # A restore reads every file of a chain, and is slower at scattered rows than at a base's.
@@ -26,8 +26,16 @@ def save(
     directory: Directory,
     old: Position,
     facts: Mapping[str, Any],
+    others: Mapping[str, np.ndarray],
 ) -> Position:
-    """`facts` go into the manifest. If this raises, `old` still knows all that has changed."""
+    """Adds one file. If this raises, `old` still knows all that has changed.
+
+    Args:
+        facts: They go into the manifest.
+        others: The arrays that are no variables.
+    """
+    for label, array in others.items():
+        _checked(array, label, False)
     variables = inventory.variables | pending.variables
     groups = [*inventory.groups()]
     groups += [{name: each} for name, each in pending.variables.items() if not is_small(each)]
@@ -58,7 +66,7 @@ def save(
     name = directory.add(
         facts["step"],
         parent.serial if parent else 0,
-        lambda file: files.write(file, manifest, parts, blocks),
+        lambda file: files.write(file, manifest, parts, blocks, others),
     )
     new.chain = [*new.chain, Link(name, directory.stamp(name))]
     old.chain = []  # so that an interrupt from here on makes the next save whole
@@ -79,7 +87,7 @@ def _whole(variable: Variable) -> Part:
     slices: Iterable[Any] = [...] if size else []
     if size and shape:
         slices = slices_of(shape[0], size // shape[0], _SLICES)
-    pieces = (backend.current().storage.to_host(variable, rows) for rows in slices)
+    pieces = (_read(variable, rows) for rows in slices)
     return Part(pieces, shape, dtype_of(variable))
 
 
@@ -88,7 +96,27 @@ def _changed(variable: Variable, name: str, blocks: Blocks) -> Part:
 
     def pieces() -> Iterator[np.ndarray]:
         for places in slices_of(count, blocks.length * bytes_of(variable) // size, _SLICES):
-            yield backend.current().storage.to_host(variable, blocks.rows(size, places))
+            yield _read(variable, blocks.rows(size, places))
 
     rows = max(count - 1, 0) * blocks.length + len(blocks.rows(size, slice(-1, None)))
     return Part(pieces(), (rows, *variable.shape[1:]), dtype_of(variable), name)
+
+
+def _read(variable: Variable, rows: Any) -> np.ndarray:
+    values = backend.current().storage.to_host(variable, rows)
+    return _checked(values, path_of(variable), variable.trainable)
+
+
+def _checked(values: np.ndarray, name: str, is_trained: bool) -> np.ndarray:
+    """Raises for what a run that has diverged holds. A bias of -inf may mask a class."""
+    if "float" not in values.dtype.name or not values.size:
+        return values
+    with np.errstate(invalid="ignore"):
+        largest = (values.astype("float32") if values.itemsize < 4 else values).max()
+    if np.isnan(largest) or (is_trained and largest == np.inf):
+        raise ValueError(
+            f"Expected finite numbers to save. Received: {largest} in '{name}'. Nothing was "
+            "written, so the checkpoint before stays the latest. Look for a bad label or too high "
+            "a rate, and `restore()`."
+        )
+    return values

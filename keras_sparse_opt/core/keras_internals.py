@@ -1,5 +1,6 @@
 """Every private member of Keras that we use, so that a change in Keras is mended in one place."""
 
+import collections
 import contextlib
 import contextvars
 import functools
@@ -15,6 +16,7 @@ from keras.src import backend
 from keras.src.backend import config
 from keras.src.backend.common import global_state, masking
 from keras.src.backend.common import stateless_scope as _scopes
+from keras.src.trainers.data_adapters import data_adapter_utils
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer
 
@@ -229,6 +231,12 @@ def stored_layout(variable: keras.Variable) -> Any:
 
 # Models
 
+# The modules whose `save_own_variables` and `load_own_variables` need nothing but the variables.
+_PLAIN_SAVERS = (
+    *("keras.src.layers.layer", "keras.src.layers.core.", "keras.src.layers.convolutional."),
+    *("keras.src.optimizers.", "keras_sparse_opt."),
+)
+
 # The method by which JAX's trainer takes the values out of the variables.
 TAKE_JAX_STATE = "_get_jax_state"
 
@@ -262,6 +270,27 @@ def layers_in(model: keras.Model) -> list[keras.Layer]:
     return model._flatten_layers()
 
 
+@contextlib.contextmanager
+def remaking_functions(model: keras.Model) -> Iterator[None]:
+    """Drops the compiled functions of the models in this one, and makes them anew afterwards, as
+    a callback may be calling in the middle of `fit`."""
+    models = [layer for layer in layers_in(model) if isinstance(layer, keras.Model)]
+    names = [f"{kind}_function" for kind in ("train", "test", "predict")]
+    dropped = [(each, n) for each in models for n in names if getattr(each, n) is not None]
+    for each, name in dropped:
+        setattr(each, name, None)
+    yield
+    for each, name in dropped:
+        getattr(each, f"make_{name}")()
+
+
+def has_own_state(saveable: Any) -> bool:
+    """Whether a layer or an optimizer saves or loads more than its variables."""
+    methods = saveable.save_own_variables, saveable.load_own_variables
+    is_plain = all(getattr(each, "__module__", "").startswith(_PLAIN_SAVERS) for each in methods)
+    return hasattr(saveable, "save_assets") or not is_plain
+
+
 def set_mask(tensor: Any, mask: Any) -> None:
     """A layer's `compute_mask` sees its first argument alone."""
     masking.set_keras_mask(tensor, mask)
@@ -270,6 +299,44 @@ def set_mask(tensor: Any, mask: Any) -> None:
 def forward_pass() -> Any:
     """An object that lasts as long as the outermost call of a layer, from inside one."""
     return stateless_scope() or global_state.get_global_attribute("current_call_ctx")
+
+
+def unmeasured_compile_config() -> dict[str, Any] | None:
+    """The running model's arguments to `compile`, until Keras's own step has built its metrics."""
+    model = getattr(global_state.get_global_attribute("current_call_ctx"), "entry_layer", None)
+    metrics = getattr(model, "_compile_metrics", None)
+    if model is None or metrics is None or metrics.built:
+        return None
+    names = "compute_metrics", "train_step", "test_step"
+    is_stock = all(getattr(type(model), name) is getattr(keras.Model, name) for name in names)
+    return model._compile_config.config if is_stock else None
+
+
+def copy_in_progress(name: str) -> keras.Layer | None:
+    """While Keras clones a model or builds one from its config, the new layer of that name.
+
+    Those copy each layer by itself, where a saved file says which layers are shared.
+    """
+    if global_state.get_global_attribute("shared_objects/id_to_obj_map") is not None:
+        return None
+    for frame in frames():
+        function, names = frame.f_code.co_name, frame.f_locals
+        made = {"wrapped_clone_function": "cache", "functional_from_config": "created_layers"}
+        for layer in names[made[function]].values() if function in made else ():
+            inner = layers_in(layer) if isinstance(layer, keras.Layer) else []
+            if found := [each for each in inner if each.name == name]:
+                return found[0]
+        if function == "_clone_functional_model":
+            for layer in (each for each in names["model"].layers if each.name == name):
+                return names["clone_function"](layer)
+        elif function == "functional_from_config" and any(
+            each["name"] == name for each in names["functional_config"]["layers"]
+        ):
+            raise ValueError(
+                f"Expected '{name}' before the layer that is tied to it. Received: a config that "
+                "has it later. Copy this model with `clone_model`, or save and load it."
+            )
+    return None
 
 
 def layers_fed_sparse_tensors() -> list[keras.Layer]:
@@ -303,6 +370,71 @@ def skip_ddp(model: keras.Model) -> None:
     object.__setattr__(model, "ddp_model", model)
 
 
+# The inside of `fit`
+
+
+def running_fit() -> dict[str, Any] | None:
+    """Returns the local variables of Keras's own `fit`, from inside one."""
+    fits = (frame.f_locals for frame in frames() if frame.f_code.co_name == "fit")
+    return next((dict(names) for names in fits if "epoch_iterator" in names), None)
+
+
+def renew_jax_state() -> None:
+    """Shows a running `fit` the values that a callback has written in place.
+
+    If its data then turn out to have ended, it puts back the values of the last step, which would
+    be deleted by now.
+    """
+    model = (running_fit() or {}).get("self")
+    if model is not None and getattr(model, "_jax_state", None) and model._jax_state_synced:
+        for name in model._jax_state:
+            is_state = name == "optimizer_variables"
+            variables = model.optimizer.variables if is_state else getattr(model, name)
+            model._jax_state[name] = list(map(stored_value, variables))
+
+
+def call_between_steps(callback: keras.callbacks.Callback, is_last: bool) -> None:
+    """From `on_train_begin`, has a callback called in `fit`'s own thread, and perhaps last."""
+    lists = {id(c): c for c in callers("self") if isinstance(c, keras.callbacks.CallbackList)}
+    for each in lists.values():
+        each._async_train = False
+        if is_last and callback in each.callbacks:  # a new list, as the old one is being walked
+            each.callbacks = [*(c for c in each.callbacks if c is not callback), callback]
+        callback = each
+
+
+def forget_swap(callbacks: keras.callbacks.CallbackList) -> None:
+    """Tells `SwapEMAWeights` that the model has its training weights, as after a restore."""
+    for each in callbacks.callbacks:
+        if isinstance(each, keras.callbacks.SwapEMAWeights):
+            each._ema_weights_in_model = False
+
+
+def arrays_of(epoch_iterator: Any) -> list[Any] | None:
+    """Returns the arrays that `fit` was given, or `None` for a stream."""
+    inputs = getattr(epoch_iterator.data_adapter, "_inputs", None)
+    return None if inputs is None else keras.tree.flatten(inputs)
+
+
+def starts_afresh(epoch_iterator: Any) -> bool:
+    """Whether the next epoch starts at the data's beginning."""
+    is_under_way = epoch_iterator._current_iterator is not None and epoch_iterator._steps_seen
+    return not (epoch_iterator.steps_per_epoch and is_under_way)
+
+
+def end_epoch_unread(epoch_iterator: Any) -> None:
+    """Ends an epoch of a known length that has begun, and reads no more of its data."""
+    collections.deque(epoch_iterator._epoch_iterator, maxlen=0)
+
+
+def items_in_a_call(epoch_iterator: Any) -> int:
+    """Returns how many a call of `train_function` takes. On JAX, Keras has come to stack them."""
+    is_stacked = keras.backend.backend() == "jax" and hasattr(
+        data_adapter_utils, "PartialBatchList"
+    )
+    return 1 if is_stacked else epoch_iterator.steps_per_execution
+
+
 # The state of the process
 
 # The module whose `take` is behind `keras.ops.take`. Keras has moved it.
@@ -326,13 +458,18 @@ def model_in_transit() -> keras.Model | None:
 
 
 def is_loading_model() -> bool:
-    return any(frame.f_code.co_name == "compile_from_config" for frame in frames())
+    return is_inside("compile_from_config")
+
+
+def is_inside(*functions: str) -> bool:
+    """Whether a function with one of these names is running."""
+    return any(frame.f_code.co_name in functions for frame in frames())
 
 
 def frames() -> Iterator[types.FrameType]:
     """The running functions, innermost first."""
     frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    while frame and (frame := frame.f_back):
         yield frame
 
 

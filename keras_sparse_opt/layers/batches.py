@@ -13,6 +13,9 @@ from keras_sparse_opt.core.tensors import Tensor, dtype_of
 from keras_sparse_opt.runtime.bags import Alarm, Bags
 from keras_sparse_opt.runtime.row_access import RowAccess, are_inside, is_inside
 
+# The integer up to which each kind of float holds them all.
+_EXACT = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24}
+
 
 def check_shapes(ids: Any, weights: Any) -> None:
     """For symbolic tensors too."""
@@ -32,26 +35,42 @@ def check_shapes(ids: Any, weights: Any) -> None:
         )
 
 
-def check_width(ids: Any) -> None:
-    """On JAX and torch, Keras is about to cut NumPy's integers to 32 bits."""
-    if not isinstance(ids, np.ndarray) or ids.dtype.kind not in "iu" or ids.dtype.itemsize < 8:
+def check_precision(ids: Any, size: int) -> None:
+    """Raises for ids that Keras has rounded, or is about to. `size` is the table's rows."""
+    if isinstance(ids, keras.KerasTensor):  # a saved model must load, whatever it is then given
         return
-    if (
-        ids.size
-        and keras.backend.backend() != "tensorflow"
-        and not -(2**31) <= ids.min() <= ids.max() < 2**31
-    ):
+    dtype = dtype_name(ids)
+    # On JAX and torch, Keras cuts NumPy's numbers to 32 bits.
+    is_cut = isinstance(ids, np.ndarray) and keras.backend.backend() != "tensorflow"
+    exact = _EXACT.get("float32" if is_cut and dtype == "float64" else dtype, size)
+    if size > exact:
+        raise ValueError(
+            f"Expected ids as integers, since for {size:,} rows these floats are too coarse: they "
+            f"round those above {exact:,}. Received: {dtype}. Give the model a "
+            '`keras.Input(..., dtype="int32")` and integer data. Under a mixed policy, each layer '
+            "or model that floats pass through casts them to 16 bits."
+        )
+    is_wide = is_cut and dtype in ("int64", "uint64") and ids.size
+    if is_wide and not -(2**31) <= ids.min() <= ids.max() < 2**31:
         raise ValueError(
             "Expected ids that fit in 32 bits, to which Keras cuts an array on this backend. "
             f"Received: ids from {ids.min()} to {ids.max()}. Give -1 for those outside the table."
         )
 
 
+def dtype_name(ids: Any) -> str:
+    """Returns the name of an array's or any framework's dtype, and "" for what has none."""
+    dtype = getattr(ids, "dtype", "")
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
+
+
 def as_integers(ids: Tensor) -> Tensor:
-    """In int32 or int64, so that no id outside a table wraps round into it."""
+    """In int32 or int64, so that no id outside a table wraps round into it. NaN is padding."""
     if (dtype := dtype_of(ids)) in ("int32", "int64"):
         return ids
     is_wide = dtype in ("uint64", "float32", "float64") and keras.backend.backend() != "jax"
+    if "float" in dtype:
+        ids = ops.where(ops.isnan(ids), -ops.ones_like(ids), ids)
     return ops.cast(ids, "int64" if is_wide else "int32")
 
 

@@ -1,5 +1,8 @@
 """A table for raw ids."""
 
+import functools
+import warnings
+import weakref
 from typing import Any, NamedTuple
 
 import keras
@@ -8,15 +11,20 @@ import xxhash
 from keras import initializers, ops
 
 from keras_sparse_opt.core import checks, keras_internals
-from keras_sparse_opt.core.key_format import REFUSED
+from keras_sparse_opt.core.key_format import REFUSED, look_like_ids, may_be_hashes
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
-from keras_sparse_opt.layers import batches
+from keras_sparse_opt.layers import batches, calls
 from keras_sparse_opt.layers.embedding_bag import EmbeddingBag
 from keras_sparse_opt.layers.key_table import KeyTable, shapes_for
+from keras_sparse_opt.parts import row_reset
 from keras_sparse_opt.runtime import backend
 from keras_sparse_opt.runtime.bags import Alarm
+from keras_sparse_opt.runtime.patches import Patches, before_assign
 
 _TICKED = "_keras_sparse_opt_ticked"
+_KEY_FORMAT = "key_format"  # in a saved file. One that lacks it has hashed strings of digits.
+_SAMPLE = 16  # the keys of a batch that tell whether it has plain ids
+_told_of_digits: "weakref.WeakSet[keras.Layer]" = weakref.WeakSet()
 # These give each row what they would give it in a table of any size.
 _BY_ELEMENT = (
     *(initializers.RandomUniform, initializers.RandomNormal, initializers.TruncatedNormal),
@@ -93,6 +101,11 @@ class DynamicEmbedding(EmbeddingBag):
             "row. Free rows with `kso.evict`, or move to more with `kso.warm_start`."
         )
         self._no_room = Alarm(message, lambda count: count > 0)
+        self._plain_ids = Alarm(
+            f"Expected keys for '{self.name}'. Received: a batch that looks like pairs of plain "
+            "ids, so each pair would be one id. Pass the ids through `kso.keys`.",
+            look_like_ids,
+        )
 
     def build(self, input_shape: Any = None) -> None:
         if self.built:
@@ -106,6 +119,19 @@ class DynamicEmbedding(EmbeddingBag):
             )
         self._key_variables = variables
         super().build(input_shape)
+        before_assign(Patches(), variables[0], self._before_new_keys)
+
+    def _before_new_keys(self, keys: Any) -> None:
+        """`set_weights` may take rows from their keys, whose state no later key must inherit."""
+        variable, storage = self._key_variables[0], backend.current().storage
+        is_traced = backend.current().control.is_tracing(variable)
+        if is_traced or not storage.is_current(variable) or np.shape(keys) != variable.shape:
+            return
+        old, new = variable.numpy(), ops.convert_to_numpy(keys)
+        rows = np.flatnonzero(old.any(axis=1) & (old != new).any(axis=1))
+        if rows.size:
+            has_key = new[rows].any(axis=1)
+            row_reset.follow_keys(self.embeddings, rows[~has_key], rows[has_key])
 
     @property
     def _table(self) -> KeyTable:
@@ -118,11 +144,10 @@ class DynamicEmbedding(EmbeddingBag):
     def _check_given(self, keys: Any) -> None:
         is_tensor = hasattr(keys, "shape") and hasattr(keys, "dtype")
         shape = tuple(keys.shape) if is_tensor else ()
-        dtype = str(getattr(keys.dtype, "name", keys.dtype)) if is_tensor else None
-        rank = 3 if self.combiner else 2
-        if dtype not in ("int32", "torch.int32") or len(shape) < rank or shape[-1] != 2:
+        dtype, rank = batches.dtype_name(keys), 3 if self.combiner else 2
+        if dtype != "int32" or len(shape) < rank or shape[-1] != 2:
             received = f"{dtype} of shape {shape}" if is_tensor else f"a {type(keys).__name__}"
-        elif isinstance(keys, np.ndarray) and _look_like_ids(keys):
+        elif isinstance(keys, np.ndarray) and look_like_ids(keys.reshape(-1, 2)[:_SAMPLE]):
             received = "pairs of plain ids"
         else:
             return
@@ -132,8 +157,20 @@ class DynamicEmbedding(EmbeddingBag):
             'the ids through `kso.keys`, and give the model a `keras.Input(..., dtype="int32")`.'
         )
 
-    def call(self, keys: Tensor, weights: Tensor | None = None, training: bool = False) -> Tensor:
-        return backend.current().control.uncompiled(self._by_keys, keys, weights, training)
+    def rematerialized_call(self, layer_call: Any, *args: Any, **kwargs: Any) -> Any:
+        """A second run would count the keys again, and there is nothing to gain from one."""
+        return layer_call
+
+    def call(
+        self, keys: Tensor, weights: Tensor | None = None, training: bool | None = None
+    ) -> Tensor:
+        return backend.current().control.uncompiled(self._call, keys, weights, training)
+
+    def _call(self, keys: Tensor, weights: Tensor | None, training: bool | None) -> Tensor:
+        vectors = self._by_keys(keys, weights, training)
+        if training is None and self.trainable:
+            return calls.on_gradient(vectors, functools.partial(_refuse_gradient, self.name))
+        return vectors
 
     def _by_keys(self, keys: Tensor, weights: Tensor | None, training: Any) -> Tensor:
         own, trains = backend.current(), bool(training and self.trainable)
@@ -144,10 +181,14 @@ class DynamicEmbedding(EmbeddingBag):
                 "several replicas, which would each admit other keys. Train it on one device or "
                 "under JAX's `DataParallel`, or freeze it."
             )
+        if trains:
+            calls.check_runs_once(self)
         ticks = trains and self._is_first_in_its_pass()
 
         def rows_of(keys: Tensor) -> Tensor:
-            return self._table.rows_of(ops.reshape(keys, (-1, 2)), trains, ticks)
+            keys = ops.reshape(keys, (-1, 2))
+            rows = self._table.rows_of(keys, trains, ticks)
+            return own.bags.after_check(rows, keys[:_SAMPLE], self._plain_ids) if training else rows
 
         if entries := own.bags.entries(keys):
             if not self.combiner:
@@ -245,15 +286,29 @@ class DynamicEmbedding(EmbeddingBag):
 
     def save_own_variables(self, store: Any) -> None:
         keras.Layer.save_own_variables(self, store)
+        store[_KEY_FORMAT] = np.array(2)
 
     def load_own_variables(self, store: Any) -> None:
-        shapes = [tuple(store[str(index)].shape) for index in range(len(store.keys()))]
-        if shapes != (own := [tuple(variable.shape) for variable in self.weights]):
-            raise ValueError(
-                f"Expected arrays of the shapes {own} for '{self.name}'. Received: {shapes}. Load "
-                "the model that was saved, and call `kso.warm_start`."
+        names = list(store.keys())
+        arrays = {name: store[name] for name in sorted(names) if name != _KEY_FORMAT}
+        shapes = [tuple(array.shape) for array in arrays.values()]
+        expected = [tuple(variable.shape) for variable in self.weights]
+        problem = f"Expected arrays of the shapes {expected} for '{self.name}'. Received: {shapes}."
+        self._refuse_file(store, None if shapes == expected else problem)
+        keras.Layer.load_own_variables(self, arrays)
+        if _KEY_FORMAT not in names:
+            self.note_hashed_digits(keras_internals.model_in_transit() or self)
+
+    def note_hashed_digits(self, model: keras.Layer) -> None:
+        """For keys that version 0.3 has saved: warns, once for the model, if any may be of text."""
+        if model not in _told_of_digits and may_be_hashes(self._table.keys.numpy()):
+            _told_of_digits.add(model)
+            warnings.warn(
+                f"The keys of '{self.name}' were saved by version 0.3, in which '7' and 7 were "
+                "two ids. If it was trained on strings of digits, get its keys from "
+                '`kso.keys(..., digits="text")`, or those ids will all count as new.',
+                stacklevel=2,
             )
-        keras.Layer.load_own_variables(self, store)
 
     def get_config(self) -> dict[str, Any]:
         config = {**super().get_config(), "capacity": self.capacity, "min_count": self.min_count}
@@ -266,7 +321,9 @@ def _used(table: KeyTable) -> np.ndarray:
     return np.flatnonzero(keys[:, 0] | keys[:, 1])
 
 
-def _look_like_ids(keys: np.ndarray) -> bool:
-    """A key's second half is a hash, or near the least int32. That of four hashes isn't small."""
-    halves = set(keys.reshape(-1, 2)[:16, 1].tolist()) - {0}
-    return len(halves) >= 4 and all(0 < half < 2**24 for half in halves)
+def _refuse_gradient(name: str) -> None:
+    raise ValueError(
+        f"Expected `training` for `DynamicEmbedding` '{name}', which admits keys only in training. "
+        f"Received: a gradient through a call that had none. {calls.PASS_TRAINING} To train its "
+        "rows and admit no keys, pass `training=False`."
+    )

@@ -72,15 +72,16 @@ class EmbeddingBag(keras.layers.Embedding):
 
     def _check_given(self, ids: Any) -> None:
         """Sees the ids before Keras converts them."""
-        for each in keras.tree.flatten(ids) if isinstance(ids, dict | list | tuple) else [ids]:
-            batches.check_width(each)
+        batches.check_precision(ids, self.input_dim)
 
     @property
     def _leaves_out_zero(self) -> bool:
         """Whether row 0 is padding."""
         return self.mask_zero
 
-    def call(self, ids: Tensor, weights: Tensor | None = None, training: bool = False) -> Tensor:
+    def call(
+        self, ids: Tensor, weights: Tensor | None = None, training: bool | None = None
+    ) -> Tensor:
         return backend.current().control.uncompiled(self._look_up, ids, weights, training)
 
     def _look_up(self, ids: Tensor, weights: Tensor | None, training: bool) -> Tensor:
@@ -145,6 +146,14 @@ class EmbeddingBag(keras.layers.Embedding):
             f"Expected a float table in `{type(self).__name__}` '{self.name}'. Received: a request "
             "to quantize it. Use a 16-bit dtype, or load its weights into an `Embedding`."
         )
+
+    def _refuse_file(self, store: Any, problem: str | None) -> None:
+        """Raises if there is a problem. Keras then asks again under the layer's other names, with
+        an empty store, and shows only the last error."""
+        if store.keys():
+            self._problem_of_file = problem
+        if problem := getattr(self, "_problem_of_file", problem):
+            raise ValueError(f"{problem} Load the model that was saved, and call `kso.warm_start`.")
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "combiner": self.combiner}

@@ -1,6 +1,7 @@
 """Many features' tables in one variable."""
 
 import itertools
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,8 @@ from keras_sparse_opt.layers.embedding_bag import EmbeddingBag
 from keras_sparse_opt.layers.features import Feature, Features
 from keras_sparse_opt.runtime import backend
 
-_SAVED = "features"  # the key, in a saved file, of each feature's first row and size
+# The keys, in a saved file, of each feature's first row and size, and of their names as JSON.
+_SAVED, _NAMES = "features", "names"
 
 
 @keras.saving.register_keras_serializable("keras_sparse_opt")
@@ -104,6 +106,13 @@ class EmbeddingCollection(EmbeddingBag):
     # Look-ups
 
     _leaves_out_zero = False  # `_shifted` does so for each feature
+
+    def _check_given(self, ids: Any) -> None:
+        features = self._features
+        if not isinstance(ids, Mapping | list | tuple):
+            return batches.check_precision(ids, max(features.sizes))
+        for each, size in zip(features.in_order("ids", ids), features.sizes, strict=True):
+            batches.check_precision(each, size)
 
     def _look_up(self, ids: Any, weights: Any, training: bool) -> Tensor:
         features, bags = self._features, backend.current().bags
@@ -229,17 +238,23 @@ class EmbeddingCollection(EmbeddingBag):
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
         store[_SAVED] = np.array([self._features.starts, self._features.sizes])
+        if self._features.is_named:
+            store[_NAMES] = np.frombuffer(json.dumps(self._features.names).encode(), "uint8")
 
     def load_own_variables(self, store: Any) -> None:
         """Other features with as many rows in all would get each other's."""
-        keys, own = list(store.keys()), [list(self._features.starts), list(self._features.sizes)]
-        if _SAVED in keys and (saved := np.asarray(store[_SAVED]).tolist()) != own:
-            raise ValueError(
-                f"Expected features that start at the rows {own[0]}, with the sizes {own[1]}. "
-                f"Received: {saved[0]} and {saved[1]}. Load the model that was saved, and call "
-                "`kso.warm_start`."
+        keys, features, problem = list(store.keys()), self._features, None
+        places, names = [list(features.starts), list(features.sizes)], list(features.names)
+        if _SAVED in keys and (saved := np.asarray(store[_SAVED]).tolist()) != places:
+            problem = (
+                f"Expected features that start at the rows {places[0]}, with the sizes "
+                f"{places[1]}. Received: {saved[0]} and {saved[1]}."
             )
-        super().load_own_variables({key: store[key] for key in keys if key != _SAVED})
+        saved = json.loads(bytes(store[_NAMES])) if features.is_named and _NAMES in keys else names
+        if saved != names:
+            problem = f"Expected the features {names}, in that order. Received: {saved}."
+        self._refuse_file(store, problem)
+        super().load_own_variables({key: store[key] for key in keys if key not in (_SAVED, _NAMES)})
 
     def get_config(self) -> dict[str, Any]:
         config, features = super().get_config(), self._features

@@ -121,6 +121,8 @@ class KeyTable(NamedTuple):
 
     def _find(self, keys: Tensor) -> Tensor:
         """Each key's row, or -1."""
+        if keys.shape[0] == 0:
+            return keys[:, 0]
         rows, found = self._places(keys)
         low, high = (ops.reshape(keys[:, half], (-1, 1, 1)) for half in (0, 1))
         is_own = ops.logical_and(ops.equal(found[..., 0], low), ops.equal(found[..., 1], high))

@@ -1,19 +1,21 @@
 """A softmax over many classes, whose training step costs the batch."""
 
+import warnings
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_sparse_opt.core import checks, keras_internals, precision
+from keras_sparse_opt.core import checks, keras_internals, pooled, precision
 from keras_sparse_opt.core.tensors import Tensor
-from keras_sparse_opt.layers import batches, samplers
+from keras_sparse_opt.layers import batches, calls, samplers
 from keras_sparse_opt.layers.all_classes import LOWEST, AllClasses, scores_of
 from keras_sparse_opt.layers.dynamic_embedding import DynamicEmbedding
 from keras_sparse_opt.runtime import backend
 
 register = keras.saving.register_keras_serializable("keras_sparse_opt")
 _HALF = 2**16
+_MOST_SAMPLED, _MOST_SCORES = 2**24, 2**31
 
 
 @register
@@ -27,11 +29,12 @@ class SampledSoftmax(keras.Layer):
     """Gives each example's cross-entropy: against sampled classes in training, and exact otherwise.
 
     All examples share one set of negatives. Each score is lowered by the log of its class's
-    expected count among them, and a negative that is the example's own label is left out.
+    expected count among them. The loss then asks which candidate is the label, so its minimum is
+    the true distribution for any number of negatives.
 
     Args:
         num_classes: The number of classes.
-        num_sampled: The negatives that a step draws, with replacement.
+        num_sampled: The negatives that a step draws, with replacement. At most 2**24.
         table: An `Embedding` whose rows are the classes' vectors. By default it has its own.
         sampler: "uniform"; "log_uniform", for classes that are numbered from the commonest;
             "in_batch", for the batch's own labels; or an array with a count for each class.
@@ -70,7 +73,9 @@ class SampledSoftmax(keras.Layer):
     ) -> None:
         super().__init__(**kwargs)
         self.num_classes = size = checks.at_least(1, 2**31 - 1)("num_classes", num_classes)
-        self.num_sampled = checks.at_least(1)("num_sampled", num_sampled)
+        self.sampler = samplers.checked(sampler, size)
+        most = 2**63 if self.sampler == "in_batch" else _MOST_SAMPLED  # the batch bounds those
+        self.num_sampled = checks.at_least(1, most)("num_sampled", num_sampled)
         is_table = isinstance(table, keras.layers.Embedding) and table.input_dim == size
         if table is not None and (not is_table or isinstance(table, DynamicEmbedding)):
             raise ValueError(
@@ -80,11 +85,9 @@ class SampledSoftmax(keras.Layer):
         self.table, self._is_tied = table, table is not None
         self.use_bias, self.seed = checks.flag("use_bias", use_bias), seed
         self.seed_generator = keras.random.SeedGenerator(seed)
-        is_named = isinstance(sampler, str) and sampler in samplers.BY_NAME
-        self.sampler = sampler if is_named else "counts"
-        self._counts = () if is_named else (samplers.checked_counts(sampler, size),)
         self._lost = batches.lost_ids(f"labels in [0, {size}) for '{self.name}'", size, False)
         self.supports_masking = True
+        self.autocast = False  # a mixed policy would round labels that come as floats
 
     def build(self, hidden_shape: tuple[Any, ...]) -> None:
         size, width, options = self.num_classes, hidden_shape[-1], {"dtype": self.dtype_policy}
@@ -98,8 +101,7 @@ class SampledSoftmax(keras.Layer):
         for layer in (self.table, self.bias):
             if layer is not None and not layer.built:
                 layer.build()
-        self._sampler = samplers.BY_NAME[self.sampler](self, size, self.num_sampled, *self._counts)
-        self._counts = ()
+        self._sampler = samplers.BY_NAME[self.sampler](self, size, self.num_sampled)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The scores of all classes, in one more axis in place of the width."""
@@ -113,8 +115,13 @@ class SampledSoftmax(keras.Layer):
         return scores, ops.cast(high, "int32") * _HALF + ops.cast(low, "int32")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        batches.check_width(args[1] if args[1:] else kwargs.get("labels"))
+        batches.check_precision(args[1] if args[1:] else kwargs.get("labels"), self.num_classes)
+        calls.check_metrics(output_as_loss)
         return super().__call__(*args, **kwargs)
+
+    def rematerialized_call(self, layer_call: Any, *args: Any, **kwargs: Any) -> Any:
+        """A second run would draw other negatives."""
+        return layer_call
 
     def call(
         self,
@@ -122,11 +129,12 @@ class SampledSoftmax(keras.Layer):
         labels: Tensor | None = None,
         mask: Tensor | None = None,
         top_k: int | None = None,
-        training: bool = False,
+        training: bool | None = None,
         hidden_mask: Tensor | None = None,
     ) -> Any:
         self._check_shapes(hidden.shape, None if labels is None else labels.shape)
-        flat = ops.reshape(hidden, (-1, hidden.shape[-1]))
+        flat = backend.current().storage.tensor(hidden, self.compute_dtype)
+        flat = ops.reshape(flat, (-1, hidden.shape[-1]))
         with keras_internals.no_autocast(), precision.keeping_float64([flat]):
             if labels is None and not top_k:
                 return batches.laid_out_as(hidden, self._all(flat).scores(), self.num_classes)
@@ -145,6 +153,8 @@ class SampledSoftmax(keras.Layer):
                 losses = backend.current().control.uncompiled(self._sampled, flat, ids, given)
             else:
                 losses = self._exact(flat, ids)
+            if training is None:
+                losses = calls.on_gradient(losses, _warn_of_exact_gradient)
             losses = batches.laid_out_as(hidden, ops.where(counts, losses, 0.0))
         keras_internals.set_mask(losses, batches.laid_out_as(hidden, counts))
         return losses
@@ -180,8 +190,13 @@ class SampledSoftmax(keras.Layer):
         return self._all(hidden).log_normaliser() - own
 
     def _sampled(self, hidden: Tensor, labels: Tensor, given: Tensor) -> Tensor:
+        calls.check_runs_once(self)
+        if labels.shape[0] == 0:
+            return ops.cast(hidden[:, 0], self._score_dtype)
         labels = backend.current().bags.after_check(labels, given, self._lost)
-        negatives, dtype = self._sampler.draw(labels, self.seed_generator), self._score_dtype
+        negatives, places, log_factors = self._sampler.draw(labels, self.seed_generator)
+        dtype = self._score_dtype
+        _check_scores(labels.shape[0], negatives.shape[0])
         ids, count = ops.concatenate([labels, negatives]), ops.shape(labels)[0]
         # A row that is looked up takes a step, so a masked label looks up one that is in use.
         is_real, ids = ids >= 0, ops.where(ids < 0, ops.max(ids, initial=0), ids)
@@ -192,8 +207,11 @@ class SampledSoftmax(keras.Layer):
         if (log_counts := self._sampler.log_counts(ids)) is not None:
             offsets -= ops.cast(log_counts, dtype)
         own = self._own_scores(hidden, rows[:count]) + offsets[:count]
-        others = scores_of(hidden, rows[count:], offsets[count:], dtype)
-        others = ops.where(ops.equal(labels[:, None], negatives), LOWEST, others)
+        offsets = offsets[count:] - (0.0 if log_factors is None else ops.cast(log_factors, dtype))
+        others = scores_of(hidden, rows[count:], offsets, dtype)
+        # A negative that equals the label is a fair draw, unless it is that very example.
+        if places is not None:
+            others = ops.where(ops.equal(pooled.positions(labels)[:, None], places), LOWEST, others)
         top = ops.stop_gradient(ops.maximum(own, ops.max(others, axis=1)))
         total = ops.exp(own - top) + ops.sum(ops.exp(others - top[:, None]), axis=1)
         return ops.log(total) + (top - own)
@@ -237,4 +255,27 @@ class SampledSoftmax(keras.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "SampledSoftmax":
-        return cls(**{**config, "table": keras.saving.deserialize_keras_object(config["table"])})
+        table, sampler = config["table"], config["sampler"]
+        if table and (copy := keras_internals.copy_in_progress(table["config"]["name"])):
+            table = copy
+        else:
+            table = keras.saving.deserialize_keras_object(table)
+        if sampler == "counts" and not isinstance(sampler, samplers.Counts):
+            sampler = samplers.Counts(None)
+        return cls(**{**config, "table": table, "sampler": sampler})
+
+
+def _check_scores(labels: Any, negatives: Any) -> None:
+    if isinstance(labels, int) and isinstance(negatives, int) and labels * negatives > _MOST_SCORES:
+        raise ValueError(
+            f"Expected at most 2**31 scores in a step. Received: {labels:,} labels, each against "
+            f"{negatives:,} negatives. Lower `num_sampled` or the batch's size."
+        )
+
+
+def _warn_of_exact_gradient() -> None:
+    warnings.warn(
+        "A `SampledSoftmax` that got no `training` is training on the exact loss, which scores "
+        f"every class. {calls.PASS_TRAINING} To keep the exact loss, pass `training=False`.",
+        stacklevel=2,
+    )

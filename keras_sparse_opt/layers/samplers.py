@@ -2,17 +2,35 @@
 
 import abc
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
+from keras_sparse_opt.core import pooled
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, is_tensor_or_variable
 from keras_sparse_opt.runtime import backend
 
 _BINS = 1024
+_MOST_UNSEEN = 256
+_NAMES = "kept", "aliases", "log_counts"
+
+
+class Negatives(NamedTuple):
+    """The classes that a batch is scored against.
+
+    Attributes:
+        ids: The classes, where -1 stands for none.
+        places: If they are the batch's labels, each one's place in it, and -1 for any other.
+        log_factors: What to add to the log of each one's expected count.
+    """
+
+    ids: Tensor
+    places: Tensor | None = None
+    log_factors: Tensor | None = None
 
 
 class Sampler(abc.ABC):
@@ -22,8 +40,8 @@ class Sampler(abc.ABC):
         self.size, self.count = size, count
 
     @abc.abstractmethod
-    def draw(self, labels: Tensor, seed: keras.random.SeedGenerator) -> Tensor:
-        """The negatives. Here and in `labels`, -1 stands for none."""
+    def draw(self, labels: Tensor, seed: keras.random.SeedGenerator) -> Negatives:
+        """Returns the negatives. In `labels`, -1 stands for none."""
 
     def log_counts(self, ids: Tensor) -> Tensor | None:
         """The log of how often each is expected among them, but for a term that all share."""
@@ -37,14 +55,14 @@ class Sampler(abc.ABC):
 
 
 class Uniform(Sampler):
-    def draw(self, labels: Tensor, seed: keras.random.SeedGenerator) -> Tensor:
-        return self._integers(self.size, seed)
+    def draw(self, labels: Tensor, seed: keras.random.SeedGenerator) -> Negatives:
+        return Negatives(self._integers(self.size, seed))
 
 
 class LogUniform(Sampler):
     """Class k has the chance log((k + 2) / (k + 1)) / log(size + 1)."""
 
-    def draw(self, labels: Tensor, seed: keras.random.SeedGenerator) -> Tensor:
+    def draw(self, labels: Tensor, seed: keras.random.SeedGenerator) -> Negatives:
         # One float32 has too few values to reach each of a million classes, so a bin comes first.
         width = math.log(self.size + 1) / _BINS
         fractions, wholes = np.modf(np.exp(width * np.arange(_BINS)))
@@ -52,63 +70,90 @@ class LogUniform(Sampler):
         whole = ops.take(ops.convert_to_tensor(wholes.astype("int32")), bins, axis=0)
         rest = ops.take(ops.convert_to_tensor(fractions.astype("float32")), bins, axis=0)
         rest += (ops.cast(whole, "float32") + rest) * ops.expm1(width * self._fractions(seed))
-        return ops.minimum(whole - 1 + ops.cast(rest, "int32"), self.size - 1)
+        return Negatives(ops.minimum(whole - 1 + ops.cast(rest, "int32"), self.size - 1))
 
     def log_counts(self, ids: Tensor) -> Tensor:
         return ops.log(ops.log1p(1 / (ops.cast(ids, "float32") + 1)))
 
 
+class Counts(str):
+    """The word "counts", which is all that a saved config says of an array of them.
+
+    The sampler's arrays are among the weights. A clone gets no weights, so it takes them from here.
+
+    Attributes:
+        arrays: The sampler's, in NumPy or as its variables. `None` if a file is to give them.
+    """
+
+    arrays: Sequence[Any] | None
+
+    def __new__(cls, arrays: Sequence[Any] | None) -> "Counts":
+        word = super().__new__(cls, "counts")
+        word.arrays = arrays
+        return word
+
+    def __deepcopy__(self, memo: Any) -> "Counts":
+        return self
+
+    def __reduce__(self) -> Any:
+        return str, ("counts",)
+
+
 class ByCounts(Sampler):
     """Walker's alias method: a class is drawn uniformly, and then kept or swapped for its alias."""
 
-    def __init__(self, layer: keras.Layer, size: int, count: int, counts: Any = None) -> None:
+    def __init__(self, layer: keras.Layer, size: int, count: int) -> None:
         super().__init__(layer, size, count)
-        counts = np.ones(size) if counts is None else counts
-        integer = backend.current().storage.narrow_integer
-        shares = counts / counts.mean()
-        kept, aliases = _alias_table(shares)
-        # A label that is never drawn counts as the rarest that is, or its loss would be zero.
-        logs = np.log(np.maximum(shares, shares[shares > 0].min()))
-        self.kept, self.aliases, self.logs = (
-            _vector(layer, name, values.astype(dtype))
-            for name, values, dtype in (
-                ("kept", kept, "float32"),
-                ("aliases", aliases, integer),
-                ("log_counts", logs, "float32"),
-            )
-        )
+        arrays = layer.sampler.arrays or _arrays_for(np.ones(size))
+        dtypes = "float32", backend.current().storage.narrow_integer, "float32"
+        self.kept, self.aliases, self.logs = layer.sampler.arrays = [
+            _vector(layer, name, ops.convert_to_numpy(values).astype(dtype))
+            for name, values, dtype in zip(_NAMES, arrays, dtypes, strict=True)
+        ]
 
-    def draw(self, labels: Tensor, seed: keras.random.SeedGenerator) -> Tensor:
+    def draw(self, labels: Tensor, seed: keras.random.SeedGenerator) -> Negatives:
         ids = self._integers(self.size, seed)
         is_kept = self._fractions(seed) < _at(self.kept, ids)
-        return ops.where(is_kept, ids, ops.cast(_at(self.aliases, ids), "int32"))
+        return Negatives(ops.where(is_kept, ids, ops.cast(_at(self.aliases, ids), "int32")))
 
     def log_counts(self, ids: Tensor) -> Tensor:
         return _at(self.logs, ids)
 
 
 class InBatch(Sampler):
-    """The batch's labels, or `count` of them. It counts the labels so far, for their chances."""
+    """The batch's labels, or `count` of them. It counts the labels so far, for their chances.
+
+    Those would never push down a class that has been no label, so it adds a few of such classes.
+    """
 
     def __init__(self, layer: keras.Layer, size: int, count: int) -> None:
         super().__init__(layer, size, count)
         self.seen = _vector(layer, "label_counts", np.zeros(size, "float32"))
 
-    def draw(self, labels: Tensor, seed: keras.random.SeedGenerator) -> Tensor:
+    def draw(self, labels: Tensor, seed: keras.random.SeedGenerator) -> Negatives:
         access = backend.current().rows
         new = access.merge(Rows(labels, ops.ones_like(labels, "float32")), self.size)
         access.scatter(self.seen, new, access.gather(self.seen, new) + new.values)
-        if isinstance(labels.shape[0], int) and labels.shape[0] <= self.count:
-            return labels
-        turns = keras.random.uniform(ops.shape(labels), dtype="float32", seed=seed)
-        order = ops.argsort(ops.where(labels < 0, 2.0, turns))
-        return ops.take(labels, order[: self.count], axis=0)
+        places = pooled.positions(labels)
+        if not (isinstance(labels.shape[0], int) and labels.shape[0] <= self.count):
+            turns = keras.random.uniform(ops.shape(labels), dtype="float32", seed=seed)
+            places = ops.cast(ops.argsort(ops.where(labels < 0, 2.0, turns))[: self.count], "int32")
+            labels = ops.take(labels, places, axis=0)
+        others = keras.random.randint((min(self.count, _MOST_UNSEEN),), 0, self.size, "int32", seed)
+        counts = _at(self.seen, others)
+        # A class is drawn among the others as often as one with this many labels is in the batch.
+        labels_worth = ops.sum(counts) / ops.maximum(ops.sum(ops.cast(labels >= 0, "float32")), 1.0)
+        log_factors = ops.zeros_like(counts) + ops.log(ops.maximum(labels_worth, 1.0))
+        return Negatives(
+            ops.concatenate([labels, ops.where(counts > 0, -1, others)]),
+            ops.concatenate([places, -ops.ones_like(others)]),
+            ops.concatenate([ops.zeros_like(labels, "float32"), log_factors]),
+        )
 
     def log_counts(self, ids: Tensor) -> Tensor:
         return ops.log(ops.maximum(_at(self.seen, ids), 1.0))
 
 
-# "counts" is what a config says of an array, which is among the weights.
 BY_NAME: dict[str, type[Sampler]] = {
     "uniform": Uniform,
     "log_uniform": LogUniform,
@@ -117,18 +162,30 @@ BY_NAME: dict[str, type[Sampler]] = {
 }
 
 
-def checked_counts(sampler: Any, size: int) -> np.ndarray:
+def checked(sampler: Any, size: int) -> str:
+    """Returns the sampler's name, which for an array is a `Counts`."""
+    if isinstance(sampler, Counts):
+        return Counts(sampler.arrays)
+    if isinstance(sampler, str) and sampler in BY_NAME.keys() - {"counts"}:
+        return sampler
     counts = (
         ops.convert_to_numpy(sampler) if is_tensor_or_variable(sampler) else np.asarray(sampler)
     )
     if counts.shape == (size,) and counts.dtype.kind in "iuf":
         counts = counts.astype("float64")
         if np.isfinite(counts).all() and counts.min() >= 0 and counts.max() > 0:
-            return counts
+            return Counts(_arrays_for(counts))
     raise ValueError(
-        f'`sampler` must be "uniform", "log_uniform", "in_batch", or {size} counts that are '
-        f"finite, 0 or more, and not all 0. Received: sampler={counts!r}"
+        f'`sampler` must be "uniform", "log_uniform", "in_batch", or an array of {size} counts '
+        f"that are finite, 0 or more, and not all 0. Received: sampler={sampler!r}"
     )
+
+
+def _arrays_for(counts: np.ndarray) -> list[np.ndarray]:
+    """A class that is never drawn would never be pushed down, so 0 counts as the least count."""
+    counts = np.maximum(counts, counts[counts > 0].min())
+    shares = counts / counts.mean()
+    return [*_alias_table(shares), np.log(shares)]
 
 
 def _alias_table(shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, TypeAlias, cast
 import keras
 
 from keras_sparse_opt.core import keras_internals as internals
+from keras_sparse_opt.core.starting_values import set_starting_value
 from keras_sparse_opt.core.tensors import Variable
 from keras_sparse_opt.parts import common_arguments
 from keras_sparse_opt.parts.interface import RowOptimizer, parts_of
@@ -83,6 +84,8 @@ class Optimizer(RowOptimizer):
         super().__init__(learning_rate=0.0 if is_variable else rate, **kwargs)
         if is_variable:
             internals.adopt_rate(self, rate)
+        elif isinstance(rate, float):
+            set_starting_value(internals.stored_rate(self), rate)
         common_arguments.check_combination(self)
         self.lazy = self._is_lazy_by_default if lazy is None else lazy
         self.tables, self.use_locking, self.seed = tables, use_locking, seed

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import keras
 import numpy as np
 
+from keras_sparse_opt.core import interrupts
 from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.parts import row_reset
@@ -215,11 +216,14 @@ class RowOptimizer(keras.optimizers.Optimizer):
                 f"Received: shapes {received}"
             )
         stepper = self._parts.stepper
-        for variable, weight in zip(self.variables, weights, strict=True):
-            stepper.backend.storage.assign(variable, weight)
-        for updater in stepper.updaters():
-            for state in updater.states.values():
-                state.mark_frozen()
+        with interrupts.held_back():
+            for variable, weight in zip(self.variables, weights, strict=True):
+                stepper.backend.storage.assign(variable, weight)
+            for updater in stepper.updaters():
+                count = int(internals.step_variable(updater.optimizer).numpy())
+                for state in updater.states.values():
+                    state.mark_frozen()
+                    state.restored_at = count
 
 
 def _unused_hook(cls: type, name: str) -> TypeError:

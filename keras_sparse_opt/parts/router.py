@@ -9,8 +9,8 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_sparse_opt.core import interrupts, settings, stock
 from keras_sparse_opt.core import keras_internals as internals
-from keras_sparse_opt.core import settings, stock
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows, with_values
 from keras_sparse_opt.core.per_table import is_table
 from keras_sparse_opt.core.tensors import ITEM_BYTES, Tensor, Variable, dtype_of, path_of
@@ -41,7 +41,8 @@ class Router(Stepper):
                 else take_in(backend, grad, variable, self.findings, forced)
                 for grad, variable in zip(grads, variables, strict=True)
             ]
-            self.route(gradients, variables)
+            with interrupts.held_back():
+                self.route(gradients, variables)
 
     def hand_on(self, inner: Any, gradients: list[Any], variables: list[Variable]) -> None:
         if isinstance(inner, RowOptimizer):
@@ -166,6 +167,9 @@ class LossScaler(Router):
         storage.write(optimizer.step_counter, ops.where(goes_on, streak, 0))
         scale = ops.where(finite, ops.where(grows, scale * 2, scale), scale / 2)
         storage.write(optimizer.dynamic_scale, scale)
+        skipped = internals.step_variable(optimizer)  # Keras's wrapper has no other use for it
+        count = storage.read(skipped)
+        storage.write(skipped, ops.cast(ops.where(finite, count, count + 1), dtype_of(skipped)))
         self.arguments.traces.mark(optimizer.step_counter)
 
 

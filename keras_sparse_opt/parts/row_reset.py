@@ -4,15 +4,17 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import keras
 import numpy as np
 
-from keras_sparse_opt.core import keras_internals, per_table, stock
+from keras_sparse_opt.core import interrupts, keras_internals, per_table, stock
 from keras_sparse_opt.core.tensors import Variable, path_of
 from keras_sparse_opt.deferred import deferred_table_of
 from keras_sparse_opt.parts.stepper import Stepper
 from keras_sparse_opt.rules.formula import AVERAGE
+from keras_sparse_opt.runtime import backend
 from keras_sparse_opt.state.rows import RowArrays, padded
-from keras_sparse_opt.state.table import TableState
+from keras_sparse_opt.state.table import TableState, live_states
 
 
 def reset_rows(stepper: Stepper, table: Variable, ids: Any) -> None:
@@ -40,8 +42,33 @@ def reset_rows(stepper: Stepper, table: Variable, ids: Any) -> None:
 def rows_caught_up(table: Variable, ids: np.ndarray) -> Iterator[None]:
     """A scope in which those rows and their state may be written, at no cost for the others."""
     deferred = deferred_table_of(table)
-    with deferred.writing(ids) if deferred else contextlib.nullcontext():
+    with interrupts.held_back(), deferred.writing(ids) if deferred else contextlib.nullcontext():
         yield
+
+
+def follow_keys(table: Variable, freed: np.ndarray, passed_on: np.ndarray) -> None:
+    """Resets the state of the rows that an assignment of a table's keys takes from their owners.
+
+    Args:
+        freed: The rows that will have no key.
+        passed_on: Those that will have another. State that has just been restored is theirs.
+    """
+    own = backend.current()
+    states: list[RowArrays] = [state for state in live_states if state.variable is table]
+    # A stock optimizer can be found only by way of the model whose weights are being set.
+    callers = {id(each): each for each in keras_internals.callers("self")}.values()
+    for model in (each for each in callers if isinstance(each, keras.Model) and each.compiled):
+        for leaf in stock.leaves_of(model.optimizer) if model.optimizer else ():
+            is_trained = leaf.built and stock.trained_by(leaf, [table])
+            if is_trained and stock.initial_values(leaf, [""]):
+                states.append(RowArrays(own, leaf, table, stock.stock_state(leaf, table)))
+    for state in states:
+        if not own.storage.is_current(step := keras_internals.step_variable(state.optimizer)):
+            continue
+        is_stale = isinstance(state, TableState) and state.restored_at != int(step.numpy())
+        if (rows := np.union1d(freed, passed_on) if is_stale else freed).size:
+            with rows_caught_up(table, ids := padded(rows, table.shape[0])):
+                state.reset_rows(ids)
 
 
 def check_resettable(state: RowArrays) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_sparse_opt.core import causes, checks, precision, settings, stock
+from keras_sparse_opt.core import causes, checks, interrupts, precision, settings, stock
 from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
@@ -34,7 +34,7 @@ from keras_sparse_opt.saving.store import Role, Store
 from keras_sparse_opt.state.counters import CounterWatch
 from keras_sparse_opt.state.hyperparameters import Hyperparameters
 from keras_sparse_opt.state.plan import PER_TABLE, Plan, check_patterns, is_row_wise, make_plans
-from keras_sparse_opt.state.table import TableState
+from keras_sparse_opt.state.table import TableState, live_states
 from keras_sparse_opt.training import averaging, constraints
 from keras_sparse_opt.training.accumulation import PRESENT, Accumulator
 from keras_sparse_opt.training.diagnosis import diagnose
@@ -85,6 +85,7 @@ class Updater(Stepper):
         self.deferred.release()
         for state in self.states.values():
             state.settle(state.idle_decays)
+            live_states.discard(state)
         self._watches.undo()
 
     def state_for(self, variable: Variable) -> TableState | None:
@@ -238,7 +239,8 @@ class Updater(Stepper):
             run = functools.partial(backend.control.locked, step) if optimizer.use_locking else step
             with self.deferred.locked(), precision.keeping_float64(variables):
                 self._assess(gradients)
-                backend.replicas.on_each(run, variables)
+                with interrupts.held_back():
+                    backend.replicas.on_each(run, variables)
 
     def _assess(self, gradients: dict[TableState, Gradient]) -> None:
         """Settles how each variable steps, and warns or raises, before anything is written."""
@@ -360,8 +362,10 @@ class Updater(Stepper):
         if before != [plan.formula.has_weight_decay for plan in plans]:  # by the file's exclusions
             self.arguments.traces.forget()
             self._replan("weight_decay")
+        count = int(internals.step_variable(self.optimizer).numpy())
         for state in states:
             state.complete([role for role, v in state.arrays.items() if id(v) in loaded], decays)
+            state.restored_at = count
         if self.pipeline.accumulator:
             self.pipeline.accumulator.forget_ids()
 

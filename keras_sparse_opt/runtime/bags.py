@@ -111,6 +111,10 @@ class Bags:
                 alarm.warn()
         return value
 
+    def on_gradient(self, value: Tensor, callback: Callable[[], None]) -> Tensor:
+        """Returns `value`, and calls back whenever a gradient is taken through it."""
+        return value
+
     def needs_plain_ops(self) -> bool:
         """Whether the running code may be for an export, which takes none of our kernels."""
         return False

@@ -182,6 +182,13 @@ class Storage:
     def clear(self, variable: Variable) -> None:
         self.write(variable, ops.zeros(tuple(variable.shape), variable.dtype))
 
+    def random_state(self) -> bytes:
+        """Returns the state of the framework's generator on the host, if it has one."""
+        return b""
+
+    def set_random_state(self, state: bytes) -> None:
+        """Takes what `random_state` gave, on this backend or on another."""
+
 
 class Traces:
     """The compiled steps that hold one optimizer's Python values. An eager backend has none."""
@@ -202,9 +209,11 @@ class Control:
 
     Attributes:
         is_eager: It runs our Python at every step, so a step that is like the last is replayed.
+        transform_modules: Those through which `remat` and `vectorized_map` call a function.
     """
 
     is_eager = False
+    transform_modules: tuple[str, ...] = ()
 
     def run_if(
         self, flag: Tensor, function: Callable[[], None], variables: Sequence[Variable]
@@ -293,6 +302,10 @@ class Replicas:
         """`Control.run_if` on a flag that must hold on every replica. Returns whether it did."""
         control.run_if(flag, function, variables)
         return flag
+
+    def spans_processes(self, variable: Variable) -> bool:
+        """Whether other processes train the variable too."""
+        return False
 
     def is_chief(self, variable: Variable) -> bool:
         """Whether this is the one that writes files, of the processes that share the variable."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import keras
 import numpy as np
 
+from keras_sparse_opt.core import interrupts
 from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core.tensors import Variable, path_of
 from keras_sparse_opt.runtime.interface import Storage
@@ -151,6 +152,7 @@ class Store:
             **(self.rule.details() if self.rule else {}),
         )
 
+    @interrupts.held_back()
     def _restore(
         self, saved: Layout, fit: matching.Match, read: Callable[[int], np.ndarray], start: int = 0
     ) -> None:

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_sparse_opt.core import keras_internals, precision, stock
+from keras_sparse_opt.core import interrupts, keras_internals, precision, stock
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
 from keras_sparse_opt.rules.formula import AVERAGE
@@ -83,6 +83,7 @@ class RowArrays:
 
         compiled = backend.control.between_steps(on_device, written, others, in_place)
 
+        @interrupts.held_back()
         def run(*arguments: Tensor) -> None:
             with precision.keeping_float64([self.variable]), keras_internals.no_autocast():
                 backend.replicas.on_each(lambda: compiled(*arguments), [self.variable])
@@ -112,6 +113,7 @@ def row_writer(backend: Backend, variable: Variable) -> Callable[[np.ndarray, np
 
     compiled = backend.control.between_steps(write, [variable], [], True)
 
+    @interrupts.held_back()
     def run(ids: np.ndarray, values: np.ndarray) -> None:
         ids = padded(ids, variable.shape[0]) if pads else ids.astype("int32")
         if extra := len(ids) - len(values):

@@ -1,6 +1,7 @@
 """A table with every array that an optimizer keeps for its rows."""
 
 import math
+import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
 
 import keras
@@ -33,6 +34,9 @@ from keras_sparse_opt.state.rows import RowArrays
 # Accumulation's arrays: the mean gradient so far, and a 1 for each row that is in it.
 BUFFER, SEEN = "gradient_accumulator", "seen"
 
+# Those of all optimizers, since a layer knows none of them.
+live_states: "weakref.WeakSet[TableState]" = weakref.WeakSet()
+
 
 class TableState(RowArrays):
     """Owns the optimizer state of one variable. A variable that is no table has one too.
@@ -45,6 +49,7 @@ class TableState(RowArrays):
         log: Under accumulation, the ids of the micro-batches so far, which are no state either.
         idle_decays: By name, what rows with a `last_step` have yet to multiply their state by
             for each step. It is `None` if one of them may change at any step.
+        restored_at: The step count when the arrays were last loaded or set.
     """
 
     def __init__(
@@ -59,6 +64,8 @@ class TableState(RowArrays):
         self.plan, self.idle_decays = plan, idle_decays
         self.stamps: Variable | None = None
         self.log: Variable | None = None
+        self.restored_at: int | None = None
+        live_states.add(self)
 
     @property
     def counters(self) -> list[Variable]:

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_sparse_opt.core import interrupts, per_table, precision
 from keras_sparse_opt.core import keras_internals as internals
-from keras_sparse_opt.core import per_table, precision
 from keras_sparse_opt.core.stock import WRAPPERS, leaves_of, optimizers_in
 from keras_sparse_opt.core.tensors import Variable, path_of
 from keras_sparse_opt.layers import DynamicEmbedding
@@ -85,7 +85,7 @@ def warm_start(
     _set_aside[new] = {
         internals.key_of(new, m.new): m.set_aside() for m in moves if m.had and not m.has
     }
-    with precision.keeping_float64(model.weights):
+    with interrupts.held_back(), precision.keeping_float64(model.weights):
         for move in moves:
             with backend.current().storage.on_device_of(move.new):
                 move.carry(counts.get(internals.key_of(new, move.new), 0))

@@ -1,5 +1,6 @@
 """Crashes, full disks, damaged files and mistakes. None of it differs between backends."""
 
+import errno
 import json
 import os
 import resource
@@ -11,10 +12,11 @@ import h5py
 import keras
 import numpy as np
 import pytest
-from runs import SIZE, X, Y, assert_state, files_in, is_whole, model_of, state_of, train
+from runs import SIZE, X, assert_state, files_in, is_whole, model_of, state_of, train
 
 import keras_sparse_opt as kso
-from helpers import finish, fit, start_python
+from helpers import finish, start_python
+from keras_sparse_opt.checkpoints import files
 from keras_sparse_opt.checkpoints.directory import checksum_of
 from twins import adamw
 
@@ -161,6 +163,46 @@ def test_a_server_goes_on_when_its_files_are_removed_under_it(saved, tmp_path, m
     assert_state(restored(tmp_path)[1], state_of(checkpoints.model))
 
 
+@pytest.mark.parametrize("reads", [0, 3, 5])
+@pytest.mark.parametrize("step", [None, 3])
+def test_and_when_that_fails_its_reads_as_over_nfs(reads, step, saved, tmp_path, monkeypatch):
+    """The writer removes the chain at one of the server's reads, which all fail from then on."""
+    writer, values, count = saved[0], files.File.values, iter(range(10**6))
+
+    class Remote:
+        def __init__(self, file, name):
+            self.file, self.dataset = file, values(file, name)
+
+        def __getitem__(self, rows):
+            if next(count) == reads:
+                writer.model.set_weights([each + 1 for each in writer.model.get_weights()])
+                writer.keep = 1
+                train(writer.model, 3), writer.save()
+            if not (tmp_path / str(self.file.name)).exists():
+                raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+            return self.dataset[rows]
+
+    monkeypatch.setattr(files.File, "values", lambda *given: Remote(*given))
+    reader = kso.Checkpoints(server := adagrad(seed=5), tmp_path)
+    if step is None:
+        assert reader.restore() == 4
+    else:
+        server.optimizer.build(server.weights)
+        before = state_of(server)
+        with pytest.raises(ValueError, match="step 4" if reads else r"\[4\].*step=3"):
+            reader.restore(step)
+        if not reads:  # it had yet to write
+            return assert_state(server, before)
+    assert_state(server, state_of(writer.model))
+
+
+def test_a_copied_file_outlasts_any_change_to_the_original(saved, tmp_path):
+    directory = saved[0]._directory
+    file = files.File(directory, directory.names()[1], is_copied=True)
+    os.truncate(files_in(tmp_path)[0], 0)
+    np.testing.assert_array_equal(file.values("weights/0")[()], saved[1][1][0])
+
+
 def test_a_second_writer_is_refused(saved, tmp_path):
     first, second = saved[0], kso.Checkpoints(adagrad(), tmp_path)
     with pytest.raises(RuntimeError, match=r"one writer.*still open"):
@@ -219,14 +261,31 @@ def test_another_model_is_refused_and_left_as_it_was(message, saved, tmp_path):
     np.testing.assert_equal(model.get_weights(), before)
 
 
-def test_tables_in_another_order_are_refused(tmp_path):
-    def two(*names):
-        ids = keras.Input((), dtype="int32")
-        return keras.Model(ids, [keras.layers.Embedding(3, 2, name=name)(ids) for name in names])
+def tables(*names, wrap=lambda layer, name: layer):
+    ids, made = keras.Input((), dtype="int32"), []
+    for name in names:
+        made.append(wrap(keras.layers.Embedding(3, 2, name=name), name))
+    return keras.Model(ids, keras.layers.Dense(1)(keras.layers.concatenate([t(ids) for t in made])))
 
-    kso.Checkpoints(two("user", "item"), tmp_path).save()
-    with pytest.raises(ValueError, match=r"'item/embeddings'.*'user/embeddings'"):
-        kso.Checkpoints(two("item", "user"), tmp_path).restore()
+
+def towers(*names):
+    def tower(layer, name):
+        return keras.Sequential(
+            [keras.Input((), dtype="int32"), keras.layers.Embedding(3, 2)], name=name
+        )
+
+    return tables(*names, wrap=tower)
+
+
+@pytest.mark.parametrize("make", [tables, towers])
+@pytest.mark.parametrize("names", [("user", "item"), ("table_1", "table_2")])
+def test_tables_in_another_order_are_refused(make, names, tmp_path):
+    kso.Checkpoints(model := make(*names), tmp_path).save()
+    with pytest.raises(ValueError, match=f"Expected: '{names[1]}/.*Received: '{names[0]}/"):
+        kso.Checkpoints(make(*names[::-1]), tmp_path).restore()
+    for same in (make(*names), make("renamed", names[1]), make(None, None)):
+        kso.Checkpoints(same, tmp_path).restore()
+        np.testing.assert_equal(same.get_weights(), model.get_weights())
 
 
 def test_another_models_run_is_not_written_over(saved, tmp_path):
@@ -247,9 +306,9 @@ def rewrite(path, change):
 
 
 def test_a_later_format_is_refused(saved, tmp_path):
-    saved[0].close(), rewrite(files_in(tmp_path)[-1], lambda fields: fields.update(format=2))
+    saved[0].close(), rewrite(files_in(tmp_path)[-1], lambda fields: fields.update(format=3))
     for method in (kso.Checkpoints.restore, kso.Checkpoints.save):
-        with pytest.raises(ValueError, match=r"in format 2\. Upgrade"):
+        with pytest.raises(ValueError, match=r"in format 3\. Upgrade"):
             method(kso.Checkpoints(adagrad(), tmp_path))
 
 
@@ -270,7 +329,7 @@ def test_a_file_holds_numbers_and_json_alone(saved, tmp_path):
             file.visit(names.append)
             arrays = [file[name] for name in names if isinstance(file[name], h5py.Dataset)]
             assert len(arrays) > 8 and {array.dtype.kind for array in arrays} <= set("fiu")
-            assert json.loads(file["manifest"][()].tobytes())["format"] == 1
+            assert json.loads(file["manifest"][()].tobytes())["format"] == 2
 
 
 def unbuilt():
@@ -283,6 +342,13 @@ def unbuilt():
     [
         (lambda: kso.Checkpoints(kso.Adagrad(), "run"), "keras.Model"),
         (lambda: kso.Checkpoints(adagrad(), "gs://bucket/run"), "mounted"),
+        (lambda: kso.Checkpoints(adagrad(), Path("gs://bucket") / "run"), "mounted"),
+        (lambda: kso.callbacks.Checkpoint(Path("s3://"), 5), "mounted"),
+        (lambda: kso.callbacks.Checkpoint("run", 5, run=3), "`run` must be a string"),
+        (lambda: kso.Checkpoints(adagrad(), "run").save("day"), "must be a dict"),
+        (lambda: kso.Checkpoints(adagrad(), "run").save({"day": Path()}), "only numbers"),
+        (lambda: kso.Checkpoints(adagrad(), "run").save({1: 2}), "keys are strings"),
+        (lambda: kso.Checkpoints(adagrad(), "run").save({"a": "a" * 2**16}), "65,536 bytes"),
         (lambda: kso.Checkpoints(adagrad(), "run", keep=0), "keep"),
         (lambda: kso.Checkpoints(adagrad(), "run").restore(2), "step=2"),
         (lambda: kso.callbacks.Checkpoint("run", "epoch"), "every"),
@@ -295,15 +361,3 @@ def test_bad_input(call, message, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=message):
         call()
     assert list(tmp_path.iterdir()) == []
-
-
-def test_a_fit_that_has_no_epoch_left_ends_its_run(tmp_path):
-    class Crash(keras.callbacks.Callback):
-        def on_epoch_end(self, epoch, logs):
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        fit(adagrad(), X[:8], Y[:8], callbacks=[kso.callbacks.Checkpoint(tmp_path, 2), Crash()])
-    for steps in (2, 4):
-        model = fit(adagrad(), X[:8], Y[:8], callbacks=[kso.callbacks.Checkpoint(tmp_path, 2)])
-        assert model.optimizer.iterations.numpy() == steps

@@ -24,7 +24,15 @@ from runs import (
 
 import keras_sparse_opt as kso
 from catalog import CLASSES, make, multi
-from helpers import BACKEND, array, assert_close, assert_same_weights, bag_model, densely, fit
+from helpers import (
+    BACKEND,
+    array,
+    assert_close,
+    assert_rounded_alike,
+    assert_same_weights,
+    bag_model,
+    densely,
+)
 from keras_sparse_opt.checkpoints import files
 from keras_sparse_opt.cpu.fingerprints import compare, new_keys
 from twins import adamw, is_pending
@@ -38,7 +46,9 @@ def short_history(monkeypatch):
     monkeypatch.setattr("keras_sparse_opt.deferred.history.LENGTH", 256)
 
 
-def check_resumes(new_model, directory, tolerance=0):
+def check_resumes(new_model, directory, is_attached):
+    """The bits are restored, but later ones may differ. Halfway through an accumulation the resumed
+    run takes a pass over the table, for which XLA fuses other multiplications and additions."""
     run = new_model()
     checkpoints = kso.Checkpoints(run, directory)
     for first in (0, 2, 3):
@@ -48,8 +58,10 @@ def check_resumes(new_model, directory, tolerance=0):
     assert rows_in_latest(directory) < SIZE // 20
     resumed = new_model(seed=5)
     assert kso.Checkpoints(resumed, directory).restore() == 4
+    if not is_attached:  # or the read would catch up
+        assert_state(resumed, state_of(run))
     train(run, 4, 3), train(resumed, 4, 3)
-    assert_state(resumed, state_of(run), tolerance)
+    assert_state(resumed, state_of(run), 2e-5 if is_attached else 1e-6)
 
 
 @pytest.mark.only("torch")
@@ -61,7 +73,7 @@ def test_every_rule(variant, is_attached, tmp_path):
         return model_of(optimizer, is_attached, **options)
 
     moves_all = ("ProximalSGD", "ProximalAdagrad", "AdagradDA", "Ftrl", "RowwiseAdam")
-    check_resumes(new_model, tmp_path, 2e-5 * is_attached)
+    check_resumes(new_model, tmp_path, is_attached)
 
 
 def excluding(optimizer):
@@ -87,7 +99,7 @@ def test_options(name, tmp_path, always_logged):
         optimizer, others = OPTIONS[name]()
         return model_of(optimizer, **others, **options)
 
-    check_resumes(new_model, tmp_path, 2e-5 * ("is_attached" in OPTIONS[name]()[1]))
+    check_resumes(new_model, tmp_path, "is_attached" in OPTIONS[name]()[1])
 
 
 def test_keys_and_seeds_through_an_eviction(tmp_path):
@@ -110,7 +122,7 @@ def test_keys_and_seeds_through_an_eviction(tmp_path):
     assert kso.evict(run, 1) and checkpoints.save() == 5 and not is_whole(files_in(tmp_path)[-1])
     kso.Checkpoints(resumed, tmp_path).restore()
     step(run, 5), step(resumed, 5)
-    assert_state(resumed, state_of(run))
+    assert_state(resumed, state_of(run), 1e-6)
 
 
 @pytest.mark.everywhere
@@ -142,7 +154,7 @@ def test_a_server_gets_16_bit_rows_as_the_trainer_would_round_them(tmp_path):
     run, server = model_of(adamw(), True, dtype="bfloat16"), model_of(seed=5)
     train(run, 0, 3), kso.Checkpoints(run, tmp_path).save()
     assert is_pending(run) and kso.Checkpoints(server, tmp_path).restore() == 3
-    assert_same_weights(server, run, 0)
+    assert_rounded_alike(array(server.weights[0]), array(run.weights[0]))
 
 
 @pytest.mark.only("torch")
@@ -247,46 +259,9 @@ def test_a_chain_is_folded_and_old_files_go_once_nothing_needs_them(tmp_path):
     with pytest.raises(ValueError, match=r"28, 29, 30\].*step=1$"):
         checkpoints.restore(1)
     train(run, 0, 2), checkpoints.save()  # a save after going back is the latest
-    other = model_of(kso.Adagrad())
+    other = model_of(kso.Adagrad(0.1))
     assert kso.Checkpoints(other, tmp_path).restore() == 31
     assert_state(other, state_of(run))
-
-
-class Crash(keras.callbacks.Callback):
-    def __init__(self, epoch, batch):
-        self.at, self.epochs = (epoch, batch), []
-
-    def on_epoch_begin(self, epoch, logs):
-        self.epochs.append(epoch)
-
-    def on_train_batch_begin(self, batch, logs):
-        if (self.epochs[-1], batch) == self.at:
-            raise KeyboardInterrupt
-
-
-@pytest.mark.parametrize(("every", "is_attached"), [(4, True), (3, False)])
-def test_the_callback_resumes_fit(every, is_attached, tmp_path):
-    def run(model, *callbacks):
-        saving = kso.callbacks.Checkpoint(tmp_path, every)
-        return fit(model, X[:16], Y[:16], epochs=3, callbacks=[*callbacks, saving])
-
-    def new_model():
-        return model_of(adamw() if is_attached else kso.Adagrad(0.1), is_attached)
-
-    with pytest.raises(KeyboardInterrupt) as kept:  # and so is the first writer
-        run(new_model(), Crash(1, 3))
-    resumed, twin = run(new_model(), seen := Crash(9, 9)), new_model()
-    assert seen.epochs == [1, 2] and kept
-    (
-        train(twin, 0, 4),
-        train(twin, 0, 0 if every == 4 else 2),
-    )  # up to the save; that epoch is redone
-    train(twin, 0, 4), train(twin, 0, 4)
-    assert_state(resumed, state_of(twin), 2e-5)
-    resumed.weights[2].assign([7.0])  # it is at the checkpoint's step, so this stays
-    run(resumed, seen)
-    assert seen.epochs[2:] == [0, 1, 2] and array(resumed.weights[2]) > 3
-    kso.Checkpoints(twin, tmp_path).restore(), assert_state(twin, state_of(resumed))
 
 
 def test_saving_and_restoring_hold_no_copy_of_a_table(tmp_path):

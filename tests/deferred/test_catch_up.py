@@ -8,7 +8,16 @@ from hypothesis import strategies as st
 
 import keras_sparse_opt as kso
 from catalog import ASKED_FOR, VARIANTS, make
-from helpers import BACKEND, SMALL_PATH, Probe, array, assert_close, fit, lines
+from helpers import (
+    BACKEND,
+    SMALL_PATH,
+    Probe,
+    array,
+    assert_close,
+    assert_rounded_alike,
+    fit,
+    lines,
+)
 from keras_sparse_opt.rules import idle_steps
 from oracle import Oracle
 from parity import caught_up
@@ -132,7 +141,7 @@ def test_16_bit_rows_move_by_less_than_their_spacing(dtype, path, force):
         probe.model.train_on_batch(inputs, np.zeros(1))
     looked_up = array(probe.layer(np.arange(500)))
     assert 1 - array(probe.table).mean() == pytest.approx(8 * 2.0**-16, rel=0.3)
-    np.testing.assert_array_equal(looked_up, array(probe.table))
+    assert_rounded_alike(looked_up, array(probe.table))
 
 
 @pytest.mark.only("jax")  # the quickest; the others go round a short history in the tests above

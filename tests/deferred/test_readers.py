@@ -409,3 +409,15 @@ def test_a_table_that_sits_steps_out():
         return model
 
     assert_same_weights(train(adamw(), True), train(densely(adamw()), False))
+
+
+def test_a_callback_that_reads_after_the_last_batch_of_a_stream():
+    """On JAX, Keras then puts back the values that the catch-up has used up."""
+
+    def train(model):
+        reader = LambdaCallback(on_train_batch_end=lambda batch, logs: reader.model.get_weights())
+        stream = ((X[i : i + 2], Y[i : i + 2]) for i in (0, 2, 4))
+        model.fit(stream, shuffle=False, verbose=0, callbacks=[reader])
+        return model
+
+    assert_same_weights(*map(train, twins()))

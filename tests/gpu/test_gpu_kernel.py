@@ -215,7 +215,7 @@ def test_once_its_sizes_repeat_a_step_is_one_upload_and_one_graph(monkeypatch):
 
     optimizer, variables = make("RowwiseAdam"), [table(np.ones((9, 4))) for _ in range(2)]
     oracles, random = [Oracle(*ASKED_FOR[optimizer], np.ones((9, 4))) for _ in "ab"], np.random
-    for step, count in enumerate([5] * 6 + [3, 5]):
+    for step, count in enumerate([5] * 6 + [300, 3]):
         gradients = [
             rows_for(random.default_rng([step, i]).integers(9, size=count), 4) for i in (0, 1)
         ]
@@ -225,6 +225,20 @@ def test_once_its_sizes_repeat_a_step_is_one_upload_and_one_graph(monkeypatch):
             oracle.step(rows.ids.cpu().numpy(), array(rows.values))
             assert_close(variable, oracle.w, 1e-4)
     assert replays == [0] * 5
+
+
+def test_ragged_batches_share_a_few_graphs(monkeypatch):
+    """Each takes the places of a larger batch, and the watch sees any access beyond its own ids."""
+    recorded, made = graphs.recorded, []
+    optimizer, variable = make("Adagrad"), table(np.ones((9, 64)))
+    oracle, random = Oracle(*ASKED_FOR[optimizer], np.ones((9, 64))), np.random.default_rng(0)
+    for count in (5, 258, 290, 270, 319, 257, 300):
+        rows = rows_for(random.integers(9, size=count), 64)
+        optimizer.apply([rows], [variable])
+        monkeypatch.setattr(graphs, "recorded", lambda *given: made.append(1) or recorded(*given))
+        oracle.step(rows.ids.cpu().numpy(), array(rows.values))
+        assert_close(variable, oracle.w, 1e-4)
+    assert made == [1]
 
 
 @interpreted

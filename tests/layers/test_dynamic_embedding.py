@@ -167,7 +167,8 @@ def test_nothing_of_the_former_owner_remains(optimizer, force):
 
 
 @pytest.mark.parametrize("initializer", ["uniform", "glorot_uniform"])
-def test_freed_rows_get_new_draws_at_the_tables_scale(initializer):
+def test_freed_rows_get_new_draws_at_the_tables_scale(initializer, force):
+    force("fused")
     model = model_of(DynamicEmbedding(3000, 2, embeddings_initializer=initializer), "sgd")
     layer, draws = model.layers[0], []
     bound = np.abs(array(layer.embeddings)).max()
@@ -227,7 +228,8 @@ def test_nothing_changes_outside_training_or_in_a_frozen_layer():
 
 
 @pytest.mark.parametrize("combiner", ["sum", "sqrtn"])
-def test_it_pools_as_a_bag_does(combiner):
+def test_it_pools_as_a_bag_does(combiner, force):
+    force("fused")
     layer, bags = DynamicEmbedding(16, 3, combiner=combiner), [[5, 5, 6], [7], [9], [8, 5], [6]]
     layer(kso.keys([[5, 6, 7, 8]]), training=True)
     keys, table = layer.items()
@@ -241,7 +243,8 @@ def test_it_pools_as_a_bag_does(combiner):
         assert_close(layer(ragged), expected(table, ids, weights**0, combiner))
 
 
-def test_padding_gives_zeros_and_a_mask():
+def test_padding_gives_zeros_and_a_mask(force):
+    force("fused")
     layer, keys = (
         DynamicEmbedding(4, 2, embeddings_initializer="ones", mask_zero=True),
         kso.keys([[0, None]]),

@@ -1,6 +1,7 @@
 """`SampledSoftmax`, against TensorFlow's own function and float64 NumPy."""
 
 import importlib
+import pickle
 
 import keras
 import numpy as np
@@ -38,7 +39,7 @@ COUNTS = np.array([9, 0, 2, 30, 1, 1, 5, 5, 0.5, 8, 3])
 CHANCES = {
     "uniform": np.full(SIZE, 1 / SIZE),
     "log_uniform": np.diff(np.log(np.arange(SIZE + 1) + 1)) / np.log(SIZE + 1),
-    "counts": COUNTS / COUNTS.sum(),
+    "counts": COUNTS.clip(0.5) / COUNTS.clip(0.5).sum(),
     "in_batch": np.bincount(LABELS, minlength=SIZE) / len(LABELS),
 }
 
@@ -58,9 +59,9 @@ def head_of(sampler="uniform", count=8, **options):
 def test_loss_and_gradients_equal_tensorflows(sampler):
     """A step of SGD at a rate of 1 shows the gradients. Eight negatives of 11 make some hits."""
     tf = importlib.import_module("tensorflow")
-    labels = LABELS + (sampler == "counts") * (LABELS == 1)
-    twin, head = head_of(sampler), head_of(sampler)
-    negatives = array(twin._sampler.draw(ops.array(labels), twin.seed_generator)).astype("int64")
+    labels, twin, head = LABELS, head_of(sampler), head_of(sampler)
+    drawn = twin._sampler.draw(ops.array(labels), twin.seed_generator)
+    negatives = array(drawn.ids).astype("int64")
     assert np.isin(negatives, labels).any()
     places, given = keras.Input((), dtype="int32"), keras.Input((), dtype="int32")
     vectors = layers.Embedding(6, 4, weights=HIDDEN)
@@ -70,14 +71,19 @@ def test_loss_and_gradients_equal_tensorflows(sampler):
 
     theirs = list(map(tf.constant, (TABLE, BIAS[:, 0], HIDDEN)))
     counts = 8 * CHANCES[sampler].astype("float32")
+    if sampler == "in_batch":  # the batch, and then classes that have been no label
+        assert negatives[:6].tolist() == labels.tolist() and (negatives[6:] >= 0).any()
+        assert not np.isin(negatives[6:], labels).any()
+        counts = counts.clip(
+            8 / 6 * np.exp(array(drawn.log_factors)[-1]), where=counts == 0, out=counts
+        )
 
     def loss_of(example):
-        """TensorFlow removes one hit of a label alone, so it isn't given that hit's repeats."""
-        hits = np.flatnonzero(negatives == labels[example])
-        own, label = np.delete(negatives, hits[1:]), labels[example, None, None]
+        own = np.delete(negatives, [example] * (sampler == "in_batch"))
+        own, label = own[own >= 0], labels[example, None, None]
         arguments = label, theirs[2][example, None], len(own), SIZE
         sampled = own, counts[label], counts[own]
-        return tf.nn.sampled_softmax_loss(*theirs[:2], *arguments, sampled_values=sampled)
+        return tf.nn.sampled_softmax_loss(*theirs[:2], *arguments, 1, sampled, False)
 
     with tf.GradientTape() as tape:
         tape.watch(theirs)
@@ -96,15 +102,46 @@ def test_each_samplers_frequencies(sampler):
         head_of(sampler, 30_000),
         ops.array(np.repeat([*LABELS, -1], 20_000).astype("int32")),
     )
-    first, second = (array(head._sampler.draw(labels, head.seed_generator)) for _ in range(2))
+    first, second = (array(head._sampler.draw(labels, head.seed_generator).ids) for _ in range(2))
+    first, second = first[:30_000], second[:30_000]
     seen, chances = np.bincount(first.astype(int), minlength=SIZE), CHANCES[sampler]
     assert not seen[chances == 0].any() and (first != second).any()
     assert scipy.stats.chisquare(seen[chances > 0], 30_000 * chances[chances > 0]).pvalue > 1e-3
 
 
+def test_each_sampler_settles_at_the_true_distribution():
+    """Biases alone, for 60 classes. The first has half the labels, and the last 30 none."""
+    truth = np.concatenate([[0.5], np.full(29, 0.5 / 29), np.zeros(30)])
+    labels = np.random.default_rng(0).choice(60, 256 * 150, p=truth).astype("int32")
+    cases = [("uniform", 100), ("log_uniform", 20), ("log_uniform", 500), (truth, 20)]
+    cases += [("in_batch", 20), ("in_batch", 500)]
+    heads = [SampledSoftmax(60, count, sampler=sampler, seed=1) for sampler, count in cases]
+    hidden, given = keras.Input((1,)), keras.Input((), dtype="int32")
+    model = keras.Model([hidden, given], sum(head(hidden, given) for head in heads))
+    rate = keras.optimizers.schedules.CosineDecay(1.0, 150)
+    model.compile(kso.Adagrad(rate, 1e-6), heads[0].loss)
+    fit(model, [np.zeros((len(labels), 1), "float32"), labels], labels, 256)
+    chances = scipy.special.softmax([array(head.bias.embeddings)[:, 0] for head in heads], axis=1)
+    assert_close(chances[:, 0], np.full(6, 0.5), 0.04)
+    assert (chances[:, 30:].sum(axis=1) < 0.03).all()
+
+
+@pytest.mark.only("torch")
+def test_in_batch_weighs_a_class_that_has_been_no_label_by_its_own_chance():
+    """The corrected candidates then sum the whole softmax's denominator, times a constant."""
+    (head := SampledSoftmax(400, 256, sampler="in_batch", seed=1)).build((None, 1))
+    head._sampler.seen.assign(np.repeat([5000.0, 0.0], 200))
+    shares = []
+    for _ in range(20):
+        drawn = head._sampler.draw(ops.arange(200, dtype="int32"), head.seed_generator)
+        weights = np.exp(-array(head._sampler.log_counts(drawn.ids) + drawn.log_factors))
+        shares.append(weights[200:][array(drawn.ids)[200:] >= 0].sum() / weights[:200].sum())
+    assert np.mean(shares) == pytest.approx(1, abs=0.1)
+
+
 def test_log_uniform_reaches_the_last_bits_of_a_large_class():
     sampler = samplers.LogUniform(None, 10**8, 60_000)
-    ids = ops.convert_to_numpy(sampler.draw(None, keras.random.SeedGenerator(0)))
+    ids = ops.convert_to_numpy(sampler.draw(None, keras.random.SeedGenerator(0)).ids)
     assert scipy.stats.chisquare(np.bincount(ids[ids > 3e7] % 16)).pvalue > 1e-3
     assert (
         scipy.stats.kstest(np.log(ids[ids > 1e4]), "uniform", (np.log(1e4), np.log(1e4))).pvalue
@@ -255,6 +292,76 @@ def test_it_is_saved_with_its_tie_and_its_counts(is_tied, tmp_path):
     )
 
 
+def nested(model):
+    return keras.Model(
+        inputs := [keras.Input(x.shape[1:], dtype=x.dtype) for x in model.inputs], model(inputs)
+    )
+
+
+COPIES = {
+    "clone": keras.models.clone_model,
+    "clone, nested": lambda model: keras.models.clone_model(nested(model)).layers[-1],
+    "recursive": lambda model: keras.models.clone_model(nested(model), recursive=True).layers[-1],
+    "config": lambda model: keras.Model.from_config(model.get_config()),
+    "clone of a file": lambda model: keras.models.clone_model(pickle.loads(pickle.dumps(model))),
+}
+
+
+@pytest.mark.everywhere
+@pytest.mark.parametrize("how", COPIES)
+def test_a_copy_has_the_tie_and_the_sampler(how):
+    model = next_item("sgd", sampler=np.arange(50) ** 2)
+    copy = COPIES[how](model)
+    head, original = copy.get_layer("head"), model.get_layer("head")
+    assert head.table in copy.layers and head.table is not original.table
+    assert len(head.non_trainable_weights) == 3 and len(copy.weights) == len(model.weights)
+    for ours, theirs in zip(*(h.non_trainable_weights for h in (head, original)), strict=True):
+        assert ours is not theirs
+        assert_close(ours, array(theirs), 0)
+    copy.set_weights(model.get_weights())
+
+
+def test_a_table_that_comes_after_its_head_is_tied_or_refused():
+    table, hidden, ids = layers.Embedding(9, 4), keras.Input((4,)), keras.Input((), dtype="int32")
+    losses = SampledSoftmax(9, 2, table, name="head")(hidden, ids)
+    model = keras.Model([hidden, ids], [losses * 2, table(ids)])
+    clone = keras.models.clone_model(model)
+    assert clone.get_layer("head").table in clone.layers
+    with pytest.raises((TypeError, ValueError), match="clone_model"):
+        keras.models.model_from_json(model.to_json())
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "sparse_top_k_categorical_accuracy"])
+def test_a_metric_of_predictions_on_its_losses_is_refused(metric):
+    model = next_item("sgd", metrics=[metric])
+    assert model.predict_on_batch([X, Y]).shape == Y.shape
+    with pytest.raises(ValueError, match=rf"each example's loss.*{metric}.*top_k"):
+        fit(model, [X, Y], Y)
+
+
+def test_recall_comes_from_a_second_output_beside_a_metric_of_the_loss():
+    def perplexity(labels, losses):
+        return ops.exp(losses)
+
+    head, hidden, labels = head_of(), keras.Input((4,)), keras.Input((), dtype="int32")
+    model = keras.Model([hidden, labels], [head(hidden, labels), head.logits(hidden)])
+    recall = keras.metrics.SparseTopKCategoricalAccuracy(3)
+    model.compile("sgd", [head.loss, None], metrics=[[perplexity], [recall]])
+    *_, mean, found = model.test_on_batch([HIDDEN, LABELS], [LABELS, LABELS])
+    assert_close(float(mean), np.exp(EXACT).mean(), 1e-4)
+    assert_close(float(found), (np.argsort(-SCORES)[:, :3] == LABELS[:, None]).any(1).mean())
+
+
+def test_labels_of_minus_one_pad_a_sequence_whose_mask_is_lost():
+    tokens, labels = (keras.Input((4,), dtype="int32") for _ in range(2))
+    head, vectors = head_of(), layers.Embedding(6, 4, weights=HIDDEN, mask_zero=True)(tokens)
+    hidden = layers.Add()([vectors, layers.MultiHeadAttention(1, 2)(vectors, vectors)])
+    model = keras.Model([tokens, labels], [head(hidden, labels), head.logits(hidden)])
+    losses, logits = model.predict_on_batch([np.array([[1, 2, 0, 0]]), np.array([[2, 0, -1, -1]])])
+    exact = scipy.special.logsumexp(logits[0, :2], axis=1) - logits[0, [0, 1], [2, 0]]
+    assert_close(losses, [*exact, 0, 0])
+
+
 @pytest.mark.heavy
 @pytest.mark.cpu
 def test_the_exact_loss_and_top_k_hold_a_small_part_of_the_scores():
@@ -278,7 +385,13 @@ def test_the_exact_loss_and_top_k_hold_a_small_part_of_the_scores():
     ("call", "message"),
     [
         (lambda: SampledSoftmax(9, 0), "num_sampled"),
+        (lambda: SampledSoftmax(9, 10**9), "num_sampled.*16777216"),
+        (
+            lambda: head_of(count=2**20)(np.ones((4096, 4)), np.ones(4096, "int32"), training=True),
+            r"2\*\*31 scores",
+        ),
         (lambda: SampledSoftmax(9, 2, sampler="zipf"), "log_uniform"),
+        (lambda: SampledSoftmax(9, 2, sampler="counts"), "an array of 9 counts"),
         (lambda: SampledSoftmax(9, 2, sampler=[1, 2]), "9 counts"),
         (lambda: SampledSoftmax(2, 2, sampler=[1, -2]), "0 or more"),
         (lambda: SampledSoftmax(2, 2, sampler=[1, np.nan]), "finite"),

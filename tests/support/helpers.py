@@ -41,6 +41,12 @@ def assert_close(actual, expected, tolerance=2e-5):
     np.testing.assert_allclose(actual, expected, tolerance, tolerance, equal_nan=False)
 
 
+def assert_rounded_alike(actual, expected):
+    """For 16-bit values from two programs, whose last bit in float32 may tip the rounding."""
+    assert_close(actual, expected, 2**-7)
+    assert np.mean(actual != expected) < 0.01
+
+
 def table(values=None, dtype="float32", name="embeddings"):
     values = np.ones((5, 1)) if values is None else np.asarray(values, "float64")
     return keras.Variable(values, dtype=dtype, name=name)

@@ -112,7 +112,7 @@ STEPS = {
 BY_HAND = {
     "two replicas": [[1, 0.9, 0.9, 1, 1], 1, 0.1, [0, 49, 4, 0, 0]],
     "clipped after the sum": [[1, 0, 1, 1, 1], 1, 1.0],
-    "overflow on one": [[1, 1, 1, 1, 1], 0, 0.0, 0, 2.0**14, 0, 0.01],
+    "overflow on one": [[1, 1, 1, 1, 1], 1, 0.0, 0, 2.0**14, 0, 0.01],  # one skipped step
 }
 
 

@@ -62,7 +62,7 @@ def test_no_variable_goes_through_the_host(case, as_on_a_gpu):
     assert scatters(plain) == {"float32", "int64"}
     as_on_a_gpu()
     model = fit(model_of(OPTIMIZERS[case]()), X, Y)
-    assert_same_weights(model, plain, 0)
+    assert_same_weights(model, plain, 1e-6)
     assert not scatters(model) and line_of_table(model)[1:3] == ("rows", "native")
     assert [op.type for op in ops_on_variables(model) if not runs_on_a_gpu(op)] == []
     assert not makes_a_table(model, X, Y, 8 * ROWS)

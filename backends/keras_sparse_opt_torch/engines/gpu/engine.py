@@ -16,7 +16,7 @@ from keras_sparse_opt.program.nodes import Program
 from keras_sparse_opt.program.trace import trace
 from keras_sparse_opt.rules.formula import AnyFormula, Formula
 from keras_sparse_opt.runtime.engine import Job, Read, Replayer, Update, Work
-from keras_sparse_opt_torch.engines.gpu import launch, trial
+from keras_sparse_opt_torch.engines.gpu import graphs, launch, trial
 from keras_sparse_opt_torch.engines.native import STRIDED, InPlace, TorchEngine
 from keras_sparse_opt_torch.storage import is_capturing, is_plain, read
 
@@ -62,7 +62,7 @@ class TorchGpuEngine(InPlace):
         groups: dict[Any, list[int]] = {}
         for place, job in enumerate(jobs):
             groups.setdefault(job.compiled, []).append(place)
-        writers = [(launch.Writer(kernel), places) for kernel, places in groups.items()]
+        writers = [(self._writer(jobs[places[0]]), places) for places in groups.values()]
 
         def write(updates: Sequence[Update]) -> None:
             for writer, places in writers:
@@ -70,6 +70,13 @@ class TorchGpuEngine(InPlace):
                     writer([updates[place] for place in places])
 
         return write
+
+    def _writer(self, job: Job[Update]) -> launch.Writer:
+        """A batch of another size gets another writer, so the graphs are kept with the formula."""
+        kernel, known = job.compiled, self.by_formula[job.work.formula]
+        if not kernel.can_be_recorded or is_capturing():
+            return launch.Writer(kernel, None)
+        return launch.Writer(kernel, known.setdefault(kernel, graphs.Graphs(kernel.device)))
 
     def read(self, job: Job[Read]) -> torch.Tensor:
         with _made_current(job.compiled.device):
@@ -133,13 +140,7 @@ class TorchGpuEngine(InPlace):
         return _DISAGREES
 
     def _records(self, kernel: Any, work: Work) -> bool:
-        if kernel.device.type != "cuda":
-            return True
-        kernel.can_be_recorded = True
-        try:
-            return trial.agrees(kernel, self.native, work, as_graph=True)
-        except RuntimeError:  # as where the sort can't be captured
-            return False
+        return kernel.device.type != "cuda" or trial.agrees(kernel, self.native, work, True)
 
 
 def _made_current(device: torch.device) -> Any:

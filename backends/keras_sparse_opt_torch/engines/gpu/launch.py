@@ -4,8 +4,7 @@ import dataclasses
 import functools
 import numbers
 import struct
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
 # Keys and places are int32, with room for padding.
 MOST = 2**31 - 2**12
 
-_PATIENCE = 2  # the steps with the same sizes that come before a graph
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
 
 
@@ -95,11 +93,8 @@ class Writer:
     The launches read every address and number from the upload, so the graph suits any later step.
     """
 
-    def __init__(self, kernel: "Kernel", patience: int = _PATIENCE) -> None:
-        self.kernel, self.patience, self.lock = kernel, patience, threading.Lock()
-        self.sizes: tuple[int, ...] = ()
-        self.repeats = 0
-        self.graph: tuple[torch.Tensor, Callable[[], None]] | None = None
+    def __init__(self, kernel: "Kernel", recorded: graphs.Graphs | None) -> None:
+        self.kernel, self.graphs = kernel, recorded
 
     def __call__(self, updates: Sequence[Update]) -> None:
         kernel, dtype = self.kernel, updates[0].formula.dtype
@@ -115,8 +110,7 @@ class Writer:
                 launches[-1].add(update, own)
         for tasks in launches:
             if tasks.count and kernel.mode == "sorted":
-                with self.lock:
-                    self._sorted(tasks, dtype)
+                self._sorted(tasks, dtype)
             elif tasks.count:
                 fields = len(tasks.words) // tasks.count
                 kernel.main(tasks.places // kernel.tile, tasks.upload(), tasks.count, fields)
@@ -124,19 +118,12 @@ class Writer:
         torch.autograd.graph.increment_version(tensors)
 
     def _sorted(self, tasks: _Tasks, dtype: str) -> None:
-        sizes = tasks.count, tasks.places, len(tasks.words), graphs.stream_of(self.kernel.device)
-        if sizes != self.sizes:
-            self.sizes, self.repeats, self.graph = sizes, 0, None
-        self.repeats += 1
-        launch = functools.partial(_run_sorted, self.kernel, tasks.count, tasks.places, dtype)
-        if self.repeats <= self.patience or not self.kernel.can_be_recorded:
-            return launch(tasks.upload())
-        if self.graph is None:
-            words = tasks.upload()
-            self.graph = words, graphs.recorded(functools.partial(launch, words), words.device)
-        else:
-            tasks.upload(into=self.graph[0])
-        self.graph[1]()
+        # The last task takes the added places, as it does its own padding.
+        places = min(graphs.rounded_up(tasks.places, self.kernel.span), MOST)
+        sizes = tasks.count, places, len(tasks.words)
+        launch = functools.partial(_run_sorted, self.kernel, tasks.count, places, dtype)
+        if not (self.graphs and self.graphs.replayed(sizes, tasks.upload, launch)):
+            _run_sorted(self.kernel, tasks.count, tasks.places, dtype, tasks.upload())
 
 
 def result_of(kernel: "Kernel", work: Read) -> torch.Tensor:

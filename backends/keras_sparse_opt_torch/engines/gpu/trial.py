@@ -17,7 +17,7 @@ from keras_sparse_opt.core.gradients import Dense, Gradient, Pooling, Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
 from keras_sparse_opt.rules.formula import COUNT, NOW, Advance, Formula
 from keras_sparse_opt.runtime.engine import Engine, Job, Read, Update, Work
-from keras_sparse_opt_torch.engines.gpu import launch
+from keras_sparse_opt_torch.engines.gpu import graphs, launch
 from keras_sparse_opt_torch.storage import read
 
 if TYPE_CHECKING:
@@ -52,10 +52,12 @@ def agrees(kernel: "Kernel", native: Engine, like: Work, as_graph: bool = False)
                 expected, received = ([t.sum() for t in each] for each in (expected, received))
         else:
             native.run([Job(update) for update in theirs], native.path)
-            write = launch.Writer(kernel, patience=int(not as_graph))
+            write = launch.Writer(kernel, graphs.Graphs(kernel.device, 0) if as_graph else None)
             if as_graph:  # recorded on other tables, and so replayed on these
                 write([sample.work(values, update.gradient) for update in ours])
             write(ours)
+            if write.graphs and write.graphs.has_failed:
+                return False
             expected, received = (
                 [read(v) for update in each for v in update.variables] for each in (theirs, ours)
             )
