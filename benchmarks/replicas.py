@@ -17,7 +17,7 @@ from benchmarks.timing import race, serve
 from benchmarks.workloads import Fit, bag_model
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import ITEM_BYTES, dtype_of
-from keras_sparse_opt.runtime import backend
+from keras_sparse_opt.runtime.backend import current_backend
 
 SIZES = (500_000, 5_000_000)
 
@@ -32,7 +32,7 @@ def _measure(scope: Any = contextlib.nullcontext, batch: int = 1024, **eagerly: 
         return runner
 
     times = race({str(rows): fit(rows) for rows in SIZES}, rounds=4, steps=30)
-    own, received = backend.current().replicas, []
+    own, received = current_backend().replicas, []
 
     def spy(*arguments: Any) -> Any:
         gradients = type(own).exchange(own, *arguments)

@@ -2,36 +2,31 @@
 
 from keras.optimizers import schedules
 
-from keras_sparse_opt import callbacks, layers, ops, released_names
-from keras_sparse_opt.attachment import attach, detach
+from keras_sparse_opt import callbacks, layers, ops
 from keras_sparse_opt.checkpoints import Checkpoints
-from keras_sparse_opt.convert import from_keras
 from keras_sparse_opt.core.gradients import RowGradient
 from keras_sparse_opt.core.stock import OptimizerMap
-from keras_sparse_opt.distribute import exchange_rows
-from keras_sparse_opt.eviction import evict
-from keras_sparse_opt.optimizers.adadelta import Adadelta
-from keras_sparse_opt.optimizers.adagrad import Adagrad, RowwiseAdagrad
-from keras_sparse_opt.optimizers.adagrad_da import AdagradDA
-from keras_sparse_opt.optimizers.adam import Adam, AdamW, LazyAdam, RowwiseAdam
-from keras_sparse_opt.optimizers.adamax import Adamax
-from keras_sparse_opt.optimizers.add_sign import AddSign
+from keras_sparse_opt.models.attachment import attach, detach, exchange_rows
+from keras_sparse_opt.models.conversion import from_keras
+from keras_sparse_opt.models.eviction import evict
+from keras_sparse_opt.models.warm_start import warm_start
+from keras_sparse_opt.optimizers.adagrad import (
+    Adagrad,
+    AdagradDA,
+    Ftrl,
+    ProximalAdagrad,
+    RowwiseAdagrad,
+)
+from keras_sparse_opt.optimizers.adam import Adam, Adamax, AdamW, LazyAdam, Nadam, RowwiseAdam
 from keras_sparse_opt.optimizers.base import Optimizer
-from keras_sparse_opt.optimizers.ftrl import Ftrl
-from keras_sparse_opt.optimizers.keras_momentum import SGD, KerasMomentum
-from keras_sparse_opt.optimizers.lion import Lion
-from keras_sparse_opt.optimizers.loss_scale import LossScaleOptimizer
-from keras_sparse_opt.optimizers.momentum import Momentum
-from keras_sparse_opt.optimizers.multi import MultiOptimizer
-from keras_sparse_opt.optimizers.nadam import Nadam
-from keras_sparse_opt.optimizers.power_sign import PowerSign
-from keras_sparse_opt.optimizers.proximal_adagrad import ProximalAdagrad
-from keras_sparse_opt.optimizers.proximal_sgd import ProximalSGD
-from keras_sparse_opt.optimizers.rmsprop import RMSprop
+from keras_sparse_opt.optimizers.descent import SGD, KerasMomentum, Momentum, ProximalSGD
+from keras_sparse_opt.optimizers.rms import Adadelta, RMSprop
+from keras_sparse_opt.optimizers.sign import AddSign, Lion, PowerSign
+from keras_sparse_opt.optimizers.wrappers import LossScaleOptimizer, MultiOptimizer
 from keras_sparse_opt.raw_ids import keys
 from keras_sparse_opt.rules.declaration import Idle, Rule, State
+from keras_sparse_opt.saving import released_names
 from keras_sparse_opt.training.report import DenseGradientWarning
-from keras_sparse_opt.transfer import warm_start
 
 __version__ = "0.4.0"
 

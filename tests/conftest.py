@@ -186,9 +186,9 @@ def short_history(monkeypatch):
 @pytest.fixture
 def real_sizes(monkeypatch):
     """Small tables are stepped whole, as they are for a user."""
-    from helpers import SMALLEST_DEFERRED, backend
+    from helpers import SMALLEST_DEFERRED, current_backend
 
-    monkeypatch.setattr(backend.current().steps, "smallest_table", SMALLEST_DEFERRED)
+    monkeypatch.setattr(current_backend().steps, "smallest_table", SMALLEST_DEFERRED)
 
 
 @pytest.fixture

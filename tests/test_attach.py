@@ -197,11 +197,24 @@ def test_a_mixed_policy_casts_the_rows_and_not_the_table():
     assert_on_rows(ours)
 
 
-def test_a_stock_optimizer_inside_our_wrapper_is_reported():
+@pytest.mark.parametrize("is_built", [False, True])
+def test_a_stock_optimizer_inside_our_wrapper_is_deferred(is_built):
+    ours, theirs = twins(lambda: multi(adamw(), keras.optimizers, keras.optimizers.SGD(0.1)))
+    ours.compile(multi(adamw(), kso, keras.optimizers.SGD(0.1)), "mse")
+    if is_built:
+        ours.optimizer.build(ours.trainable_variables)
+    kso.attach(ours)
+    for model in (ours, theirs):
+        model.train_on_batch(DISTINCT[:4], Y[:4]), model.train_on_batch(DISTINCT[4:8], Y[:4])
+    assert is_pending(ours)
+    assert_same_weights(ours, theirs)
+
+
+def test_one_that_has_no_equivalent_is_reported():
     model = bag_model(*LARGE)
-    model.compile(kso.LossScaleOptimizer(adamw()), "mse")
+    model.compile(kso.LossScaleOptimizer(keras.optimizers.Lamb()), "mse")
     model.optimizer.build(model.trainable_variables)
-    with pytest.warns(kso.DenseGradientWarning, match="Keras's `AdamW` updates it"):
+    with pytest.warns(kso.DenseGradientWarning, match="Keras's `Lamb` updates it"):
         kso.attach(model)
 
 

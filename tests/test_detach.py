@@ -149,5 +149,5 @@ def test_for_a_rule_that_keras_lacks_it_says_so_and_changes_nothing(make, lackin
 
 
 def test_a_layer_of_ours_is_named():
-    with pytest.warns(UserWarning, match=r"\['items'\] are `EmbeddingBag`s"):
+    with pytest.warns(UserWarning, match="{'items': 'EmbeddingBag'}"):
         kso.detach(attached(model=lambda: bag_model(pooled=True)))

@@ -10,7 +10,7 @@ import pytest
 import keras_sparse_opt as kso
 from helpers import BACKEND, array, assert_close
 from keras_sparse_opt.core import interrupts
-from keras_sparse_opt.runtime import backend
+from keras_sparse_opt.runtime.backend import current_backend
 from twins import adamw
 
 
@@ -69,7 +69,7 @@ def test_a_signal_at_the_first_write_waits_for_the_last(name, runs, monkeypatch)
     before, _, after = state_of(model), WRITES[name](*runs), state_of(model)
     assert sum(not np.array_equal(*pair) for pair in zip(before, after, strict=True)) > 1
     checkpoints.restore(2)
-    own = backend.current()
+    own = current_backend()
 
     def interrupted(write):
         return lambda *given: (write(*given), signal.raise_signal(signal.SIGINT))[0]

@@ -16,7 +16,7 @@ from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype
 from keras_sparse_opt.runtime.bags import Alarm, Bags, Entries, Reader
 from keras_sparse_opt.runtime.engine import ReadKind
-from keras_sparse_opt_jax.broadcasts import keras_sparse_opt_spread
+from keras_sparse_opt_jax.equations import keras_sparse_opt_spread
 from keras_sparse_opt_jax.storage import is_exporting, is_traced
 
 
@@ -91,8 +91,8 @@ class JaxBags(Bags):
             (matrix, weights, ids, bags), weights_want = saved
             if isinstance(gradient, jax.custom_derivatives.SymbolicZero):
                 return (None,) * 5
-            own = pooled.bags_of(ids, Pooling(size, bags))
-            terms = gradient if is_single else keras_sparse_opt_spread(gradient, own)
+            owners = pooled.bags_of(ids, Pooling(size, bags))
+            terms = gradient if is_single else keras_sparse_opt_spread(gradient, owners)
             terms = terms if weights is None else terms * weights[:, None]
             zeros = jnp.zeros(matrix.shape, terms.dtype).at[ids]
             dense = zeros.add(terms, mode="drop", wrap_negative_indices=False).astype(matrix.dtype)

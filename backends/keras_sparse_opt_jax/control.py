@@ -1,16 +1,19 @@
 """Branches and compiled steps on JAX."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import keras
+from jax._src import pjit
+from jax.extend import core
+from jax.interpreters import batching, mlir
 
 from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.tensors import Tensor, Variable
-from keras_sparse_opt.runtime.interface import Control, Result, Traces
+from keras_sparse_opt.runtime.interface import OUTDATED_TRACE, Control, Result, Traces
 from keras_sparse_opt_jax.storage import is_traced
-from keras_sparse_opt_jax.traces import JaxTraces
 
 
 class JaxControl(Control):
@@ -50,9 +53,9 @@ class JaxControl(Control):
         read: Sequence[Variable],
         in_place: bool,
     ) -> Callable[..., None]:
-        def pure(own: list[jax.Array], others: list[jax.Array], *arguments: Any) -> Any:
-            new = run_on([*own, *others], [*written, *read], lambda: function(*arguments))
-            return new[: len(own)]
+        def pure(changed: list[jax.Array], others: list[jax.Array], *arguments: Any) -> Any:
+            new = run_on([*changed, *others], [*written, *read], lambda: function(*arguments))
+            return new[: len(changed)]
 
         def run(*arguments: Tensor) -> None:
             if keras_internals.stateless_scope() is not None:  # the values are the caller's
@@ -95,3 +98,52 @@ def run_on(
     with scope:
         function()
     return [scope.get_current_value(variable) for variable in variables]
+
+
+class JaxTraces(Traces):
+    """Makes the jitted functions that hold an optimizer's step trace again, and no others.
+
+    They are found on the stack: while the step is traced, and while any program that holds it is
+    lowered, for which the step count passes through a primitive that does nothing else.
+    """
+
+    def __init__(self) -> None:
+        self.version = 0
+        self._jitted: dict[int, tuple[weakref.ref[Any], Any]] = {}
+
+    def note(self) -> None:
+        for frame in keras_internals.frames():
+            if frame.f_globals is not vars(pjit):
+                continue
+            names = frame.f_locals
+            if frame.f_code.co_name == "cache_miss":
+                self._jitted[id(names["jit_info"])] = weakref.ref(names["fun"]), names["jit_info"]
+            elif (jitted := names.get("jit_func")) is not None:  # its `trace` or `lower`
+                self._jitted[id(jitted._jit_info)] = weakref.ref(jitted._fun), jitted._jit_info
+
+    def mark(self, step: Variable) -> None:
+        if is_traced(value := step.value):
+            marked = _mark.bind(value, traces=self, version=self.version)
+            keras.Variable.assign(step, marked)
+
+    def forget(self) -> bool:
+        known, self._jitted = self._jitted.values(), {}
+        alive = [(function, options) for reference, options in known if (function := reference())]
+        for function, options in alive:
+            pjit._cpp_pjit(function, options).clear_cache()  # it shares the caches of the first
+        self.version += 1
+        return bool(alive)
+
+
+def _lower(context: Any, value: Any, traces: JaxTraces, version: int) -> list[Any]:
+    if traces.version != version:
+        raise ValueError(OUTDATED_TRACE)
+    traces.note()
+    return [value]
+
+
+_mark = core.Primitive("keras_sparse_opt_step")
+_mark.def_impl(lambda value, **parameters: value)
+_mark.def_abstract_eval(lambda value, **parameters: value)
+batching.defvectorized(_mark)
+mlir.register_lowering(_mark, _lower)

@@ -1,5 +1,6 @@
 """The engines on JAX: the CPU kernel behind a callback, and XLA's gather and scatter."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
 from keras_sparse_opt.cpu.call import Call, Operands, Result
 from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine
-from keras_sparse_opt.runtime.engine import Job, Read, Update
+from keras_sparse_opt.runtime.engine import Job, Read, Runner, Update
 from keras_sparse_opt.runtime.tensor_engines import NativeEngine
 from keras_sparse_opt_jax.control import run_on
 from keras_sparse_opt_jax.storage import is_exporting, is_traced, mesh_of
@@ -34,12 +35,10 @@ _BFLOAT16 = Cause(
 
 
 class JaxEngine(NativeEngine):
-    def read(self, job: Job[Read]) -> jax.Array:
-        """As one call that takes the table, so that `ordering` finds the reads of its state too."""
-        variables, read = job.work.variables, super().read
-        if not is_traced(variables[0].value):
-            return read(job)
-        return jax.jit(lambda table: read(job))(variables[0].value)
+    def read(self, work: Read) -> jax.Array:
+        """Reads in one call that takes the table, so that capture finds the state's reads too."""
+        table, read = work.variables[0].value, super().read
+        return jax.jit(lambda table: read(work))(table) if is_traced(table) else read(work)
 
     def copy_cause(self, update: Update) -> Cause | None:
         table = update.variables[0]
@@ -72,49 +71,40 @@ class JaxCpuEngine(CpuEngine):
         scatters = update.variables[0].constraint is not None
         return self.native.copy_cause(update) if scatters else None
 
-    def run(self, jobs: Sequence[Job[Update]], forced: str) -> None:
+    def runner(self, jobs: Sequence[Job], forced: str) -> Runner:
         """The choice falls at lowering, so a step that is exported for a GPU has no callback."""
-        variables = [variable for job in jobs for variable in job.work.variables]
-        fused = super().run
-        tables = jax.lax.platform_dependent(
-            [variable.value for variable in variables],
-            cpu=lambda tables: run_on(tables, variables, lambda: fused(jobs, forced)),
-            default=lambda tables: run_on(tables, variables, lambda: self.native.run(jobs, forced)),
-        )
-        for variable, table in zip(variables, tables, strict=True):
-            variable.assign(table)
+        runners = {"cpu": super().runner(jobs, forced), "default": self.native.runner(jobs, forced)}
+        if isinstance(jobs[0].work, Read):
+            return lambda works: jax.lax.platform_dependent(
+                **{name: functools.partial(runner, works) for name, runner in runners.items()}
+            )
 
-    def read(self, job: Job[Read]) -> jax.Array:
-        fused, native = super().read, self.native.read
-        return jax.lax.platform_dependent(cpu=lambda: fused(job), default=lambda: native(job))
+        def run(updates: Sequence[Update]) -> None:
+            variables = [variable for update in updates for variable in update.variables]
 
-    def call(self, launch: Call, operands: Operands, result: Result | None = None) -> Tensor:
+            def on(runner: Runner, tables: list[jax.Array]) -> list[jax.Array]:
+                return run_on(tables, variables, lambda: runner(updates))
+
+            branches = {name: functools.partial(on, runner) for name, runner in runners.items()}
+            tables = jax.lax.platform_dependent([each.value for each in variables], **branches)
+            for variable, table in zip(variables, tables, strict=True):
+                variable.assign(table)
+
+        return run
+
+    def call(self, launch: Call, operands: Operands, result: Result | None, writes: bool) -> Tensor:
         old = [variable.value for variable in operands.variables]
-        count, likes = len(old), [jax.ShapeDtypeStruct(*result[:2])] if result else []
+        count, likes = len(old) * writes, [jax.ShapeDtypeStruct(*result[:2])] if result else []
 
         def callback(context: Any, new: Any, *arguments: Any) -> None:
-            inputs, *others = arguments[count:]
-            _launch(launch, new[:count], [*inputs, *new[count:]], *others)
+            *tables, inputs, scalars, histories = arguments
+            memory = *(new[:count] or tables), *inputs, *new[count:], *histories
+            launch.on_arrays(list(map(np.asarray, memory)), list(map(np.asarray, scalars)))
 
         aliases = {i: i for i in range(count)}
-        call = buffer_callback(
-            callback, [*old, *likes], input_output_aliases=aliases, vmap_method="sequential"
-        )
+        call = functools.partial(buffer_callback, callback, vmap_method="sequential")
+        call = call([*old[:count], *likes], input_output_aliases=aliases)
         new = call(*old, operands.inputs, operands.scalars, operands.histories)
-        for variable, table in zip(operands.variables, new, strict=False):
+        for variable, table in zip(operands.variables, new[:count], strict=False):
             variable.assign(table)
         return new[-1] if result else None
-
-    def fill(self, launch: Call, operands: Operands, result: Result) -> jax.Array:
-        def callback(context: Any, new: Any, tables: Any, inputs: Any, *others: Any) -> None:
-            _launch(launch, tables, [*inputs, new], *others)
-
-        tables = [variable.value for variable in operands.variables]
-        like = jax.ShapeDtypeStruct(result.shape, result.dtype)
-        call = buffer_callback(callback, like, vmap_method="sequential")
-        return call(tables, operands.inputs, operands.scalars, operands.histories)
-
-
-def _launch(launch: Call, tables: Any, inputs: Any, scalars: Any, histories: Any) -> None:
-    arrays = [np.asarray(each) for each in (*tables, *inputs, *histories)]
-    launch.on_arrays(arrays, [np.asarray(each) for each in scalars])

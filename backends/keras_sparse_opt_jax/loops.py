@@ -70,7 +70,7 @@ class _Loop:
         is_wrapped = [isinstance(value, PendingArray) for value in given]
         values = wrappers[0][0].bookkeeping if is_wrapped == list(map(bool, self.owners)) else []
         kinds = [
-            [(v.shape, dtype_of(v)) for v in own] for own in (values, self.carried.bookkeeping)
+            [(v.shape, dtype_of(v)) for v in group] for group in (values, self.carried.bookkeeping)
         ]
         if not values or kinds[0] != kinds[1]:
             raise ValueError(
@@ -88,11 +88,12 @@ class _Loop:
 
     def split(self, values: Sequence[Tensor], is_pending: bool) -> tuple[list[Any], list[Any]]:
         state, bookkeeping = self.carried.split(values[self.count :])
-        own, clocks = [*values[: self.count], *state], self._clocks(bookkeeping)
+        plain, clocks = [*values[: self.count], *state], self._clocks(bookkeeping)
         for place, table in enumerate(self.owners if is_pending else ()):
             if table:
-                own[place], bookkeeping = PendingArray(own[place], clocks[table], bookkeeping), []
-        return own[: self.count], own[self.count :]
+                plain[place] = PendingArray(plain[place], clocks[table], bookkeeping)
+                bookkeeping = []
+        return plain[: self.count], plain[self.count :]
 
 
 def run_step(function: Callable[[Any, Any], Any], host: Host, weights: Any, state: Any) -> Any:
@@ -126,7 +127,7 @@ def _is_list_of_arrays(value: Any) -> bool:
 
 def caught_up(host: Host, weights: Any, state: Any) -> tuple[list[Tensor], list[Tensor]]:
     if not any(isinstance(value, PendingArray) for value in (*weights, *state)):
-        return weights, state
+        return list(weights), list(state)
     loop = _Loop(host)
     values = tracing.caught_up(loop.tables, loop.variables, loop.unwrapped(weights, state))
     return loop.split(values, is_pending=False)

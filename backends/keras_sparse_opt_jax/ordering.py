@@ -41,7 +41,7 @@ def lookups_of(table: Any) -> list[jax.Array]:
 
 
 def after_lookups(ids: jax.Array, values: jax.Array, lookups: Sequence[Any]) -> jax.Array:
-    """The same ids, downstream of each look-up that `values` doesn't surely depend on."""
+    """Returns the ids, downstream of each look-up that `values` doesn't surely depend on."""
     upstream = _upstream(values) if lookups else set()
     return after(ids, [rows for rows in lookups if id(rows.val) not in upstream])
 
@@ -53,7 +53,7 @@ def after(value: jax.Array, others: Sequence[jax.Array]) -> jax.Array:
 
 
 def _upstream(value: Any) -> set[int]:
-    """It stops at a call with several results, each of which may need few of its inputs."""
+    """Returns the `id`s of a value's sources, as far back as any call with several results."""
     seen, stack = set(), [value]
     while stack:
         tracer = stack.pop()

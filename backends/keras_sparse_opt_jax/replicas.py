@@ -33,8 +33,8 @@ class JaxReplicas(Replicas):
 
     def check_whole(self, variable: Variable) -> None:
         value = stored_value(variable)
-        own = {str(shard.index) for shard in value.addressable_shards}
-        if own != {str(shard.index) for shard in value.global_shards}:
+        local = {str(shard.index) for shard in value.addressable_shards}
+        if local != {str(shard.index) for shard in value.global_shards}:
             raise NotImplementedError(
                 f"Expected each process to have all of '{path_of(variable)}', as one writes a "
                 "checkpoint. Received: shards in several processes. Save that model with Orbax."

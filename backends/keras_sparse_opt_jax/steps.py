@@ -11,9 +11,8 @@ import keras
 
 from keras_sparse_opt.core.tensors import Tensor, Variable, as_column
 from keras_sparse_opt.runtime.guard import Deferred
-from keras_sparse_opt.runtime.patches import Patches
-from keras_sparse_opt.runtime.steps import Host, Steps, Tables, current_step
-from keras_sparse_opt_jax import inference, loops, trainer
+from keras_sparse_opt.runtime.steps import Host, Steps, current_step
+from keras_sparse_opt_jax import loops, trainer
 from keras_sparse_opt_jax.guard import carried
 from keras_sparse_opt_jax.storage import is_traced
 from keras_sparse_opt_jax.tracing import LOOK_UP, SAME_TABLE
@@ -21,29 +20,21 @@ from keras_sparse_opt_jax.tracing import LOOK_UP, SAME_TABLE
 
 class JaxSteps(Steps):
     smallest_table = 2**20
+    caught_up = staticmethod(loops.caught_up)
+    patch_trainer = staticmethod(trainer.patch_trainer)
+    patch_inference = staticmethod(trainer.patch_inference)
 
     def as_step(self, function: Callable[..., Any], host: Host) -> Callable[..., Any]:
         @functools.wraps(function)
         def step(weights: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
             return loops.run_step(
-                lambda *own: function(*own, *args, **kwargs), host, weights, state
+                lambda *values: function(*values, *args, **kwargs), host, weights, state
             )
 
         return step
 
-    def caught_up(
-        self, host: Host, weights: Sequence[Any], state: Sequence[Any]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        return loops.caught_up(host, list(weights), list(state))
-
     def carries(self, table: Deferred) -> bool:
         return table in carried.get()
-
-    def patch_trainer(self, model: keras.Model, host: Host, patches: Patches) -> None:
-        trainer.patch_trainer(model, host, patches)
-
-    def patch_inference(self, model: keras.Model, tables: Tables, patches: Patches) -> None:
-        inference.patch_inference(model, tables, patches)
 
     def can_look_up(self, operands: Sequence[Tensor], in_step: bool, is_pending: bool) -> bool:
         """Outside a step, the table might change before a traced look-up's backward pass."""
@@ -83,7 +74,7 @@ class JaxSteps(Steps):
 
 @jax.custom_jvp
 def _with_values(rows: jax.Array, values: jax.Array) -> jax.Array:
-    """It leaves the plain look-up as dead code, where the kernel has read the rows by itself."""
+    """Swaps in the kernel's rows, which leaves the plain look-up as dead code."""
     return values
 
 

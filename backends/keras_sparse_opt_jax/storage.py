@@ -63,7 +63,7 @@ class JaxStorage(Storage):
 
 
 def _rows_of(array: jax.Array, rows: Any) -> np.ndarray:
-    """On the CPU, NumPy sees the array's own memory."""
+    """Returns some rows on the host. On the CPU, NumPy sees the array's own memory."""
     return np.asarray(array)[rows] if array.device.platform == "cpu" else np.asarray(array[rows])
 
 

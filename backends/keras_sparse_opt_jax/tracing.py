@@ -24,7 +24,7 @@ LOOK_UP, SAME_TABLE = "deferred_look_up", "is_the_steps_table"
 
 @contextlib.contextmanager
 def carrying(tables: Sequence[Deferred]) -> Iterator[None]:
-    """In this scope `optimizer.variables` lists the tables' bookkeeping too."""
+    """Opens a scope in which `optimizer.variables` lists the tables' bookkeeping too."""
     token = carried.set(frozenset(tables))
     try:
         yield
@@ -40,10 +40,10 @@ class CarriedState:
     """
 
     def __init__(self, host: Host) -> None:
-        self.tables, own = list(host.tables()), set(map(id, host.optimizer.variables))
+        self.tables, listed = list(host.tables()), set(map(id, host.optimizer.variables))
         with carrying(self.tables):
             self.variables = host.optimizer.variables
-        self._is_own = [id(variable) in own for variable in self.variables]
+        self._is_own = [id(variable) in listed for variable in self.variables]
         self.bookkeeping = self.split(self.variables)[1]
 
     def joined(self, state: Sequence[Any], bookkeeping: Sequence[Any]) -> list[Any]:
@@ -61,7 +61,7 @@ def run_step(
     variables: Sequence[Variable],
     values: list[Tensor],
 ) -> tuple[list[Tensor], Any]:
-    """`function` takes the variables' values. It returns them anew, and whatever else it likes."""
+    """Runs a function from the variables' values to their new values and any other results."""
 
     with carrying(tables):
         read = list(tables)
@@ -110,7 +110,7 @@ def caught_up(
 def _read_tables(
     jaxpr: Any, variables: Sequence[Variable], tables: Sequence[Deferred]
 ) -> set[Deferred]:
-    """Those whose stored values reach anything but our look-ups, our update and their own place."""
+    """Finds the tables whose stored values reach more than our look-ups and our update."""
     table_of = {id(variable): table for table in tables for variable in table.guarded}
     owners = [table_of.get(id(variable)) for variable in variables]
     stored = {id(v): {owner} for v, owner in zip(jaxpr.invars, owners, strict=True) if owner}

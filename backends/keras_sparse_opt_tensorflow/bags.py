@@ -15,7 +15,7 @@ from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype, dtype_of
 from keras_sparse_opt.runtime.bags import MISPLACED, Alarm, Bags, Entries, Reader
 from keras_sparse_opt.runtime.engine import ReadKind
-from keras_sparse_opt_tensorflow import broadcasts, internals
+from keras_sparse_opt_tensorflow import capture, internals
 from keras_sparse_opt_tensorflow.graphs import current_notes
 from keras_sparse_opt_tensorflow.internals import is_in_xla, untaped, with_gradient
 
@@ -35,9 +35,6 @@ class TensorFlowBags(Bags):
             bags, size = tf.cast(tensor.indices[:, 0], tf.int32), tf.shape(tensor)[0]
             return Entries(tensor.values, bags, size, tensor.indices)
         return None
-
-    def with_values(self, ragged: Tensor, values: Tensor) -> Tensor:
-        return ragged.with_flat_values(values)
 
     def if_aligned(self, weights: Entries, ids: Entries) -> Tensor:
         if tf.executing_eagerly():
@@ -109,9 +106,9 @@ class TensorFlowBags(Bags):
             else [(table, matrix), *((v, tf.convert_to_tensor(v.value)) for v in others)]
         )
 
-        def result(kind: ReadKind, own: Rows, is_first: bool = False) -> tf.Tensor:
+        def result(kind: ReadKind, batch: Rows, is_first: bool = False) -> tf.Tensor:
             with contextlib.nullcontext() if is_first else keras.StatelessScope(kept), untaped():
-                return tf.raw_ops.PreventGradient(input=read(kind, own), message=_DROPPED)
+                return tf.raw_ops.PreventGradient(input=read(kind, batch), message=_DROPPED)
 
         def at(values: Tensor, weights: Tensor) -> Rows:
             return dataclasses.replace(
@@ -146,7 +143,7 @@ class TensorFlowBags(Bags):
                 ids < size, ids, tf.reduce_min(tf.pad(ids, [[0, 1]], constant_values=size)) % size
             )
         ids, values = tf.identity(ids), tf.identity(tf.cast(summed.values, dtype_of(table)))
-        broadcasts.note(ids, values, rows)
+        capture.note(ids, values, rows)
         return tf.IndexedSlices(values, ids, tf.constant(table.shape.as_list()))
 
 

@@ -48,11 +48,13 @@ class TensorFlowCpuEngine(CpuEngine):
         is_on_cpu = all(device_type(variable) == "CPU" for variable in variables)
         return None if is_on_cpu else NOT_ON_CPU
 
-    def call(self, launch: Call, operands: Operands, result: Result | None = None) -> Tensor:
+    def call(self, launch: Call, operands: Operands, result: Result | None, writes: bool) -> Tensor:
+        if not writes:
+            return _called(launch, list(map(buffer, operands.variables)), operands, result, writes)
         # Only once the gradients exist has the forward pass let go of the tables.
         with tf.control_dependencies([*operands.inputs, *operands.histories]):
             tables = [owned_buffer(variable) for variable in operands.variables]
-        done = _called(launch, tables, operands, result, writes=True)
+        done = _called(launch, tables, operands, result, writes)
         # This copies nothing, and makes later reads wait for the write. A gather from another
         # thread may also have moved the variable to a copy meanwhile, which lacks the step.
         with tf.control_dependencies([done]):
@@ -61,16 +63,9 @@ class TensorFlowCpuEngine(CpuEngine):
                 tf.raw_ops.AssignVariableOp(resource=tf_variable(variable).handle, value=table)
         return done if result else None
 
-    def fill(self, launch: Call, operands: Operands, result: Result) -> tf.Tensor:
-        return _called(launch, list(map(buffer, operands.variables)), operands, result)
-
 
 def _called(
-    launch: Call,
-    tables: list[tf.Tensor],
-    operands: Operands,
-    result: Result | None,
-    writes: bool = False,
+    launch: Call, tables: list[tf.Tensor], operands: Operands, result: Result | None, writes: bool
 ) -> tf.Tensor:
     """The call's result, or else a scalar that stands for its end."""
     size, dtype = operands.variables[0].shape[0] if result else 0, tf.int32
@@ -118,7 +113,8 @@ def _on_memory(
     if tf.executing_eagerly():  # where `numpy_function` would hand us copies
         with tf.device(device):  # a gradient may be on a GPU
             groups = [
-                [t if t.backing_device == device else tf.identity(t) for t in own] for own in groups
+                [t if t.backing_device == device else tf.identity(t) for t in tensors]
+                for tensors in groups
             ]
         return tf.constant(function(*([_view(tensor) for tensor in group] for group in groups)))
     ends = list(itertools.accumulate(map(len, groups), initial=0))

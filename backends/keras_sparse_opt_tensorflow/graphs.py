@@ -11,7 +11,7 @@ import functools
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import transform
@@ -22,15 +22,12 @@ from keras_sparse_opt.runtime.interface import OUTDATED_TRACE, Traces
 from keras_sparse_opt.runtime.patches import Patches
 from keras_sparse_opt_tensorflow.internals import is_in_xla
 
-if TYPE_CHECKING:
-    from keras_sparse_opt_tensorflow.guard import Watch
-
 KERNEL_CALL = "keras_sparse_opt_kernel"  # the name of its op
 _NOTES, _CACHE = "_keras_sparse_opt_notes", "_keras_sparse_opt_cache"
 
 
 class TensorFlowTraces(Traces):
-    """It also has what keeps a catch-up apart from the optimizer's compiled steps.
+    """An optimizer's compiled steps, with the lock that keeps a catch-up apart from them.
 
     Attributes:
         running: The graphs that are being called, and that step.
@@ -90,10 +87,10 @@ class TensorFlowTraces(Traces):
 
 @dataclasses.dataclass(eq=False)
 class Notes:
-    """What one graph does, itself or through those that it calls.
+    """The effects of one graph, its own and those of the graphs that it calls.
 
     Attributes:
-        reads: The variables that it uses as if no step were pending.
+        reads: The guard's watches of the variables that it uses as if no step were pending.
         steps: The tables on which it may leave steps pending. It catches up before it reads those.
         looks_up: The tables whose look-ups it catches up, by their stamps.
         current: Each (graph or branch, replica, table) that it has caught up since its last step.
@@ -103,7 +100,7 @@ class Notes:
         after_call: What to call after each call of it.
     """
 
-    reads: set["Watch"] = dataclasses.field(default_factory=set)
+    reads: set[Any] = dataclasses.field(default_factory=set)
     steps: dict[Deferred, None] = dataclasses.field(default_factory=dict)
     looks_up: dict[Deferred, None] = dataclasses.field(default_factory=dict)
     current: set[Any] = dataclasses.field(default_factory=set)
@@ -126,7 +123,7 @@ class Notes:
 
 
 def current_notes() -> Notes | None:
-    """Those of the innermost function that is being traced, if one is."""
+    """Returns the notes of the innermost function that is being traced, if one is."""
     if not tf.inside_function():
         return None
     graph = tf.compat.v1.get_default_graph()
@@ -147,7 +144,7 @@ def install() -> None:
 
 
 def _bracket(function: Any) -> None:
-    """TensorFlow calls this for each new concrete function. It leaves those without notes alone."""
+    """Wraps each new concrete function that has notes. TensorFlow calls it back."""
     if (notes := getattr(function.graph, _NOTES, None)) is None:
         return
     options = next(

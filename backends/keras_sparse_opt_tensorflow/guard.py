@@ -56,7 +56,7 @@ _SELF_CALLING = (
 
 
 class Watch:
-    """What the copies of one variable share.
+    """The guard's record of one variable, which all its copies share.
 
     Attributes:
         table: The one that it belongs to, while that defers its steps.
@@ -102,13 +102,13 @@ class Watch:
 class _Watched:
     @property
     def _handle(self) -> tf.Tensor:
-        own = vars(self)
-        if watch := own.get(_WATCH):
+        attributes = vars(self)
+        if watch := attributes.get(_WATCH):
             watch.handle_wanted(sys._getframe(1))
-        return own["_handle"]
+        return attributes["_handle"]
 
     def _lazy_read(self, op: Any) -> Any:
-        """An assignment would return another variable with the same handle."""
+        """Keeps an assignment from returning an unwatched variable with the same handle."""
         return self if tf.executing_eagerly() else super()._lazy_read(op)  # type: ignore[misc]
 
 

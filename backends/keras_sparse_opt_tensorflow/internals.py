@@ -50,8 +50,8 @@ def as_autograph_would(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         autograph = tf.__internal__.autograph
-        own = autograph.tf_convert(function, autograph.control_status_ctx(), False)
-        return own(*args, **kwargs)
+        converted = autograph.tf_convert(function, autograph.control_status_ctx(), False)
+        return converted(*args, **kwargs)
 
     return call
 
@@ -83,7 +83,7 @@ def is_in_keras_trainer() -> bool:
 
 
 def scratch_variable(dtype: tf.DType) -> tf.Variable:
-    """Of any shape. A `tf.function` refuses a `tf.Variable` that a later trace makes."""
+    """Makes a variable of any shape. `tf.function` refuses a `tf.Variable` from a later trace."""
     # A GPU holds no variable of int32.
     with tf.init_scope(), tf.device("CPU" if dtype == tf.int32 else None):
         return ResourceVariable(0, trainable=False, dtype=dtype, shape=tf.TensorShape(None))

@@ -20,7 +20,7 @@ _LOOKUPS = (*_GATHERS, "PyFunc", "IdentityN", "PartitionedCall", "StatefulPartit
 def after_lookups(
     ids: tf.Tensor, values: tf.Tensor, variable: Variable
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The same ids and values, once the graph's earlier look-ups of the variable have run."""
+    """Returns the ids and values, once the graph's earlier look-ups of the variable have run."""
     if not tf.inside_function():
         return ids, values
     lookups, stack = [], [tf.compat.v1.get_default_graph().capture(tf_variable(variable).handle)]

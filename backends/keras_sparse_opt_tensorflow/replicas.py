@@ -1,6 +1,7 @@
 """`tf.distribute`: every replica gets the summed gradients, and steps its own copy."""
 
 import contextvars
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,6 @@ from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.runtime.interface import Control, Replicas
 from keras_sparse_opt.runtime.row_access import RowAccess
 from keras_sparse_opt_tensorflow.storage import is_mirrored, tf_variable
-from keras_sparse_opt_tensorflow.swapping import SwappingStrategy
 
 
 class TensorFlowReplicas(Replicas):
@@ -33,9 +33,9 @@ class TensorFlowReplicas(Replicas):
         result: list[Gradient | None] = []
         for gradient, variable in zip(gradients, variables, strict=True):
             if isinstance(gradient, Rows):
-                own = self.rows.merge(gradient, variable.shape[0])
-                ids, values = replica.all_gather((tf.cast(own.ids, tf.int64), own.values), axis=0)
-                result.append(Rows(ids, values, inside=own.inside, cause=gradient.cause))
+                rows = self.rows.merge(gradient, variable.shape[0])
+                ids, values = replica.all_gather((tf.cast(rows.ids, tf.int64), rows.values), axis=0)
+                result.append(Rows(ids, values, inside=rows.inside, cause=gradient.cause))
             else:
                 result.append(gradient and with_values(gradient, next(sums)))
         return result
@@ -82,7 +82,7 @@ class TensorFlowReplicas(Replicas):
         # A replica can't branch around an exchange, so all of them branch together.
         def branch(strategy: Any, failures: Any, functions: Any) -> None:
             def run() -> None:
-                strategy.extended.call_for_each_replica(lambda own: own(), args=(functions,))
+                strategy.extended.call_for_each_replica(lambda call: call(), args=(functions,))
 
             tf.cond(strategy.experimental_local_results(failures)[0] == 0, run, lambda: None)
 
@@ -103,5 +103,45 @@ def _of_several_workers(variable: Variable) -> Any:
 
 def _context() -> Any:
     """The replica context, if this is one of several replicas."""
-    own = tf.distribute.get_replica_context()
-    return own if own is not None and own.num_replicas_in_sync > 1 else None
+    context = tf.distribute.get_replica_context()
+    return context if context is not None and context.num_replicas_in_sync > 1 else None
+
+
+class _Proxy:
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.target, name)
+
+
+class SwappingStrategy(_Proxy):
+    """Lets `SwapEMAWeights` swap a 16-bit variable with its float32 average.
+
+    On TensorFlow that callback adds and subtracts the two, through the optimizer's strategy. So
+    this proxy's `extended.update` takes variables of two dtypes.
+    """
+
+    def __init__(self, strategy: Any) -> None:
+        super().__init__(strategy)
+        self.extended = _Extended(strategy.extended)
+
+
+class _Extended(_Proxy):
+    def __init__(self, extended: Any) -> None:
+        super().__init__(extended)
+        self.is_last = itertools.cycle([False, False, True])
+
+    def update(
+        self, variable: Any, function: Callable[..., Any], args: Any = (), **options: Any
+    ) -> Any:
+        if all(getattr(each, "dtype", variable.dtype) == variable.dtype for each in args):
+            return self.target.update(variable, function, args, **options)
+        (other,) = args
+        if variable.dtype == tf.float32:  # the average takes the weight's value
+            return self.target.update(variable, function, [tf.cast(other, tf.float32)], **options)
+        if next(self.is_last):  # 16 bits would round the swap's three sums, so none is taken
+            weight, average = tf.cast(variable, tf.float32), tf.cast(other, variable.dtype)
+            variable.assign(average)
+            other.assign(weight)
+        return None

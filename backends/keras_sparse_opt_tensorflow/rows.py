@@ -23,7 +23,7 @@ _THROUGH_THE_HOST = Cause(
 
 
 class TensorFlowRows(RowAccess):
-    """XLA drops ids outside the table by itself. Elsewhere the ops raise, so we filter them."""
+    """TensorFlow's row primitives. Outside XLA its ops raise for a bad id, so these filter."""
 
     def needs_static_shapes(self) -> bool:
         return is_in_xla()
@@ -41,7 +41,7 @@ class TensorFlowRows(RowAccess):
         return Rows(ids, self.sum_rows(rows, places, tf.size(ids)), distinct=True, inside=True)
 
     def pool(self, matrix: tf.Tensor, ids: tf.Tensor, pooling: Pooling, dtype: str) -> tf.Tensor:
-        """XLA lacks the two fused ops, and on a GPU the second sums in no fixed order."""
+        """Pools by the fused ops, except under XLA, which lacks them, and on a GPU (no order)."""
         if matrix.dtype != dtype or is_in_xla() or tf.config.get_visible_devices("GPU"):
             return super().pool(matrix, ids, pooling, dtype)
         size = tf.shape(matrix, ids.dtype)[0]
@@ -65,7 +65,19 @@ class TensorFlowRows(RowAccess):
         return tf.math.unsorted_segment_sum(values, tf.where(ids < size, ids, -1), size)
 
     def gather(self, variable: Variable, rows: Rows) -> tf.Tensor:
-        return gather(variable, rows)
+        ids = rows.ids if rows.inside else tf.clip_by_value(rows.ids, 0, variable.shape[0] - 1)
+        if not isinstance(native := tf_variable(variable), tf.Variable):  # in a stateless scope
+            return tf.gather(native, ids)
+        # A read just after a gather copies the table. Only `stop_copying` orders them in a graph.
+        stop_copying(variable)
+        # The ids are ready early, and a gather while the forward pass holds the table copies it.
+        with tf.control_dependencies([rows.values]):
+            values = tf.raw_ops.ResourceGather(
+                resource=native.handle, indices=wide(ids, native), dtype=native.dtype
+            )
+        stop_copying(variable)
+        values.set_shape(ids.shape.concatenate(native.shape[1:]))
+        return values
 
     def after(self, value: tf.Tensor, others: Sequence[tf.Tensor]) -> tf.Tensor:
         return ordering.after(value, others) if is_in_xla() else value
@@ -75,17 +87,17 @@ class TensorFlowRows(RowAccess):
         if not rows.inside and not is_in_xla():
             kept = tf.where(is_inside(ids, variable.shape[0]))[:, 0]
             ids, values = tf.gather(ids, kept), tf.gather(values, kept)
-        if not isinstance(own := tf_variable(variable), tf.Variable):  # a stateless scope's value
-            variable.assign(tf.tensor_scatter_nd_update(own, ids[:, None], values))
+        if not isinstance(native := tf_variable(variable), tf.Variable):  # in a stateless scope
+            variable.assign(tf.tensor_scatter_nd_update(native, ids[:, None], values))
         elif _is_on_a_bare_gpu(variable) and _has_inplace_update(variable):
             # The assignment copies nothing, and keeps this right should a runtime copy the buffer.
-            with tf.control_dependencies([values]), tf.device(own.device):
+            with tf.control_dependencies([values]), tf.device(native.device):
                 table = owned_buffer(variable)
                 table = tf.raw_ops.InplaceUpdate(x=table, i=tf.cast(ids, tf.int32), v=values)
             self.storage.write(variable, table)
         else:
             tf.raw_ops.ResourceScatterUpdate(
-                resource=own.handle, indices=wide(ids, own), updates=values
+                resource=native.handle, indices=wide(ids, native), updates=values
             )
             stop_copying(variable)
 
@@ -105,22 +117,6 @@ def _is_on_a_bare_gpu(variable: Variable) -> bool:
 def _has_inplace_update(variable: Variable) -> bool:
     fits = size_of(variable) < 2**31
     return fits and has_kernel("InplaceUpdate", "GPU", tf_variable(variable).dtype)
-
-
-def gather(variable: Variable, rows: Rows) -> tf.Tensor:
-    ids = rows.ids if rows.inside else tf.clip_by_value(rows.ids, 0, variable.shape[0] - 1)
-    if not isinstance(own := tf_variable(variable), tf.Variable):  # a stateless scope's value
-        return tf.gather(own, ids)
-    # A read just after a gather copies the table. A graph orders the two only by `stop_copying`.
-    stop_copying(variable)
-    # The ids are ready early, and a gather while the forward pass holds the table would copy it.
-    with tf.control_dependencies([rows.values]):
-        values = tf.raw_ops.ResourceGather(
-            resource=own.handle, indices=wide(ids, own), dtype=own.dtype
-        )
-    stop_copying(variable)
-    values.set_shape(ids.shape.concatenate(own.shape[1:]))
-    return values
 
 
 def wide(ids: tf.Tensor, variable: Variable) -> tf.Tensor:

@@ -81,7 +81,7 @@ class TensorFlowSteps(Steps):
 
 
 class _Inference:
-    """Keras's function twice over. While steps are pending, the one whose look-ups catch up."""
+    """Runs Keras's compiled function, or while steps are pending a twin that catches up."""
 
     def __init__(self, tables: Tables, plain: Any, catching_up: Any) -> None:
         self.tables, self.plain, self.catching_up = tables, plain, catching_up

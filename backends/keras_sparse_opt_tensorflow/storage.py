@@ -29,12 +29,12 @@ class TensorFlowStorage(Storage):
         return np.asarray(tensor) if tf.executing_eagerly() else None
 
     def scope_for_state_of(self, variable: Variable) -> contextlib.AbstractContextManager[Any]:
-        own = tf_variable(variable)
+        native = tf_variable(variable)
         if not is_mirrored(variable):
-            return tf.device(own.device)
+            return tf.device(native.device)
         if tf.distribute.has_strategy():
             return contextlib.nullcontext()
-        return own.distribute_strategy.scope()
+        return native.distribute_strategy.scope()
 
     def eagerly(self) -> contextlib.AbstractContextManager[Any]:
         return tf.init_scope()
@@ -43,9 +43,9 @@ class TensorFlowStorage(Storage):
         return tf.convert_to_tensor(tf_variable(variable))
 
     def to_host(self, variable: Variable, rows: Any) -> np.ndarray:
-        own = copies_of(variable)[0]
-        stop_copying(own)
-        whole = buffer(own)
+        native = copies_of(variable)[0]
+        stop_copying(native)
+        whole = buffer(native)
         return np.asarray(tf.gather(whole, rows) if isinstance(rows, np.ndarray) else whole[rows])
 
     def write(self, variable: Variable, value: Tensor) -> None:
@@ -57,10 +57,10 @@ def tf_variable(variable: Variable) -> tf.Variable:
 
 
 def copies_of(variable: Variable) -> list[tf.Variable]:
-    own = stored_value(variable)
-    if isinstance(own, tf.distribute.DistributedValues):
-        return list(own.values)
-    return [own.get() if hasattr(own, "_v") else own]  # as `CentralStorageStrategy` wraps it
+    native = stored_value(variable)
+    if isinstance(native, tf.distribute.DistributedValues):
+        return list(native.values)
+    return [native.get() if hasattr(native, "_v") else native]  # `CentralStorageStrategy`'s
 
 
 def is_mirrored(variable: Variable) -> bool:
@@ -76,24 +76,24 @@ def device_type(variable: Variable) -> str:
 
 
 def stop_copying(variable: Variable) -> None:
-    """After a sparse access a variable copies itself at each dense read, as `Embedding` makes."""
+    """Ends the mode, begun by a sparse access, in which each dense read copies a variable."""
     if not is_in_xla():
         tf.raw_ops.DisableCopyOnRead(resource=tf_variable(variable).handle)
 
 
 def buffer(variable: Variable) -> tf.Tensor:
-    if not isinstance(own := tf_variable(variable), tf.Variable):  # a stateless scope's value
-        return own
-    return tf.raw_ops.ReadVariableOp(resource=own.handle, dtype=own.dtype)
+    if not isinstance(native := tf_variable(variable), tf.Variable):  # a stateless scope's value
+        return native
+    return tf.raw_ops.ReadVariableOp(resource=native.handle, dtype=native.dtype)
 
 
 def owned_buffer(variable: Variable) -> tf.Tensor:
-    """One that may be written. The empty scatter copies it first if any other tensor shares it."""
-    own = tf_variable(variable)
+    """Returns a buffer that may be written. An empty scatter copies it first if it is shared."""
+    native = tf_variable(variable)
     tf.raw_ops.ResourceScatterUpdate(
-        resource=own.handle,
+        resource=native.handle,
         indices=tf.zeros([0], tf.int32),
-        updates=tf.zeros([0, *own.shape[1:]], own.dtype),
+        updates=tf.zeros([0, *native.shape[1:]], native.dtype),
     )
     stop_copying(variable)
     return buffer(variable)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from keras_sparse_opt.core import keras_internals, precision
+from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.gradients import Rows
-from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype
+from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype, keeping_float64
 from keras_sparse_opt.runtime.bags import Bags, Entries, Reader
 from keras_sparse_opt.runtime.row_access import RowAccess, are_inside
 from keras_sparse_opt_torch.storage import is_on_host, needs_plain_ops, read
@@ -30,9 +30,6 @@ class TorchBags(Bags):
             return None
         matrix = tensor.to_sparse_coo().coalesce()
         return Entries(matrix.values(), matrix.indices()[0].int(), len(matrix), matrix.indices())
-
-    def with_values(self, ragged: Tensor, values: Tensor) -> Tensor:
-        return torch.nested.nested_tensor_from_jagged(values, ragged.contiguous().offsets())
 
     def flat(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(-1)
@@ -77,7 +74,7 @@ class TorchBags(Bags):
 def _in_equal_runs(
     matrix: torch.Tensor, ids: torch.Tensor, length: int, weights: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """It prefetches, so even for runs of one id it is quicker than `torch.embedding`."""
+    """Sums equal runs of ids. It prefetches, so it beats `torch.embedding` even for single ids."""
     starts = torch.arange(0, len(ids), length, dtype=ids.dtype, device=ids.device)
     return torch.embedding_bag(matrix, ids, starts, False, 0, False, weights)[0]
 
@@ -123,7 +120,7 @@ class _Pool(torch.autograd.Function):
         rows = taken or _rows(ctx, gradient)
         with (
             keras_internals.back_in(ctx.scope),
-            precision.keeping_float64([parts.table]),
+            keeping_float64([parts.table]),
             parts.access.storage.on_device_of(parts.table),
         ):
             if ctx.needs_input_grad[0] and not taken:

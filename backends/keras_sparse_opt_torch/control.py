@@ -16,7 +16,6 @@ from keras_sparse_opt_torch.storage import is_capturing, kind_of, needs_plain_op
 
 
 class TorchControl(Control):
-    is_eager = True
     transform_modules = "torch.utils.checkpoint", "torch._functorch.vmap"
 
     @torch.compiler.disable  # it would break its graph at every line

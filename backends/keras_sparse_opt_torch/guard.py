@@ -8,10 +8,11 @@ taken earlier has neither, so a table that has one is exposed.
 import contextlib
 import gc
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from keras import ops
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import tree_leaves
@@ -19,9 +20,11 @@ from torch.utils._pytree import tree_leaves
 from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.keras_internals import stored_value
+from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.runtime.guard import Deferred, Guard
 from keras_sparse_opt.runtime.patches import Patches
-from keras_sparse_opt_torch.storage import is_capturing, is_plain
+from keras_sparse_opt.runtime.steps import Steps
+from keras_sparse_opt_torch.storage import is_capturing, is_plain, needs_plain_ops
 
 _VIEWED = Cause(
     "another tensor or process shares its memory, as a `state_dict()` or a `.detach()` does, and "
@@ -78,7 +81,7 @@ class TorchGuard(Guard):
 
     @contextlib.contextmanager
     def catching_up(self, table: Deferred) -> Iterator[None]:
-        """No tracer or transform of the caller's sees it, and to autograd it is no change."""
+        """Opens a scope that no tracer or transform sees, and that is no change to autograd."""
         tensors, recording = tuple(map(stored_value, table.guarded)), torch._C._get_tracing_state()
         torch._C._set_tracing_state(None)
         try:
@@ -173,14 +176,14 @@ def _before_access(*values: Any) -> None:
 
 
 def _is_dynamo_inspecting() -> bool:
-    """It asks much of each tensor in a frame that it compiles, and reads the values of none."""
+    """Whether Dynamo is asking about a tensor in a frame that it compiles. It reads no value."""
     if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
         return False  # the op is the model's own
     return torch._guards.CompileContext.try_get() is not None
 
 
 class _Keyed(torch.Tensor):
-    """Only a wrapper subclass can be made with an extra key, and only this makes it one."""
+    """A wrapper subclass, which is the only kind of tensor that takes an extra dispatch key."""
 
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -200,3 +203,22 @@ def _set_key(parameter: torch.Tensor, has_key: bool) -> None:
             place = parameter.storage_offset(), parameter.shape, parameter.stride()
             data.set_(parameter.untyped_storage(), *place)
             parameter.data = data
+
+
+class TorchSteps(Steps):
+    smallest_table = 2**20
+
+    def can_look_up(self, operands: Sequence[Tensor], in_step: bool, is_pending: bool) -> bool:
+        return is_pending and not needs_plain_ops() and super().can_look_up(operands, in_step, True)
+
+    def look_up(
+        self, table: Variable, ids: Tensor, caught_up: Callable[[Tensor, Tensor], Tensor] | None
+    ) -> Tensor:
+        ids = ops.convert_to_tensor(ids)
+        rows = ops.take(table.value, ids, axis=0)
+        if caught_up:
+            with torch.no_grad():  # the look-up's backward pass has no use for the rows
+                stored = rows.detach().view(ids.numel(), *table.shape[1:])
+                if (new := caught_up(ids.reshape(-1), stored)) is not stored:
+                    stored.copy_(new)
+        return rows

@@ -10,7 +10,6 @@ from typing import Any
 import keras
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from keras_sparse_opt.core import keras_internals
@@ -18,6 +17,7 @@ from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype
 from keras_sparse_opt.runtime.interface import Control, Replicas
+from keras_sparse_opt.runtime.patches import Patches
 from keras_sparse_opt.runtime.row_access import RowAccess
 from keras_sparse_opt_torch.storage import read
 
@@ -26,6 +26,7 @@ NOT_SET_UP = Cause(
     "Call `kso.attach(model)` or `kso.exchange_rows(model)` after `compile`",
     "large",
 )
+_IGNORED = "_ddp_params_and_buffers_to_ignore"
 _NONE, _DENSE = -1, -2  # in place of a count of rows
 
 
@@ -93,8 +94,10 @@ class TorchReplicas(Replicas):
     def needs_set_up(self) -> bool:
         return is_distributed()
 
-    def exchange_rows(self, model: keras.Model, tables: Sequence[Variable]) -> None:
-        _set_up(model, [table.value for table in tables])
+    def exchange_rows(
+        self, model: keras.Model, tables: Sequence[Variable], patches: Patches
+    ) -> None:
+        _set_up(model, [table.value for table in tables], patches)
 
 
 def is_distributed() -> bool:
@@ -108,7 +111,7 @@ def expect(parameter: torch.Tensor) -> bool:
     return member is not None
 
 
-def _set_up(model: keras.Model, tables: Sequence[torch.Tensor]) -> None:
+def _set_up(model: keras.Model, tables: Sequence[torch.Tensor], patches: Patches) -> None:
     tables = [table for table in tables if table not in _members]
     if not is_distributed() or not tables:
         return
@@ -122,10 +125,12 @@ def _set_up(model: keras.Model, tables: Sequence[torch.Tensor]) -> None:
         group = distribution.device_mesh.backend_mesh.get_group(distribution.batch_dim_name)
     for table in tables:
         member = _members[table] = _Member(group)
-        table.register_hook(member.average_unwatched)
+        patches.on_undo(_members.pop, table)
+        patches.on_undo(table.register_hook(member.average_unwatched).remove)
     named = list(model.named_parameters(remove_duplicate=False))
     ignored = [name for name, parameter in named if parameter in _members]
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+    patches.set(model, _IGNORED, [*getattr(model, _IGNORED, ()), *ignored])
+    patches.on_undo(keras_internals.drop_ddp, model)  # it would go on ignoring the tables
     if not any(p.requires_grad and p not in _members for _, p in named):
         # DDP refuses a model with nothing left to exchange, so the model stands in for it.
         keras_internals.skip_ddp(model)
@@ -135,7 +140,7 @@ def _set_up(model: keras.Model, tables: Sequence[torch.Tensor]) -> None:
 
 
 def _members_among(parameters: Sequence[torch.Tensor]) -> dict[int, _Member]:
-    """By position. The step has come, so none is watched any more, whether or not it was used."""
+    """Returns the members by position, and stops watching them, as the step has come."""
     found = {i: _members[p] for i, p in enumerate(parameters) if p in _members} if _members else {}
     for member in found.values():
         member.end_watch()
@@ -155,21 +160,21 @@ def _exchange(
     access: RowAccess, gradients: Sequence[Gradient | None], variables: Sequence[Variable]
 ) -> Sequence[Gradient | None]:
     """Averages the gradients of the tables that DDP ignores."""
-    if not (own := list(_members_among([read(variable) for variable in variables]))):
+    if not (members := list(_members_among([read(variable) for variable in variables]))):
         return gradients
     gradients = list(gradients)
     sizes = []
-    for i in own:
+    for i in members:
         gradient = gradients[i]
         if isinstance(gradient, Rows):
             gradient = gradients[i] = access.merge(gradient, variables[i].shape[0])
         sizes.append(
             len(gradient.ids) if isinstance(gradient, Rows) else _DENSE if gradient else _NONE
         )
-    first = variables[own[0]].value
+    first = variables[members[0]].value
     group = _members[first].group
     all_sizes = _gathered(torch.tensor(sizes, device=first.device), group).T.tolist()
-    for i, counts in zip(own, all_sizes, strict=True):
+    for i, counts in zip(members, all_sizes, strict=True):
         if _DENSE in counts:
             gradients[i] = _dense_mean(access, gradients[i], variables[i], group)
         elif max(counts) != _NONE:
@@ -183,24 +188,24 @@ def _gathered(tensor: torch.Tensor, group: Any) -> torch.Tensor:
     return result
 
 
-def _dense_mean(access: RowAccess, own: Gradient | None, variable: Variable, group: Any) -> Dense:
-    if own is None:
+def _dense_mean(access: RowAccess, local: Gradient | None, variable: Variable, group: Any) -> Dense:
+    if local is None:
         values = torch.zeros_like(variable.value, dtype=getattr(torch, compute_dtype(variable)))
     else:
-        values = access.densify(own, variable) if isinstance(own, Rows) else own.values
+        values = access.densify(local, variable) if isinstance(local, Rows) else local.values
     values = values / dist.get_world_size(group)
     dist.all_reduce(values, group=group)
-    return Dense(values, cause=own.cause if own else None)
+    return Dense(values, cause=local.cause if local else None)
 
 
-def _row_mean(own: Gradient | None, variable: Variable, counts: list[int], group: Any) -> Rows:
+def _row_mean(local: Gradient | None, variable: Variable, counts: list[int], group: Any) -> Rows:
     table, longest = variable.value, max(counts)
     ids = table.new_zeros(longest, dtype=torch.int64)
     dtype = getattr(torch, compute_dtype(variable))
     values = table.new_zeros((longest, *table.shape[1:]), dtype=dtype)
-    if isinstance(own, Rows):
-        ids[: len(own.ids)] = own.ids
-        torch.div(own.values, len(counts), out=values[: len(own.ids)])
+    if isinstance(local, Rows):
+        ids[: len(local.ids)] = local.ids
+        torch.div(local.values, len(counts), out=values[: len(local.ids)])
     ids, values = (
         torch.cat([part[: max(count, 0)] for part, count in zip(parts, counts, strict=True)])
         for parts in (_gathered(ids, group), _gathered(values, group))

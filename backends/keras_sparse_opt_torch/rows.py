@@ -52,7 +52,7 @@ class TorchRows(RowAccess):
         )[:-1]
 
     def take(self, tensor: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        """Keras's has ops that ONNX and LiteRT refuse for integers."""
+        """Gathers by `index_select`. ONNX and LiteRT refuse Keras's `take` for integers."""
         return tensor.index_select(0, ids.reshape(-1)).reshape(*ids.shape, *tensor.shape[1:])
 
     def top_k(

@@ -30,7 +30,7 @@ def writable(variable: Variable) -> torch.Tensor:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """A subclass may have no memory of its own."""
+    """Whether a tensor is of no subclass, which might have no memory of its own."""
     return type(tensor) in _PLAIN or plain_class(tensor) in _PLAIN
 
 
@@ -83,7 +83,7 @@ def needs_plain_ops() -> bool:
 
 
 class TorchStorage(Storage):
-    read, kind_of = staticmethod(read), staticmethod(kind_of)
+    read = staticmethod(read)
 
     def tensor(self, value: Any, dtype: str | None = None) -> Tensor:
         if isinstance(value, torch.Tensor):
@@ -134,7 +134,7 @@ class TorchStorage(Storage):
         writable(variable).copy_(value)
 
     def assign(self, variable: Variable, value: Any) -> None:
-        """Keras would copy an array on its way to a tensor."""
+        """Sets a variable from an array without the copy that Keras would make."""
         is_array = isinstance(value, np.ndarray) and value.dtype == np.float32
         super().assign(
             variable, torch.from_numpy(value) if is_array and value.flags.carray else value

@@ -1,6 +1,6 @@
 """Keras callbacks."""
 
 from keras_sparse_opt.callbacks.checkpoint import Checkpoint
-from keras_sparse_opt.callbacks.evict import Evict
+from keras_sparse_opt.callbacks.periodic import Evict
 
 __all__ = ["Checkpoint", "Evict"]

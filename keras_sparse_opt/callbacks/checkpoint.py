@@ -13,15 +13,14 @@ from typing import Any
 
 import keras
 
-from keras_sparse_opt.callbacks.feed import Feed
+from keras_sparse_opt.callbacks.feed import Feed, Progress, random_state
 from keras_sparse_opt.callbacks.periodic import Periodic
-from keras_sparse_opt.callbacks.progress import Progress, random_state
-from keras_sparse_opt.checkpoints import Checkpoints, rates
+from keras_sparse_opt.checkpoints import Checkpoints
 from keras_sparse_opt.checkpoints.directory import Directory
 from keras_sparse_opt.checkpoints.inventory import Inventory, check_has_weights
-from keras_sparse_opt.checkpoints.steps import note_batches, step_of
+from keras_sparse_opt.checkpoints.run_state import note_batches, rates_of, step_of
 from keras_sparse_opt.core import checks, keras_internals, stock
-from keras_sparse_opt.runtime import backend
+from keras_sparse_opt.state.moving import copy_rows
 
 _MOST_NAMES = 1000
 
@@ -189,7 +188,7 @@ class Checkpoint(Periodic):
         return is_rerun
 
     def _go_on(self, saved: Progress, progress: Progress, callbacks: Any) -> None:
-        model, storage = self.model, backend.current().storage
+        model = self.model
         if saved.first_epoch is None:
             saved.first_epoch = progress.first_epoch
         if saved.layout != progress.layout:  # other batches, or a checkpoint in format 1
@@ -197,11 +196,11 @@ class Checkpoint(Periodic):
         progress.first_epoch, progress.logs = saved.first_epoch, saved.logs
         progress.epoch, progress.batch = saved.epoch, saved.batch
         # In an epoch that is under way, a scheduler must not change the rate a second time.
-        restored = [(v, v.numpy().copy()) for _, v in rates.rates_of(model) if saved.batch]
+        restored = [(v, v.numpy().copy()) for _, v in rates_of(model) if saved.batch]
 
         def set_rates() -> None:
             for variable, value in restored:
-                storage.assign(variable, value)
+                copy_rows(value, variable)
 
         self._feed.resume(saved, set_rates)
         message = f"Resuming the `fit` in '{self.directory}': it skips all up to {saved}."

@@ -5,9 +5,12 @@ list or from an iterator. A *sweep* is one pass over the data, which is one epoc
 `steps_per_epoch` spreads it over several.
 """
 
+import base64
 import contextlib
+import dataclasses
 import itertools
 import math
+import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
@@ -16,15 +19,53 @@ import keras
 import numpy as np
 import xxhash
 
-from keras_sparse_opt.callbacks.progress import Progress, random_state, set_random_state
 from keras_sparse_opt.core import interrupts
 from keras_sparse_opt.core import keras_internals as internals
-from keras_sparse_opt.runtime import backend
+from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.runtime.patches import Patches
 
 Call: TypeAlias = tuple[int, int, Any]
 
 _FEED = "_keras_sparse_opt_feed"
+
+
+@dataclasses.dataclass
+class Progress:
+    """The manifest's `fit`. docs/checkpoints.md describes the fields."""
+
+    run: str | None = None
+    first_epoch: int | None = None
+    epoch: int = 0
+    batch: int = 0
+    layout: list[int | None] | None = None
+    is_spent: bool = False
+    logs: dict[str, float] = dataclasses.field(default_factory=dict)
+    arrays: str | None = None
+    first_batch: str | None = None
+    sweep: dict[str, Any] | None = None
+    random: list[Any] | None = None
+
+    def __str__(self) -> str:
+        return f"batch {self.batch} of epoch {self.epoch + 1}"
+
+
+def random_state() -> list[Any]:
+    """Returns that of Python's, NumPy's and the framework's global generators, for JSON."""
+    version, words, gauss = random.getstate()
+    numpy: Any = np.random.get_state(legacy=False)
+    twister = numpy["state"] if numpy["bit_generator"] == "MT19937" else {"key": [], "pos": 0}
+    parts = [np.array(each, "<u4").tobytes() for each in (words, twister["key"])]
+    parts.append(current_backend().storage.random_state())
+    return [version, gauss, twister["pos"], *(base64.b64encode(each).decode() for each in parts)]
+
+
+def set_random_state(state: list[Any]) -> None:
+    version, gauss, position, *texts = state
+    words, key, framework = map(base64.b64decode, texts)
+    random.setstate((version, tuple(np.frombuffer(words, "<u4").tolist()), gauss))
+    if key:
+        np.random.set_state(("MT19937", np.frombuffer(key, np.uint32), position, 0, 0.0))
+    current_backend().storage.set_random_state(framework)
 
 
 class _Fed:
@@ -58,7 +99,7 @@ class Feed:
         self._iterator, self._model = fit["epoch_iterator"], fit["self"]
         self._callbacks, self._latest = fit["callbacks"], list[Any]()
         self.length: int | None = fit["epoch_iterator"].num_batches
-        self.is_alone = not backend.current().replicas.spans_processes(fit["self"].weights[0])
+        self.is_alone = not current_backend().replicas.spans_processes(fit["self"].weights[0])
         self.first_batch: str | None = None
         self.sweep: dict[str, Any] | None = None
         self.on_spent: Callable[[], object] | None = None

@@ -1,4 +1,4 @@
-"""A callback that acts every so many steps of a run, however many calls of `fit` that has."""
+"""Callbacks that act every so many steps of a run, however many calls of `fit` that has."""
 
 import abc
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import keras
 
 from keras_sparse_opt.core import checks, keras_internals
+from keras_sparse_opt.models.eviction import evict, evictable
 
 
 class Periodic(keras.callbacks.Callback, abc.ABC):
-    """It counts the batches, since on JAX each use of `self.model` waits for the running step."""
+    """Acts every so many steps. It counts batches, as on JAX `self.model` waits for the step."""
 
     _comes_last = False  # among the callbacks, wherever it is listed
 
@@ -42,3 +43,26 @@ class Periodic(keras.callbacks.Callback, abc.ABC):
             self._steps = self.steps_taken()  # an epoch's last call may have had fewer steps
             if self._steps // self.every > before // self.every:
                 self.act()
+
+
+class Evict(Periodic):
+    """Calls `kso.evict` during `fit`. The step isn't traced again.
+
+    Args:
+        idle_steps: The training steps that a row must have missed.
+        every: The steps between two evictions, each of which reads all the keys. By default, a
+            quarter of `idle_steps`.
+
+    Attributes:
+        freed: The rows that it has freed so far.
+    """
+
+    def __init__(self, idle_steps: int, every: int | None = None) -> None:
+        self.idle_steps, self.freed = checks.at_least(1)("idle_steps", idle_steps), 0
+        super().__init__(-(-self.idle_steps // 4) if every is None else every)
+
+    def steps_taken(self) -> int:
+        return max((table.id_map.steps_seen() for table, _ in evictable(self.model)), default=0)
+
+    def act(self) -> None:
+        self.freed += evict(self.model, self.idle_steps)

@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_sparse_opt.checkpoints.changes import slices_of
+from keras_sparse_opt.checkpoints.changes import Link
 from keras_sparse_opt.checkpoints.directory import DamagedError, Directory, Name
-from keras_sparse_opt.checkpoints.files import Blocks, File, numpy_dtype
-from keras_sparse_opt.checkpoints.position import Link
-
-SLICES = 256
+from keras_sparse_opt.checkpoints.files import Blocks, File
+from keras_sparse_opt.state.moving import numpy_dtype, slices_of
 
 
 class Chain:
@@ -21,7 +19,7 @@ class Chain:
     def __init__(self, directory: Directory, names: Sequence[Name], is_copied: bool) -> None:
         self.is_copied = is_copied
         self.directory, self.names, self._files = directory, names, dict[Name, File]()
-        self.links = [Link(name, directory.stamp(name)) for name in names]
+        self.links = [Link(name, directory.stat(name)) for name in names]
         if names[0].parent:
             raise DamagedError(f"save number {names[0].parent}, which it builds on, is missing")
         self.manifest = self.file(len(names) - 1).manifest
@@ -40,7 +38,7 @@ class Chain:
     def whole(self, name: str) -> np.ndarray:
         """Returns all of a variable's array, or of another."""
         if name in self.manifest["arrays"]:
-            return self.array(name).whole()
+            return self.array(name)[...]
         return self.file(len(self.names) - 1).other(name)
 
     def array(self, name: str, known: int = 0) -> "Array":
@@ -56,7 +54,7 @@ class Chain:
 
 
 class Array:
-    """All its rows as of one file, and those that later files replace.
+    """A saved array: all its rows as of one file, and those that later files replace.
 
     Attributes:
         base: It is `None` if the reader has those rows itself.
@@ -71,26 +69,25 @@ class Array:
     def row_bytes(self) -> int:
         return max(int(np.prod(self.shape[1:])) * self.dtype.itemsize, 1)
 
-    def whole(self) -> np.ndarray:
-        if self.updates:
-            return self.rows(slice(0, self.shape[0]))
-        return np.asarray(self.base[()]).view(self.dtype)
-
-    def rows(self, rows: slice) -> np.ndarray:
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        """Takes a slice, or `...` for all."""
+        if rows is ... and not self.updates:
+            return np.asarray(self.base[()]).view(self.dtype)
+        rows = slice(0, self.shape[0]) if rows is ... else rows
         result = self.base[rows].view(self.dtype)
         for blocks, values in self.updates:
             edges = np.array([rows.start // blocks.length, -(-rows.stop // blocks.length)], "int32")
             first, last = blocks.numbers.searchsorted(edges).tolist()
             if first < last:
-                ids, own = self._piece(blocks, values, slice(first, last))
+                ids, newer = self._piece(blocks, values, slice(first, last))
                 inside = slice(*ids.searchsorted([rows.start, rows.stop]))
-                result[ids[inside] - rows.start] = own[inside]
+                result[ids[inside] - rows.start] = newer[inside]
         return result
 
     def updated_rows(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Some ids and their rows at a time, from the oldest file on."""
         for blocks, values in self.updates:
-            for places in slices_of(len(blocks.numbers), blocks.length * self.row_bytes, SLICES):
+            for places in slices_of(len(blocks.numbers), blocks.length * self.row_bytes):
                 yield self._piece(blocks, values, places)
 
     def _piece(self, blocks: Blocks, values: Any, places: slice) -> tuple[np.ndarray, np.ndarray]:
@@ -105,8 +102,8 @@ class Copy:
         self.shape, self.dtype, self.row_bytes = array.shape, array.dtype, array.row_bytes
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        for rows in slices_of(self.shape[0], self.row_bytes, SLICES):
-            self._file.write(array.rows(rows).reshape(-1).view("uint8").data)
+        for rows in slices_of(self.shape[0], self.row_bytes):
+            self._file.write(array[rows].reshape(-1).view("uint8").data)
         self._file.flush()
 
     def update(self, array: Array) -> None:

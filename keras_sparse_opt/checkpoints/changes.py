@@ -3,27 +3,22 @@
 So a step does no work for it, and a write is seen whoever made it.
 """
 
-from collections.abc import Iterator, Mapping
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_sparse_opt.checkpoints.directory import Name
 from keras_sparse_opt.checkpoints.files import Blocks
-from keras_sparse_opt.checkpoints.inventory import bytes_of
 from keras_sparse_opt.core.tensors import Variable, dtype_of
-from keras_sparse_opt.runtime import backend
+from keras_sparse_opt.state.moving import bytes_of, read_rows, slices_of
 
 _BLOCK_BYTES = 64  # the least that one fingerprint stands for
-_LEAST_SLICE = 2**20  # bytes
-
-
-def slices_of(size: int, row_bytes: int, share: int) -> Iterator[slice]:
-    """Each has at most 1/`share` of a large array's rows, and a power of two of them."""
-    length = 2 ** (max(size // share, _LEAST_SLICE // row_bytes, 1).bit_length() - 1)
-    return (slice(start, min(start + length, size)) for start in range(0, size, length))
 
 
 class Changes:
-    """Those of some variables that have the same rows, since the last `clear`.
+    """Tracks which blocks of rows have changed since `clear`, in variables with the same rows.
 
     Attributes:
         length: The rows in a block, which change together.
@@ -42,9 +37,8 @@ class Changes:
         """Reads them all once. Returns the number of blocks that have changed."""
         from keras_sparse_opt.cpu.fingerprints import compare
 
-        to_host = backend.current().storage.to_host
         for rows in slices_of(self.size, self.row_bytes, 32):
-            arrays = [to_host(variable, rows) for variable in variables.values()]
+            arrays = [read_rows(variable, rows) for variable in variables.values()]
             blocks = slice(rows.start // self.length, -(-rows.stop // self.length))
             results = self._fingerprints[blocks], self._is_changed[blocks]
             compare(arrays, self.length, self._keys, *results)
@@ -58,5 +52,38 @@ class Changes:
 
 
 def form_of(variables: Mapping[str, Variable]) -> dict[str, dict[str, object]]:
-    """What a manifest says of each."""
+    """Returns each variable's shape and dtype, as a manifest lists them."""
     return {name: {"shape": list(v.shape), "dtype": dtype_of(v)} for name, v in variables.items()}
+
+
+class Link(NamedTuple):
+    """One file of a chain, with its size and time from when it was written or checked."""
+
+    name: Name
+    stat: tuple[int, int] | None
+
+    @property
+    def size(self) -> int:
+        return self.stat[0] if self.stat else 0
+
+
+@dataclasses.dataclass
+class Position:
+    """A model that has neither saved nor restored has an empty one.
+
+    Attributes:
+        chain: The checkpoint's files, from its base on.
+        forms: The shape and dtype of each array that was equal to the checkpoint's.
+        changes: Those of each group of variables, by the name of its first.
+    """
+
+    chain: list[Link] = dataclasses.field(default_factory=list)
+    forms: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    changes: dict[str, Changes] = dataclasses.field(default_factory=dict)
+
+    def changes_of(self, group: Mapping[str, Variable]) -> Changes:
+        """Returns a group's tracker. In a new or reshaped group, all rows count as changed."""
+        known = self.changes.get(first := next(iter(group)))
+        if known is None or known.form != form_of(group):
+            known = self.changes[first] = Changes(group)
+        return known

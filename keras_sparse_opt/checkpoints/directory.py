@@ -24,7 +24,7 @@ class DamagedError(ValueError):
 
 
 class Name(NamedTuple):
-    """What a file's name says.
+    """The fields of a checkpoint file's name.
 
     Attributes:
         serial: It counts the directory's saves from 1.
@@ -55,7 +55,7 @@ def chain_of(name: Name, names: Mapping[int, Name]) -> list[Name]:
 
 
 class Directory:
-    """Any number of these may read it, and one may write.
+    """A folder of checkpoints, with any number of readers and one writer.
 
     Attributes:
         seen: The latest serial when this one last saved or restored.
@@ -70,14 +70,14 @@ class Directory:
         self._writing: filelock.BaseFileLock | None = None
 
     def names(self) -> dict[int, Name]:
-        """By their serials, rising."""
+        """Returns the files' names by their serial numbers, rising."""
         files = sorted(os.listdir(self.path)) if self.path.exists() else []
         found = filter(None, map(_NAME.fullmatch, files))
         names = (Name(int(each[1]), int(each[2]), int(each[3]), each[4]) for each in found)
         return {name.serial: name for name in names}
 
-    def stamp(self, name: Name) -> tuple[int, int] | None:
-        """It changes if the file is written to or removed."""
+    def stat(self, name: Name) -> tuple[int, int] | None:
+        """Returns a file's size and time, which change if it is written to or removed."""
         with contextlib.suppress(FileNotFoundError):
             status = (self.path / str(name)).stat()
             return status.st_size, status.st_mtime_ns

@@ -13,12 +13,9 @@ import ml_dtypes
 import numpy as np
 
 from keras_sparse_opt.checkpoints.directory import DamagedError, Directory, Name, checksum_of
+from keras_sparse_opt.state.moving import numpy_dtype
 
 FORMAT = 2
-
-
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 def _stored_dtype(name: str) -> np.dtype[Any]:
@@ -28,7 +25,7 @@ def _stored_dtype(name: str) -> np.dtype[Any]:
 
 
 class Part(NamedTuple):
-    """What a file is to hold of one array.
+    """The rows of one array that go into a file.
 
     Attributes:
         pieces: Its rows, or those of its blocks, in order. A scalar is one piece.
@@ -49,7 +46,7 @@ class Blocks(NamedTuple):
     length: int
 
     def rows(self, size: int, places: slice = slice(None)) -> np.ndarray:
-        """Those of some of the blocks. A table's last block may be short."""
+        """Returns the row ids in some of the blocks. A table's last block may be short."""
         rows = (self.numbers[places, None] * self.length + np.arange(self.length)).ravel()
         return rows[rows < size]
 
@@ -61,11 +58,11 @@ def write(
     blocks: Mapping[str, Blocks],
     others: Mapping[str, np.ndarray],
 ) -> None:
-    """`others` are the arrays that are no variables, and so always whole."""
+    """Writes one file. `others` are the arrays that are no variables, and so always whole."""
     with h5py.File(file, "w") as store:
         store["manifest"] = np.frombuffer(json.dumps({"format": FORMAT, **manifest}).encode(), "u1")
-        for name, own in blocks.items():
-            store.create_dataset(f"blocks/{name}", data=own.numbers).attrs["length"] = own.length
+        for name, each in blocks.items():
+            store.create_dataset(f"blocks/{name}", data=each.numbers).attrs["length"] = each.length
         for name, array in others.items():
             if hasattr(ml_dtypes, dtype := array.dtype.name):
                 store.create_dataset(name, data=array.view(_stored_dtype(dtype))).attrs["as"] = (
@@ -124,10 +121,10 @@ class File:
         return self._store[name]
 
     def blocks(self, name: str) -> Blocks | None:
-        """`None` if the array is whole."""
-        if (own := self._store[name].attrs.get("blocks")) is None:
+        """Returns the blocks of an array that the file has, or `None` if it has all."""
+        if (group := self._store[name].attrs.get("blocks")) is None:
             return None
-        if own not in self._blocks:
-            numbers = self._store[f"blocks/{own}"]
-            self._blocks[own] = Blocks(numbers[()], int(numbers.attrs["length"]))
-        return self._blocks[own]
+        if group not in self._blocks:
+            numbers = self._store[f"blocks/{group}"]
+            self._blocks[group] = Blocks(numbers[()], int(numbers.attrs["length"]))
+        return self._blocks[group]

@@ -18,14 +18,14 @@ import numpy as np
 
 from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core import stock
-from keras_sparse_opt.deferred import deferred_table_of
+from keras_sparse_opt.deferred.table import deferred_table_of
 
 _ASSETS, _BOUNDARIES = "assets", "bin_boundaries"
 _NOT_READY = AttributeError, TypeError, ValueError  # from saving a layer that has no state yet
 
 
 class Holders(NamedTuple):
-    """Those of one model.
+    """The layers and optimizers of one model that have state beside its variables.
 
     Attributes:
         optimizers: By the place of the layer that keeps each, and its attribute there.
@@ -67,7 +67,7 @@ def optimizers_kept_by(layer: keras.Layer) -> Iterator[tuple[str, keras.optimize
 
 
 class State(NamedTuple):
-    """What one holder saves.
+    """The saved state of one holder.
 
     Attributes:
         entries: Its store, whose values are arrays or variables.

@@ -10,16 +10,16 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_sparse_opt.checkpoints import holders, pending, rates, writing
+from keras_sparse_opt.checkpoints import holders, pending, run_state, writing
 from keras_sparse_opt.checkpoints.chain import Chain
+from keras_sparse_opt.checkpoints.changes import Position
 from keras_sparse_opt.checkpoints.directory import DamagedError, Directory, chain_of
 from keras_sparse_opt.checkpoints.files import File
 from keras_sparse_opt.checkpoints.inventory import Inventory
-from keras_sparse_opt.checkpoints.position import Position
 from keras_sparse_opt.checkpoints.reading import Copies, Restore
-from keras_sparse_opt.checkpoints.steps import step_of
+from keras_sparse_opt.checkpoints.run_state import step_of
 from keras_sparse_opt.core import checks, interrupts, keras_internals
-from keras_sparse_opt.runtime import backend
+from keras_sparse_opt.runtime.backend import current_backend
 
 _MOST_METADATA = 2**16  # bytes of JSON
 _MOST_STALE_READS = 8
@@ -64,7 +64,7 @@ class Checkpoints:
         self._fit: tuple[int, Any] = 0, None  # the step and the `fit` of the checkpoint restored
         self._finished: list[str] = []  # the names of the `fit`s that have ended
         keras_internals.sync_state(model)
-        rates.note_starts(model)
+        run_state.note_starts(model)
 
     def save(self, metadata: Mapping[str, Any] | None = None) -> int:
         """Adds a checkpoint, and returns its step. If it raises, the earlier ones are as they were.
@@ -77,7 +77,7 @@ class Checkpoints:
                 checkpoint before.
         """
         given = None if metadata is None else _checked_metadata(metadata)
-        inventory, replicas = Inventory(self.model), backend.current().replicas
+        inventory, replicas = Inventory(self.model), current_backend().replicas
         step, first, directory = step_of(self.model), self.model.weights[0], self._directory
         for variable in inventory.variables.values():
             replicas.check_whole(variable)
@@ -91,7 +91,7 @@ class Checkpoints:
                     "finished": self._finished,
                     "metadata": _checked_metadata(self.metadata) if given is None else given,
                     "holders": listed,
-                    "starts": rates.starts_of(self.model, inventory.names),
+                    "starts": run_state.starts_of(self.model, inventory.names),
                 }
                 if is_writer:
                     self._position = writing.save(
@@ -134,7 +134,7 @@ class Checkpoints:
     def _claim(self, inventory: Inventory) -> bool:
         """Returns whether this process writes. It would in time remove another model's files."""
         directory = self._directory
-        if not backend.current().replicas.is_chief(self.model.weights[0]):
+        if not current_backend().replicas.is_chief(self.model.weights[0]):
             return False
         directory.claim()
         for name in reversed(directory.names().values()) if not directory.seen else ():

@@ -12,13 +12,13 @@ import numpy as np
 
 from keras_sparse_opt.checkpoints.inventory import Inventory
 from keras_sparse_opt.core.tensors import Variable
-from keras_sparse_opt.deferred import DeferredTable, deferred_tables_of
+from keras_sparse_opt.deferred.table import DeferredTable, deferred_tables_of
 from keras_sparse_opt.program.nodes import Node, Op, Output, Program
 from keras_sparse_opt.program.trace import trace
 
 
 class Pending(NamedTuple):
-    """What the tables that are behind add to a checkpoint.
+    """The arrays and manifest entries for the tables that have steps pending.
 
     Attributes:
         variables: Their stamps and histories, by name.
@@ -73,15 +73,15 @@ def _add(pending: Pending, table: DeferredTable, program: Program, inventory: In
     )
 
 
-class CatchUp:
-    """That of one saved table, on the host. It compiles at once, and so raises before any write."""
+class SavedSteps:
+    """Catches up a saved table on the host. It compiles at once, and so raises before any write."""
 
     def __init__(self, saved: Mapping[str, Any], forms: Mapping[str, Any], history: Any) -> None:
         from keras_sparse_opt.cpu import emit
 
         self.saved, self.history = saved, np.ascontiguousarray(history)
-        own = [forms[name] for name in saved["arrays"]]
-        shapes, dtypes = [each["shape"] for each in own], tuple(each["dtype"] for each in own)
+        arrays = [forms[name] for name in saved["arrays"]]
+        shapes, dtypes = [each["shape"] for each in arrays], tuple(each["dtype"] for each in arrays)
         program = _rebuilt(saved, shapes, self.history)
         self._step = emit.row_step(program, dtypes)
 

@@ -7,20 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from keras_sparse_opt.checkpoints import holders, rates
-from keras_sparse_opt.checkpoints.chain import SLICES, Chain, Copy
-from keras_sparse_opt.checkpoints.changes import slices_of
+from keras_sparse_opt.checkpoints import holders, run_state
+from keras_sparse_opt.checkpoints.chain import Chain, Copy
+from keras_sparse_opt.checkpoints.changes import Position
 from keras_sparse_opt.checkpoints.directory import Name
-from keras_sparse_opt.checkpoints.files import numpy_dtype
-from keras_sparse_opt.checkpoints.inventory import Inventory, is_small
-from keras_sparse_opt.checkpoints.pending import CatchUp
-from keras_sparse_opt.checkpoints.position import Position
-from keras_sparse_opt.core import keras_internals, precision
-from keras_sparse_opt.core.tensors import Variable, dtype_of
-from keras_sparse_opt.deferred import deferred_tables_of
-from keras_sparse_opt.layers import DynamicEmbedding
-from keras_sparse_opt.runtime import backend
-from keras_sparse_opt.state.rows import row_writer
+from keras_sparse_opt.checkpoints.inventory import Inventory
+from keras_sparse_opt.checkpoints.pending import SavedSteps
+from keras_sparse_opt.core.tensors import Variable
+from keras_sparse_opt.deferred.table import deferred_tables_of
+from keras_sparse_opt.state.moving import copy_rows, row_writer, slices_of
+from keras_sparse_opt.tables.table import tables_in
 
 _FIX = (
     "Build and compile the model as the one that was saved. For the weights alone, restore before "
@@ -52,7 +48,9 @@ class Restore:
         for table in deferred_tables_of(inventory.model):
             table.before_access()
         is_server, forms = not inventory.optimizers, manifest["arrays"]
-        self.kept = rates.kept(inventory.model, inventory.names, manifest["starts"], chain.whole)
+        self.kept = run_state.kept(
+            inventory.model, inventory.names, manifest["starts"], chain.whole
+        )
         self.states = holders.saved_states(inventory.holders, self._listed_holders(), chain.whole)
         tables = [table for table in manifest["pending"] if table["moves"] or not is_server]
         self.stale = [name for table in tables for name in table["arrays"]]
@@ -61,7 +59,7 @@ class Restore:
             tables, copies = [], Copies()  # the real ones stay as they are
         else:
             known = known & old.forms.keys() - set(self.stale)
-        self.catch_ups = [CatchUp(t, forms, chain.array(t["history"]).whole()) for t in tables]
+        self.catch_ups = [SavedSteps(t, forms, chain.whole(t["history"])) for t in tables]
         self.caught_up = [name for table in tables for name in table["arrays"]]
         copied = copies.arrays if chain.names[: len(copies.names)] == copies.names else {}
         counts = dict.fromkeys(known, len(old.chain)) | dict.fromkeys(copied, len(copies.names))
@@ -80,8 +78,8 @@ class Restore:
             with contextlib.suppress(AttributeError, KeyError):
                 entries, assets = holders.State.of(holder)
                 if assets is None:
-                    own = {key: names[id(value)] for key, value in entries.items()}
-                    listed[name] = {"entries": own, "assets": False}
+                    named = {key: names[id(value)] for key, value in entries.items()}
+                    listed[name] = {"entries": named, "assets": False}
         return listed
 
     def _untouched(self) -> set[str]:
@@ -114,13 +112,13 @@ class Restore:
         kept = {n: c for n, c in self.old.changes.items() if self._is_unwritten(c.form)}
         self.old.chain, self.old.changes = [], {}
         holders.load(inventory.model, self.states)  # first, as a layer may refuse
-        inventory.before_restore(self.manifest)
-        with precision.keeping_float64(list(variables.values())):
-            for catch_up in self.catch_ups:
-                self._write_slices(catch_up.saved["arrays"], catch_up)
-            for name, variable in variables.items():
-                if name not in self.caught_up and name not in self.kept:
-                    self._write(name, variable)
+        for store, layout in (stores := inventory.stores(self.manifest)):
+            store.before_restore(layout)
+        for catch_up in self.catch_ups:
+            self._write_caught_up(catch_up)
+        for name, variable in variables.items():
+            if name not in self.caught_up and name not in self.kept:
+                self._write(name, variable)
         self.arrays.clear()
         self.chain.close()  # before the fingerprints take their memory
         for group in inventory.groups():
@@ -129,10 +127,11 @@ class Restore:
             else:
                 new.changes_of(group).scan(group)
                 new.changes[first].clear()
-        inventory.after_restore(self.manifest)
-        for layer in keras_internals.layers_in(inventory.model):
-            if isinstance(layer, DynamicEmbedding) and self.manifest["format"] == 1:
-                layer.note_hashed_digits(inventory.model)
+        for store, layout in stores:
+            store.after_restore(layout)
+        for table in tables_in(inventory.model) if self.manifest["format"] == 1 else ():
+            if table.id_map:
+                table.id_map.note_old_file(inventory.model)
         return new
 
     def _is_unwritten(self, names: Iterable[str]) -> bool:
@@ -140,26 +139,17 @@ class Restore:
         return all(array and array.base is None and not array.updates for array in arrays)
 
     def _write(self, name: str, variable: Variable) -> None:
-        if (array := self.arrays[name]).base is None:
-            write = row_writer(backend.current(), variable)
-            for ids, values in array.updated_rows():
-                write(ids, _cast(values, variable))
-        elif is_small(variable):
-            backend.current().storage.assign(variable, _cast(array.whole(), variable))
-        else:
-            self._write_slices([name])
+        if (array := self.arrays[name]).base is not None:
+            return copy_rows(array, variable)
+        write = row_writer(variable)
+        for ids, values in array.updated_rows():
+            write(ids, values)
 
-    def _write_slices(self, names: list[str], catch_up: CatchUp | None = None) -> None:
-        arrays, variables = [self.arrays[name] for name in names], self.inventory.variables
-        own = {place: variables[name] for place, name in enumerate(names) if name in variables}
-        writers = {place: row_writer(backend.current(), each) for place, each in own.items()}
-        for rows in slices_of(arrays[0].shape[0], arrays[0].row_bytes, SLICES):
-            values, ids = [array.rows(rows) for array in arrays], np.arange(rows.start, rows.stop)
-            if catch_up:
-                catch_up(values, rows.start)
+    def _write_caught_up(self, catch_up: SavedSteps) -> None:
+        names, variables = catch_up.saved["arrays"], self.inventory.variables
+        arrays = [self.arrays[name] for name in names]
+        writers = {at: row_writer(variables[n]) for at, n in enumerate(names) if n in variables}
+        for rows in slices_of(arrays[0].shape[0], arrays[0].row_bytes):
+            catch_up(values := [array[rows] for array in arrays], rows.start)
             for place, write in writers.items():
-                write(ids, _cast(values[place], own[place]))
-
-
-def _cast(values: np.ndarray, variable: Variable) -> np.ndarray:
-    return values.astype(numpy_dtype(dtype_of(variable)), copy=False)
+                write(np.arange(rows.start, rows.stop), values[place])

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 
 from keras_sparse_opt.checkpoints import files
-from keras_sparse_opt.checkpoints.changes import form_of, slices_of
+from keras_sparse_opt.checkpoints.changes import Link, Position, form_of
 from keras_sparse_opt.checkpoints.directory import Directory
 from keras_sparse_opt.checkpoints.files import Blocks, Part
-from keras_sparse_opt.checkpoints.inventory import Inventory, bytes_of, is_small
+from keras_sparse_opt.checkpoints.inventory import Inventory, is_small
 from keras_sparse_opt.checkpoints.pending import Pending
-from keras_sparse_opt.checkpoints.position import Link, Position
 from keras_sparse_opt.core.tensors import Variable, dtype_of, path_of
-from keras_sparse_opt.runtime import backend
+from keras_sparse_opt.state.moving import bytes_of, read_rows, slices_of
 
 # A restore reads every file of a chain, and is slower at scattered rows than at a base's.
 _MOST_FILES, _MOST_BYTES = 32, 0.4  # after the base, and as a share of it
@@ -68,7 +67,7 @@ def save(
         parent.serial if parent else 0,
         lambda file: files.write(file, manifest, parts, blocks, others),
     )
-    new.chain = [*new.chain, Link(name, directory.stamp(name))]
+    new.chain = [*new.chain, Link(name, directory.stat(name))]
     old.chain = []  # so that an interrupt from here on makes the next save whole
     for changes in new.changes.values():
         changes.clear()
@@ -78,7 +77,7 @@ def save(
 def _can_extend(chain: list[Link], size: int, directory: Directory) -> bool:
     if not 0 < len(chain) <= _MOST_FILES:
         return False
-    is_intact = all(link.stamp and link.stamp == directory.stamp(link.name) for link in chain)
+    is_intact = all(link.stat and link.stat == directory.stat(link.name) for link in chain)
     return is_intact and size + sum(link.size for link in chain[1:]) <= _MOST_BYTES * chain[0].size
 
 
@@ -103,7 +102,7 @@ def _changed(variable: Variable, name: str, blocks: Blocks) -> Part:
 
 
 def _read(variable: Variable, rows: Any) -> np.ndarray:
-    values = backend.current().storage.to_host(variable, rows)
+    values = read_rows(variable, rows)
     return _checked(values, path_of(variable), variable.trainable)
 
 

@@ -120,7 +120,7 @@ PORTABLE = Cause("the portable path copies the table at each write")
 
 
 def regularizer(replacement: str | None) -> Cause:
-    """`replacement` is the optimizer's arguments for the same penalty, if there are any."""
+    """Returns the cause for a regularizer, with any arguments of ours that can replace it."""
     return Cause(
         "it has a regularizer, such as `embeddings_regularizer`, which reads every row",
         f"Remove it, and give the optimizer `{replacement}`"
@@ -141,8 +141,8 @@ def not_deferrable(reason: str) -> Cause:
 
 def stock_inner(name: str) -> Cause:
     return Cause(
-        f"Keras's `{name}` updates it, and `kso.attach` leaves the inside of our wrappers as it is",
-        "Give it `kso.from_keras(optimizer, lazy=False)` there",
+        f"Keras's `{name}` updates it, and `kso.attach` knows no equivalent of that",
+        "Give the table one of our optimizers",
         "large",
     )
 

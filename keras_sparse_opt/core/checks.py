@@ -118,7 +118,7 @@ def scalar(name: str, value: Tensor) -> Tensor:
 
 
 def is_zero(value: Any) -> bool:
-    """False for a tensor, whose value may not be at hand."""
+    """Whether a value is the number 0. A tensor never is, as its value may not be at hand."""
     return isinstance(value, numbers.Real) and value == 0
 
 

@@ -39,8 +39,12 @@ ALIASES = ("_inner_optimizers",)
 
 
 def step_variable(optimizer: Optimizer) -> keras.Variable:
-    """It counts calls to `apply`, where `iterations` counts whole accumulations."""
+    """Returns the count of calls to `apply`. `iterations` counts whole accumulations."""
     return optimizer._iterations
+
+
+def step_count(optimizer: Optimizer) -> int:
+    return int(optimizer._iterations.numpy())
 
 
 def stored_rate(optimizer: Optimizer) -> Any:
@@ -49,7 +53,7 @@ def stored_rate(optimizer: Optimizer) -> Any:
 
 
 def config_with_live_rate(optimizer: Optimizer) -> dict[str, Any]:
-    """Its config, with any schedule or function as it is, since that needn't be serialisable."""
+    """Returns the config with any schedule or function as it is, which needn't be serialisable."""
     if isinstance(rate := optimizer._learning_rate, keras.Variable):
         return optimizer.get_config()
     vars(optimizer)["_learning_rate"] = None
@@ -82,7 +86,7 @@ def own_variables(optimizer: Optimizer) -> list[keras.Variable]:
 
 
 def track(optimizer: Optimizer, variable: keras.Variable) -> None:
-    if not any(variable is own for own in optimizer._variables):
+    if not any(variable is each for each in optimizer._variables):
         optimizer._track_variable(variable)
 
 
@@ -104,7 +108,7 @@ def accumulator_of(optimizer: Optimizer, variable: Any) -> keras.Variable:
 
 
 def wrap_strategy(optimizer: Optimizer, wrapper: Callable[[Any], Any]) -> None:
-    """On TensorFlow, Keras's callbacks write the optimizer's variables through its strategy."""
+    """Wraps the TensorFlow strategy through which Keras's callbacks write the optimizer."""
     optimizer._distribution_strategy = wrapper(optimizer._distribution_strategy)
 
 
@@ -121,7 +125,7 @@ def trained_variables(optimizer: Optimizer) -> list[Any]:
 
 
 def key_of(optimizer: Optimizer, variable: Any) -> Any:
-    """The same for a Keras variable, the `tf.Variable` inside it and each replica's copy."""
+    """Returns a key that a Keras variable, its `tf.Variable` and each replica's copy share."""
     return optimizer._var_key(variable)
 
 
@@ -206,7 +210,7 @@ def outside_stateless_scope() -> contextlib.AbstractContextManager[None]:
 
 
 def no_autocast() -> contextlib.AbstractContextManager[None]:
-    """In this scope a variable's value is the stored one, even inside a mixed-precision layer."""
+    """Opens a scope in which a variable gives its stored value, even under mixed precision."""
     return _with_scope("autocast_scope", None)
 
 
@@ -216,7 +220,7 @@ def stored_value(variable: keras.Variable) -> Any:
 
 
 def set_stored_value(variable: keras.Variable, value: Any) -> None:
-    """On JAX, `assign` without its checks, which take longer than a small step."""
+    """Assigns on JAX without Keras's checks, which take longer than a small step."""
     variable._value = value
 
 
@@ -256,12 +260,12 @@ def name_of_jax_state_sync(model: keras.Model) -> str:
 
 
 def sync_state(model: keras.Model) -> None:
-    """On JAX, puts back the values that a running `fit` holds."""
+    """Puts back the values that a running `fit` holds on JAX."""
     getattr(model, name_of_jax_state_sync(model), lambda: None)()
 
 
 def set_first_epoch(model: keras.Model, epoch: int | None) -> None:
-    """From `on_train_begin`, it overrides `fit`'s `initial_epoch`."""
+    """Overrides `fit`'s `initial_epoch`, if it is called from `on_train_begin`."""
     model._initial_epoch = epoch
 
 
@@ -340,7 +344,7 @@ def copy_in_progress(name: str) -> keras.Layer | None:
 
 
 def layers_fed_sparse_tensors() -> list[keras.Layer]:
-    """Those of the running model, as far as its functional parts declare their inputs."""
+    """Returns the running model's layers whose declared inputs are sparse."""
     model = next((caller for caller in callers("self") if isinstance(caller, keras.Model)), None)
     return [
         layer
@@ -351,23 +355,28 @@ def layers_fed_sparse_tensors() -> list[keras.Layer]:
 
 
 def table_of(layer: keras.layers.Embedding) -> keras.Variable | None:
-    """`embeddings` is computed under LoRA, and raises before the layer is built."""
+    """Returns the stored weights. `embeddings` is computed under LoRA, and raises if unbuilt."""
     return getattr(layer, "_embeddings", None)
 
 
 def record_optimizer(model: keras.Model) -> None:
-    """What is saved of a compiled model is its arguments to `compile`, which lack any wrapper."""
+    """Puts the optimizer among the saved arguments to `compile`, which lack any wrapper."""
     if compile_config := getattr(model, "_compile_config", None):
         compile_config.config["optimizer"] = model.optimizer
 
 
 def ddp_model(model: keras.Model) -> Any:
-    """On torch, the `DistributedDataParallel` that Keras has put around the model, if any."""
+    """Returns the `DistributedDataParallel` that Keras has put around the model, if any."""
     return getattr(model, "ddp_model", None)
 
 
 def skip_ddp(model: keras.Model) -> None:
     object.__setattr__(model, "ddp_model", model)
+
+
+def drop_ddp(model: keras.Model) -> None:
+    if ddp_model(model) is not None:
+        object.__setattr__(model, "ddp_model", None)
 
 
 # The inside of `fit`
@@ -394,7 +403,7 @@ def renew_jax_state() -> None:
 
 
 def call_between_steps(callback: keras.callbacks.Callback, is_last: bool) -> None:
-    """From `on_train_begin`, has a callback called in `fit`'s own thread, and perhaps last."""
+    """Has a callback called in `fit`'s own thread, and perhaps last. Call it as training begins."""
     lists = {id(c): c for c in callers("self") if isinstance(c, keras.callbacks.CallbackList)}
     for each in lists.values():
         each._async_train = False
@@ -448,7 +457,7 @@ def torch_device() -> str:
 
 @functools.cache
 def _backend_core() -> Any:
-    """Keras has moved that module."""
+    """Returns the backend's `core` module, which Keras has moved."""
     return sys.modules[backend.device_scope.__module__]
 
 

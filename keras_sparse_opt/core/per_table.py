@@ -35,7 +35,7 @@ def each(check: Check) -> Check:
 
 
 def value_for(name: str, argument: Any, table: Variable) -> Any:
-    """`None` if the argument leaves this table out."""
+    """Returns an argument's value for one table, or `None` if it leaves that table out."""
     if not isinstance(argument, Mapping):
         return argument
     found = [pattern for pattern in argument if re.search(pattern, path_of(table))]

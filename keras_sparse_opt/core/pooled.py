@@ -19,7 +19,7 @@ def positions(ids: Tensor) -> Tensor:
 
 
 def length_of(ids: Tensor, size: Tensor) -> Tensor:
-    """That of each of `size` equal runs."""
+    """Returns the length of each of `size` equal runs."""
     return ops.shape(ids)[0] // (
         ops.maximum(size, 1) if ops.is_tensor(size) else size + (size == 0)
     )
@@ -40,7 +40,7 @@ def bags_of(ids: Tensor, pooling: Pooling) -> Tensor:
 
 
 def expanded(ids: Tensor, values: Tensor, pooling: Pooling) -> Tensor:
-    """One row for each id."""
+    """Returns pooled values as one row for each id."""
     values = ops.take(values, bags_of(ids, pooling), axis=0)
     return values if pooling.weights is None else values * pooling.weights[:, None]
 
@@ -67,16 +67,16 @@ class Spread(NamedTuple):
     @classmethod
     def of(cls, source: Tensor, shape: Sequence[Tensor]) -> "Spread":
         """`source`, broadcast to a shape of its own rank."""
-        own = tuple(ops.shape(source)[:-1])
-        values = ops.reshape(ops.broadcast_to(source, (*own, shape[-1])), (-1, shape[-1]))
-        return cls(values, ops.broadcast_to(ops.reshape(positions(values), own), shape[:-1]))
+        leading = tuple(ops.shape(source)[:-1])
+        values = ops.reshape(ops.broadcast_to(source, (*leading, shape[-1])), (-1, shape[-1]))
+        return cls(values, ops.broadcast_to(ops.reshape(positions(values), leading), shape[:-1]))
 
     def weighted(self, factors: Tensor) -> "Spread":
         factors = ops.broadcast_to(factors, ops.shape(self.bags))
         return self._replace(weights=factors if self.weights is None else self.weights * factors)
 
     def masked(self, mask: Tensor) -> "Spread":
-        """Where the mask is false, an id still counts as looked up, but in a bag of zeros."""
+        """Moves the masked ids to a bag of zeros, where they still count as looked up."""
         bags = ops.where(mask, self.bags, ops.cast(ops.shape(self.values)[0], "int32"))
         weights = None if self.weights is None else ops.where(mask, self.weights, 0.0)
         return Spread(ops.pad(self.values, [(0, 1), (0, 0)]), bags, weights)
@@ -99,14 +99,14 @@ def joined(parts: Sequence[Rows]) -> Rows:
         return Rows(ids, values)
     sizes = [ops.shape(part.values)[0] for part in parts]
     *starts, size = itertools.accumulate(sizes, initial=0)
-    own = [part.pooling or Pooling(n) for part, n in zip(parts, sizes, strict=True)]
-    bags = [bags_of(p.ids, o) + start for p, o, start in zip(parts, own, starts, strict=True)]
-    weights = None
-    if any(each.weights is not None for each in own):
-        weights = ops.concatenate(
-            [
-                ops.ones_like(part.ids, dtype_of(values)) if each.weights is None else each.weights
-                for part, each in zip(parts, own, strict=True)
-            ]
-        )
-    return Rows(ids, values, pooling=Pooling(size, ops.concatenate(bags), weights))
+    pairs = [(part.ids, part.pooling or Pooling(n)) for part, n in zip(parts, sizes, strict=True)]
+    bags = ops.concatenate([bags_of(*p) + start for p, start in zip(pairs, starts, strict=True)])
+    return Rows(ids, values, pooling=Pooling(size, bags, joined_weights(pairs, dtype_of(values))))
+
+
+def joined_weights(pairs: Sequence[tuple[Tensor, Pooling]], dtype: str) -> Tensor | None:
+    """Returns the weights of several lists of ids in one vector, or `None` if none has any."""
+    if all(pooling.weights is None for _, pooling in pairs):
+        return None
+    parts = [ops.ones_like(ids, dtype) if p.weights is None else p.weights for ids, p in pairs]
+    return ops.concatenate(parts)

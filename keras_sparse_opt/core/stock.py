@@ -9,6 +9,8 @@ from keras_sparse_opt.core import causes, keras_internals
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.tensors import Variable, path_of
 
+_START = "_keras_sparse_opt_start"
+
 
 class _Absent(keras.optimizers.Optimizer):
     """Stands in for the classes that Keras gained in 3.15."""
@@ -43,7 +45,7 @@ def calling_wrapper() -> Cause | None:
 def share_of(
     inner: keras.optimizers.Optimizer, outer: Any, variables: Sequence[Variable]
 ) -> list[Variable]:
-    """Those of `variables` that `outer` would hand to `inner`, through any wrappers."""
+    """Returns the variables that `outer` would hand to `inner`, through any wrappers."""
     if isinstance(outer, keras.optimizers.LossScaleOptimizer):
         return share_of(inner, outer.inner_optimizer, variables)
     if isinstance(outer, MultiOptimizer):
@@ -53,15 +55,15 @@ def share_of(
 
 def stock_state(optimizer: keras.optimizers.Optimizer, variable: Variable) -> dict[str, Variable]:
     """A stock optimizer's state for a variable. Keras names each piece "<path>_<role>"."""
-    own, trained = _prefix(variable), keras_internals.trained_variables(optimizer)
-    longer = tuple(p for p in map(_prefix, trained) if p != own and p.startswith(own))
+    prefix, trained = _prefix(variable), keras_internals.trained_variables(optimizer)
+    longer = tuple(p for p in map(_prefix, trained) if p != prefix and p.startswith(prefix))
     by_role: dict[str, list[Variable]] = {}
     for state in optimizer.variables:
-        if state.name.startswith(own) and not state.name.startswith(longer):
-            by_role.setdefault(state.name.removeprefix(own), []).append(state)
+        if state.name.startswith(prefix) and not state.name.startswith(longer):
+            by_role.setdefault(state.name.removeprefix(prefix), []).append(state)
     # Variables may share a path. Their state then comes in their own order.
     earlier = trained[: keras_internals.position_of(optimizer, variable)]
-    turn = sum(_prefix(each) == own for each in earlier)
+    turn = sum(_prefix(each) == prefix for each in earlier)
     return {role: states[turn] for role, states in by_role.items() if turn < len(states)}
 
 
@@ -81,7 +83,7 @@ def check_state_is_named(optimizer: keras.optimizers.Optimizer) -> None:
 
 
 def initial_values(optimizer: keras.optimizers.Optimizer, roles: Iterable[str]) -> dict[str, float]:
-    """What that state starts at. It is empty for a class that we don't know, as none says."""
+    """Returns each role's first value, or nothing for a class that we don't know."""
     cls = type(optimizer)
     if not (cls.__module__.startswith("keras.") and cls.__name__ in _WITH_CONSTANT_STARTS):
         return {}
@@ -101,10 +103,22 @@ def inner_of(optimizer: keras.optimizers.Optimizer) -> list[keras.optimizers.Opt
 
 
 def leaves_of(optimizer: keras.optimizers.Optimizer) -> list[keras.optimizers.Optimizer]:
-    """Those of `optimizers_in` that take the steps."""
+    """Returns the optimizers in this one that take steps, and so are no wrappers."""
     return [each for each in optimizers_in(optimizer) if not isinstance(each, WRAPPERS)]
 
 
 def trained_by(leaf: keras.optimizers.Optimizer, variables: Sequence[Variable]) -> list[Variable]:
     keys = {keras_internals.key_of(leaf, each) for each in keras_internals.trained_variables(leaf)}
     return [variable for variable in variables if keras_internals.key_of(leaf, variable) in keys]
+
+
+def starting_value(variable: Variable) -> float | None:
+    """Returns the value that a rate or an argument had before the first step, if that was seen.
+
+    Keras keeps only the value that a callback has left.
+    """
+    return vars(variable).get(_START)
+
+
+def set_starting_value(variable: Variable, value: float | None) -> None:
+    object.__setattr__(variable, _START, value)

@@ -1,7 +1,9 @@
 """Names and small facts about tensors and variables, the same on every backend."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -29,6 +31,12 @@ def _standardized(dtype: Any) -> str:
     return keras.backend.standardize_dtype(dtype)
 
 
+def dtype_name(value: Any) -> str:
+    """Returns the name of an array's or any framework's dtype, and "" for what has none."""
+    dtype = getattr(value, "dtype", "")
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
+
+
 def compute_dtype(variable: Variable) -> str:
     """The dtype of the arithmetic on a variable, and of its optimizer state."""
     dtype = dtype_of(variable)
@@ -37,13 +45,7 @@ def compute_dtype(variable: Variable) -> str:
 
 def is_complex_number(value: Any) -> bool:
     """Whether a number, array or tensor is of a complex type."""
-    kind: Any = getattr(value, "dtype", None)
-    return isinstance(value, complex) if kind is None else _is_complex(kind)
-
-
-@functools.lru_cache(typed=True)
-def _is_complex(dtype: Any) -> bool:
-    return "complex" in str(getattr(dtype, "name", dtype))
+    return isinstance(value, complex) or "complex" in dtype_name(value)
 
 
 def is_schedule(value: Any) -> bool:
@@ -70,3 +72,10 @@ def is_large(variable: Variable) -> bool:
 def as_column(per_row: Tensor, rank: int) -> Tensor:
     """Reshapes one value a row so that it broadcasts against rows of that rank."""
     return ops.reshape(per_row, (-1,) + (1,) * (rank - 1)) if rank > 1 else per_row
+
+
+def keeping_float64(variables: Sequence[Variable]) -> contextlib.AbstractContextManager[None]:
+    """Returns a scope in which `keras.ops` don't round these variables, as on JAX and torch they
+    round float64 unless Keras's `x64_mode` is on."""
+    is_wide = any(dtype_of(variable) == "float64" for variable in variables)
+    return keras_internals.x64() if is_wide else contextlib.nullcontext()

@@ -6,7 +6,6 @@ from typing import Any
 
 import numba
 from llvmlite import binding, ir
-from numba.extending import intrinsic
 
 from keras_sparse_opt.core.tensors import ITEM_BYTES
 from keras_sparse_opt.cpu import skeleton
@@ -31,15 +30,13 @@ def row_step(
     if "float16" in dtypes and not _converts_float16():
         raise NotImplementedError("this processor has no float16 conversion")
 
-    @intrinsic
-    def body(typing: Any, task: Any, row: Any, gradient: Any, later: Any, its_gradient: Any) -> Any:
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
-            step = _RowStep(builder, program, dtypes, width, *args[:3])
-            step.prefetch(*args[3:])
-            step.emit(result)
-            return context.get_dummy_value()
-
-        return _SIGNATURE, generate
+    @skeleton.on_words
+    def body(
+        builder: Any, task: Any, row: Any, gradient: Any, later: Any, its_gradient: Any
+    ) -> None:
+        step = _RowStep(builder, program, dtypes, width, task, row, gradient)
+        step.prefetch(later, its_gradient)
+        step.emit(result)
 
     return numba.cfunc(_SIGNATURE)(lambda a, b, c, d, e: body(a, b, c, d, e))
 

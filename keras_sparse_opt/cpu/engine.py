@@ -16,7 +16,7 @@ from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of, size_of
 from keras_sparse_opt.cpu.call import Call, Operands, Result
 from keras_sparse_opt.program.trace import trace
 from keras_sparse_opt.rules.formula import AnyFormula, Formula
-from keras_sparse_opt.runtime.engine import Engine, Job, Read, Replayer, Update, Work
+from keras_sparse_opt.runtime.engine import Engine, Job, Read, Runner, Update, Work
 
 NOT_ON_CPU = Cause("the CPU kernel serves the CPU alone")
 _NO_ROWS = Cause("the CPU kernel is for tables and rows")
@@ -50,21 +50,17 @@ class CpuEngine(Engine):
         """Why the framework can't lend this memory to a kernel, if it can't."""
 
     @abc.abstractmethod
-    def call(self, launch: Call, operands: Operands, result: Result | None = None) -> Tensor:
-        """Calls a kernel that writes the variables, and a new tensor too if it has a result."""
+    def call(self, launch: Call, operands: Operands, result: Result | None, writes: bool) -> Tensor:
+        """Calls a kernel that may write the variables. Returns its result, if it has one."""
 
-    @abc.abstractmethod
-    def fill(self, launch: Call, operands: Operands, result: Result) -> Tensor:
-        """The same for one that writes no variable."""
-
-    def prepare(self, works: Sequence[Work], forced: str) -> list[Job[Work] | Cause]:
+    def prepare(self, works: Sequence[Work], forced: str) -> list[Job | Cause]:
         is_whole = sum(_extent(w) for w in works if isinstance(w, Update)) >= self.smallest_step
         wanted = [is_whole or _has_rows(work) for work in works]
         # One call serves all tables, so small ones ride along with a large one.
         largest = max(map(self._gain, itertools.compress(works, wanted)), default=0)
         is_worthwhile = is_whole or forced == self.path or largest >= self.smallest_table
 
-        def answer(work: Work) -> Job[Work] | Cause:
+        def answer(work: Work) -> Job | Cause:
             if not is_worthwhile:
                 return _TOO_SMALL
             given, writes = work.batch.values, isinstance(work, Update)
@@ -76,19 +72,13 @@ class CpuEngine(Engine):
         is_pass = isinstance(work, Update) and work.is_by_element
         return 0 if is_pass and _extent(work) < self.smallest_pass else _extent(work)
 
-    def run(self, jobs: Sequence[Job[Update]], forced: str) -> None:
-        CpuEngine.replayer(self, jobs, forced)([job.work for job in jobs])
-
-    def read(self, job: Job[Read]) -> Tensor:
-        return CpuEngine.replayer(self, [job], self.path)([job.work])
-
-    def replayer(self, jobs: Sequence[Job[Any]], forced: str) -> Replayer:
+    def runner(self, jobs: Sequence[Job], forced: str) -> Runner:
         from keras_sparse_opt.cpu.launch import Plan
 
         plan = Plan(jobs)
         if isinstance(jobs[0].work, Read):
-            return lambda works: self.fill(*plan.bind(works), _result_of(works[0]))
-        return lambda works: self.call(*plan.bind(works))
+            return lambda works: self.call(*plan.bind(works), _result_of(works[0]), False)
+        return lambda works: self.call(*plan.bind(works), None, True)
 
 
 def _has_rows(work: Work) -> bool:
@@ -118,7 +108,7 @@ def _result_of(work: Read) -> Result:
     return Result(shape, work.formula.dtype)
 
 
-def job_for(work: Work) -> Job[Work] | Cause:
+def job_for(work: Work) -> Job | Cause:
     """The job holds the compiled function that steps or reads one row."""
     if size_of(work.variables[0]) == 0:
         return _EMPTY

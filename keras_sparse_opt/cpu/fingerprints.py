@@ -11,9 +11,8 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.extending import intrinsic
 
-from keras_sparse_opt.cpu.skeleton import compiled, increment, pointer, prefetch
+from keras_sparse_opt.cpu.skeleton import compiled, increment, on_words, pointer, prefetch
 from keras_sparse_opt.cpu.threads import own_team
 
 _TASK_BYTES = 2**20
@@ -46,15 +45,12 @@ def compare(
     team.run(_work.address, words.ctypes.data, min(tasks, team.size))
 
 
-@intrinsic
-def _folded_product(typing: Any, first: Any, second: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        narrow, wide = ir.IntType(64), ir.IntType(128)
-        product = builder.mul(*(builder.zext(each, wide) for each in args))
-        halves = product, builder.lshr(product, wide(64))
-        return builder.xor(*(builder.trunc(half, narrow) for half in halves))
-
-    return numba.int64(numba.int64, numba.int64), generate
+@on_words
+def _folded_product(builder: Any, first: Any, second: Any) -> Any:
+    narrow, wide = ir.IntType(64), ir.IntType(128)
+    product = builder.mul(*(builder.zext(each, wide) for each in (first, second)))
+    halves = product, builder.lshr(product, wide(64))
+    return builder.xor(*(builder.trunc(half, narrow) for half in halves))
 
 
 @_inner
@@ -85,7 +81,7 @@ def _of_block(fields: Any, block: int) -> int:
 
 
 def _compare(address: Any) -> None:
-    """Its fields: the next task, the blocks in all and in a task, then as `compare` lists them."""
+    """Renews fingerprints. The fields: the next task, the blocks in all and in a task, the rest."""
     fields = pointer(address, np.int64)
     fingerprints, is_changed = pointer(fields[4], np.int64), pointer(fields[5], np.uint8)
     while True:

@@ -8,9 +8,8 @@ import numpy as np
 
 from keras_sparse_opt.core.key_format import BUCKET, COUNTS, FINGERPRINTS, REFUSED, TABULATION
 from keras_sparse_opt.cpu import pages
-from keras_sparse_opt.cpu.call import Call
+from keras_sparse_opt.cpu.call import Call, Team
 from keras_sparse_opt.cpu.skeleton import compiled, pointer, prefetch
-from keras_sparse_opt.cpu.team import Team
 
 _AHEAD = 12  # keys between a prefetch and its use
 _NONE = -2  # in place of a row, until a key's last chance of one has gone
@@ -56,7 +55,7 @@ def _hash(tabulation: Any, key: int, which: int) -> int:
 
 @_inner
 def _find(slots: Any, key: int, starts: Any, i: int) -> int:
-    """With no branch, so that it compares a bucket at a time."""
+    """Returns a key's row. It has no branch, so that it compares a bucket at a time."""
     found = 0
     for start in (starts[2 * i], starts[2 * i + 1]):
         for place in range(BUCKET):
@@ -84,11 +83,11 @@ def _claim(slots: Any, key: int, starts: Any, i: int, capacity: int) -> int:
 def _entry(waiting: Any, start: int, fingerprint: int, clock: int) -> tuple[int, int]:
     """The place of a key's count, and that count. A new key takes a free place, or another's."""
     place = start + (fingerprint + clock) % BUCKET
-    for own in range(start + BUCKET - 1, start - 1, -1):
-        if waiting[own] == 0:
-            place = own
-        elif waiting[own] // COUNTS == fingerprint:
-            return own, waiting[own] % COUNTS
+    for at in range(start + BUCKET - 1, start - 1, -1):
+        if waiting[at] == 0:
+            place = at
+        elif waiting[at] // COUNTS == fingerprint:
+            return at, waiting[at] % COUNTS
     return place, 0
 
 
@@ -114,7 +113,7 @@ def _admit(fields: Any, key: int, i: int) -> int:
 
 
 def _look_up(address: Any) -> None:
-    """Its fields are those that `KeyCall` lists. The first becomes the keys that found no room."""
+    """Gives keys their rows, from the fields that `KeyCall` lists. The first counts refusals."""
     fields = pointer(address, np.int64)
     capacity, tabulation, count = fields[1], pointer(fields[4], np.int32), fields[12]
     slots, keys = pointer(fields[5], np.int64), pointer(fields[10], np.int64)

@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,9 +12,9 @@ from keras import ops
 from keras_sparse_opt.core.gradients import Dense, Rows
 from keras_sparse_opt.core.tensors import ITEM_BYTES, Tensor, dtype_of, size_of
 from keras_sparse_opt.cpu import pages, skeleton, threads
-from keras_sparse_opt.cpu.call import Call, Operands
-from keras_sparse_opt.cpu.team import Team
+from keras_sparse_opt.cpu.call import Call, Operands, Team
 from keras_sparse_opt.rules.formula import Formula
+from keras_sparse_opt.runtime.dispatch import replayed
 from keras_sparse_opt.runtime.engine import Job, Read, Update, Work
 
 _MODES = {
@@ -28,7 +27,7 @@ _WIDEST_STRIP = 256
 
 
 class _Part(NamedTuple):
-    """What is fixed of one update."""
+    """The facts of one update that no step changes."""
 
     step: int
     value_bytes: int
@@ -55,9 +54,9 @@ class _Checked(NamedTuple):
 
 
 class Plan:
-    """What is the same in the calls for all works that are alike. It holds no tensor."""
+    """The fixed part of the kernel's calls for works that are alike. It holds no tensor."""
 
-    def __init__(self, jobs: Sequence[Job[Work]]) -> None:
+    def __init__(self, jobs: Sequence[Job]) -> None:
         self.parts: list[_Part] = []
         self.scalars: list[tuple[int, str]] = []  # a work's place, and one of its scalars
         self.histories: list[int] = []  # the first work that has each
@@ -72,7 +71,6 @@ class Plan:
                 histories[id(history)] = len(histories)
                 self.histories.append(place)
             self.parts.append(_part(job, offsets[key], histories.get(id(history))))
-        self.checked = functools.lru_cache(8)(functools.partial(_checked, self.parts))
 
     def bind(self, works: Sequence[Work]) -> tuple["Launch", Operands]:
         operands = Operands([], [], [], [works[place].history for place in self.histories])
@@ -109,7 +107,8 @@ class Launch(Call):
         team: Team | None = None,
     ) -> None:
         constants, team = self.constants.copy(), team or threads.own_team()
-        call = self.plan.checked(sizes, len(constants), team.size)
+        key = sizes, len(constants), team.size  # a compiled step learns the sizes only now
+        call = replayed(self.plan, key, lambda: _checked(self.plan.parts, *key))
         for place, scalar in zip(self.fills, scalars, strict=True):
             constants[place] = float(scalar)
         for place, size, bag_count in call.bags:  # the kernel trusts each to exist
@@ -138,7 +137,7 @@ def _inputs(work: Work, mode: int) -> dict[str, Tensor]:
     return inputs
 
 
-def _part(job: Job[Work], first_scalar: int, history: int | None) -> _Part:
+def _part(job: Job, first_scalar: int, history: int | None) -> _Part:
     work, step = job.work, job.compiled.address if job.compiled else 0
     formula, batch, (rows, width) = work.formula, work.batch, _rows_and_width(work)
     row_bytes = tuple(
@@ -176,10 +175,10 @@ def _checked(parts: list[_Part], sizes: tuple[int, ...], scalars: int, team_size
     columns = skeleton.FIRST_ARRAY + 2 * max(len(part.row_bytes) for part in parts)
     tasks, numbers, bags = [], [], []
     for part in parts:
-        own = [next(arrays) for _ in part.row_bytes]
+        tables = [next(arrays) for _ in part.row_bytes]
         places = {name: next(given) for name in part.inputs}
         named = {name: sizes[place] for name, place in places.items()}
-        count, bag_count = _counts(part, [sizes[place] for place in own], named)
+        count, bag_count = _counts(part, [sizes[place] for place in tables], named)
         numbers += [(places["numbers"], named["numbers"])] if "numbers" in places else []
         bags += [(places["bags"], named["bags"], bag_count)] if named.get("bags") else []
         places |= {} if part.history is None else {"history": first_history + part.history}
@@ -190,7 +189,7 @@ def _checked(parts: list[_Part], sizes: tuple[int, ...], scalars: int, team_size
         task = [part.step, threads.address_of_scalar(part.first_scalar), part.salt, part.rows]
         task += [part.width, ids, part.id_bytes, values, part.value_bytes, count, 0, 1]
         task += [history, part.mode, bag_count, *others]
-        for place, row_bytes in zip(own, part.row_bytes, strict=True):
+        for place, row_bytes in zip(tables, part.row_bytes, strict=True):
             task += [threads.address_of(place), row_bytes]
         tasks.append(task + [0] * (columns - len(task)))
     schedule = threads.Schedule(tasks, [part.distinct for part in parts], scalars, team_size)

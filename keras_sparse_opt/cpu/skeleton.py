@@ -102,6 +102,20 @@ def pointer(typing: Any, address: Any, kind: Any) -> Any:
     return result(numba.int64, kind), generate
 
 
+def on_words(emit: Callable[..., Any]) -> Any:
+    """Makes an intrinsic of a function that takes a builder and int64s, and may return one."""
+    result = numba.void if emit.__annotations__["return"] is None else numba.int64
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return emit(builder, *args) or context.get_dummy_value()
+
+    @functools.wraps(emit)
+    def typing(context: Any, *kinds: Any) -> Any:
+        return result(*[numba.int64] * len(kinds)), generate
+
+    return intrinsic(typing)
+
+
 def _for_each_float(builder: ir.IRBuilder, item_bytes: Any, body: Callable[[Any], None]) -> None:
     """Emits `body(kind)` for float32 and for float64, and the choice between them."""
     with builder.if_else(builder.icmp_signed("==", item_bytes, _INT64(4))) as branches:
@@ -132,18 +146,12 @@ def prefetch_bytes(builder: ir.IRBuilder, address: Any, length: Any) -> None:
     emit_prefetch(builder, last)
 
 
-@intrinsic
-def _prefetch_row(typing: Any, address: Any, length: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        prefetch_bytes(builder, *args)
-        return context.get_dummy_value()
-
-    return numba.void(numba.int64, numba.int64), generate
+prefetch, _prefetch_row = on_words(emit_prefetch), on_words(prefetch_bytes)
 
 
-@intrinsic
+@on_words
 def _sum_rows(
-    typing: Any,
+    builder: Any,
     target: Any,
     first: Any,
     matrix: Any,
@@ -152,140 +160,99 @@ def _sum_rows(
     count: Any,
     width: Any,
     item_bytes: Any,
-) -> Any:
+) -> None:
     """Stores at `target` the row `first`, plus `count` rows of a matrix, each times its weight.
 
     All but the last three are addresses. `weights` may be 0, and `indices` are int32, with `_AHEAD`
     more to prefetch. A block of columns stays in registers while it is summed.
     """
+    stride = builder.mul(width, item_bytes)
+    indices = builder.inttoptr(indices, _INT32.as_pointer())
+    is_weighted = builder.icmp_signed("!=", weights, _INT64(0))
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        target, first, matrix, indices, weights, count, width, item_bytes = args
-        stride, indices = (
-            builder.mul(width, item_bytes),
-            builder.inttoptr(indices, _INT32.as_pointer()),
-        )
-        is_weighted = builder.icmp_signed("!=", weights, _INT64(0))
+    def row_at(place: Any) -> Any:
+        index = builder.sext(builder.load(builder.gep(indices, [place])), _INT64)
+        return builder.add(matrix, builder.mul(index, stride))
 
-        def row_at(place: Any) -> Any:
-            index = builder.sext(builder.load(builder.gep(indices, [place])), _INT64)
-            return builder.add(matrix, builder.mul(index, stride))
+    def add_block(kind: Any, factors: Any, column: Any, lanes: int) -> None:
+        def load(row: Any) -> Any:
+            return builder.load(_lanes_at(builder, row, kind, column, lanes), align=1)
 
-        def add_block(kind: Any, factors: Any, column: Any, lanes: int) -> None:
-            def load(row: Any) -> Any:
-                return builder.load(_lanes_at(builder, row, kind, column, lanes), align=1)
+        total = cgutils.alloca_once_value(builder, load(first))
+        offset = builder.mul(column, item_bytes)
+        with cgutils.for_range(builder, count) as loop:
+            later = builder.add(row_at(builder.add(loop.index, _INT64(_AHEAD))), offset)
+            for line in range(0, lanes * (4 if kind == ir.FloatType() else 8), _LINE):
+                emit_prefetch(builder, builder.add(later, _INT64(line)))
+            place = builder.select(is_weighted, loop.index, _INT64(0))
+            weight = builder.load(_lanes_at(builder, factors, kind, place, 1), align=1)
+            weight = builder.shuffle_vector(weight, weight, ir.VectorType(_INT32, lanes)(None))
+            term = builder.fmul(load(row_at(loop.index)), weight)
+            builder.store(builder.fadd(builder.load(total), term), total)
+        builder.store(builder.load(total), _lanes_at(builder, target, kind, column, lanes), 1)
 
-            total, offset = (
-                cgutils.alloca_once_value(builder, load(first)),
-                builder.mul(column, item_bytes),
-            )
-            with cgutils.for_range(builder, count) as loop:
-                later = builder.add(row_at(builder.add(loop.index, _INT64(_AHEAD))), offset)
-                for line in range(0, lanes * context.get_abi_sizeof(kind), _LINE):
-                    emit_prefetch(builder, builder.add(later, _INT64(line)))
-                place = builder.select(is_weighted, loop.index, _INT64(0))
-                weight = builder.load(_lanes_at(builder, factors, kind, place, 1), align=1)
-                weight = builder.shuffle_vector(weight, weight, ir.VectorType(_INT32, lanes)(None))
-                term = builder.fmul(load(row_at(loop.index)), weight)
-                builder.store(builder.fadd(builder.load(total), term), total)
-            builder.store(builder.load(total), _lanes_at(builder, target, kind, column, lanes), 1)
+    def add(kind: Any) -> None:
+        one = builder.ptrtoint(cgutils.alloca_once_value(builder, kind(1)), _INT64)
+        block = functools.partial(add_block, kind, builder.select(is_weighted, weights, one))
+        along_row(builder, width, block, _BLOCKS if kind == ir.FloatType() else _BLOCKS[-2:])
 
-        def add(kind: Any) -> None:
-            one = builder.ptrtoint(cgutils.alloca_once_value(builder, kind(1)), _INT64)
-            block = functools.partial(add_block, kind, builder.select(is_weighted, weights, one))
-            along_row(builder, width, block, _BLOCKS if kind == ir.FloatType() else _BLOCKS[-2:])
-
-        _for_each_float(builder, item_bytes, add)
-        return context.get_dummy_value()
-
-    return numba.void(*[numba.int64] * 8), generate
+    _for_each_float(builder, item_bytes, add)
 
 
-@intrinsic
-def _dot(typing: Any, target: Any, first: Any, second: Any, width: Any, item_bytes: Any) -> Any:
+@on_words
+def _dot(builder: Any, target: Any, first: Any, second: Any, width: Any, item_bytes: Any) -> None:
     """Stores the dot product of two rows at `target`."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        target, *rows, width, item_bytes = args
+    def dot(kind: Any) -> None:
+        def add(column: Any, lanes: int) -> None:
+            terms = (_lanes_at(builder, row, kind, column, lanes) for row in (first, second))
+            product = builder.fmul(*(builder.load(term, align=1) for term in terms))
+            builder.store(builder.fadd(builder.load(totals[lanes]), product), totals[lanes])
 
-        def dot(kind: Any) -> None:
-            def add(column: Any, lanes: int) -> None:
-                terms = (_lanes_at(builder, row, kind, column, lanes) for row in rows)
-                product = builder.fmul(*(builder.load(term, align=1) for term in terms))
-                builder.store(builder.fadd(builder.load(totals[lanes]), product), totals[lanes])
+        totals = lane_totals(builder, kind)
+        along_row(builder, width, add)
+        builder.store(summed(builder, totals), builder.inttoptr(target, kind.as_pointer()))
 
-            totals = lane_totals(builder, kind)
-            along_row(builder, width, add)
-            builder.store(summed(builder, totals), builder.inttoptr(target, kind.as_pointer()))
-
-        _for_each_float(builder, item_bytes, dot)
-        return context.get_dummy_value()
-
-    return numba.void(*[numba.int64] * 5), generate
+    _for_each_float(builder, item_bytes, dot)
 
 
-@intrinsic
-def _copy(typing: Any, target: Any, source: Any, words: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def copy(column: Any, lanes: int) -> None:
-            new, old = (_lanes_at(builder, row, _INT32, column, lanes) for row in args[:2])
-            builder.store(builder.load(old, align=1), new, 1)
+@on_words
+def _copy(builder: Any, target: Any, source: Any, words: Any) -> None:
+    def copy(column: Any, lanes: int) -> None:
+        new, old = (_lanes_at(builder, row, _INT32, column, lanes) for row in (target, source))
+        builder.store(builder.load(old, align=1), new, 1)
 
-        along_row(builder, args[2], copy, _BLOCKS[1:])
-        return context.get_dummy_value()
-
-    return numba.void(*[numba.int64] * 3), generate
+    along_row(builder, words, copy, _BLOCKS[1:])
 
 
-@intrinsic
-def _as_bits(typing: Any, address: Any) -> Any:
-    """One bit for each of the `_FLAGS` bytes there, which is set unless the byte is zero."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.VectorType(ir.IntType(8), _FLAGS)
-        flags = builder.load(builder.inttoptr(args[0], kind.as_pointer()), align=1)
-        return builder.bitcast(builder.icmp_unsigned("!=", flags, kind(None)), _INT64)
-
-    return numba.int64(numba.int64), generate
+@on_words
+def _as_bits(builder: Any, address: Any) -> Any:
+    """Packs `_FLAGS` bytes into one bit each, which is set unless the byte is zero."""
+    kind = ir.VectorType(ir.IntType(8), _FLAGS)
+    flags = builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+    return builder.bitcast(builder.icmp_unsigned("!=", flags, kind(None)), _INT64)
 
 
-@intrinsic
-def _lowest_bit(typing: Any, bits: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.cttz(args[0], cgutils.true_bit)
-
-    return numba.int64(numba.int64), generate
+@on_words
+def _lowest_bit(builder: Any, bits: Any) -> Any:
+    return builder.cttz(bits, cgutils.true_bit)
 
 
-@intrinsic
-def prefetch(typing: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        emit_prefetch(builder, args[0])
-        return context.get_dummy_value()
-
-    return numba.void(numba.int64), generate
+@on_words
+def increment(builder: Any, address: Any) -> Any:
+    pointer = builder.inttoptr(address, _INT64.as_pointer())
+    return builder.atomic_rmw("add", pointer, _INT64(1), "seq_cst")
 
 
-@intrinsic
-def increment(typing: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = builder.inttoptr(args[0], _INT64.as_pointer())
-        return builder.atomic_rmw("add", pointer, _INT64(1), "seq_cst")
-
-    return numba.int64(numba.int64), generate
-
-
-@intrinsic
-def _call(typing: Any, task: Any, row: Any, gradient: Any, later: Any, its_gradient: Any) -> Any:
+@on_words
+def _call(builder: Any, task: Any, row: Any, gradient: Any, later: Any, its_gradient: Any) -> None:
     """Calls the task's step, as `emit.row_step` describes."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(ir.VoidType(), [_INT64] * 5).as_pointer()
-        fields = builder.inttoptr(args[0], kind.as_pointer())
-        builder.call(builder.load(builder.gep(fields, [_INT64(STEP)])), args)
-        return context.get_dummy_value()
-
-    return numba.void(*[numba.int64] * 5), generate
+    kind = ir.FunctionType(ir.VoidType(), [_INT64] * 5).as_pointer()
+    fields = builder.inttoptr(task, kind.as_pointer())
+    builder.call(
+        builder.load(builder.gep(fields, [_INT64(STEP)])),
+        [task, row, gradient, later, its_gradient],
+    )
 
 
 _inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -473,7 +440,7 @@ def _note_runs(values: Any, count: int, at: _Scratch, is_singly: bool) -> int:
 
 @_inlined
 def _select_bags(task: Any, at: _Scratch) -> int:
-    """As `_select`, for a share of the bags. It clears their sums."""
+    """Selects the ids in a share of the bags, and clears those bags' sums."""
     narrow, wide = pointer(task[IDS], np.int32), pointer(task[IDS], np.int64)
     bags, is_listed, is_wide = pointer(task[BAGS], np.int32), task[BAGS] != 0, task[ID_BYTES] == 8
     size, count, stride = task[ROWS], task[BAG_COUNT], task[WIDTH] * task[VALUE_BYTES]
@@ -546,7 +513,7 @@ def _by_bag(address: int, at: _Scratch) -> None:
     ends, start = pointer(at.ends, np.int32), 0
     width, item, is_weighted = task[WIDTH], task[VALUE_BYTES], task[WEIGHTS] != 0
     for i in range(runs):
-        own, later = task[VALUES] + bags[start] * width * item, rows[ends[i + _AHEAD - 1]]
+        total, later = task[VALUES] + bags[start] * width * item, rows[ends[i + _AHEAD - 1]]
         matrix, indices = task[FIRST_ARRAY], at.rows + 4 * start
         row = matrix + rows[start] * width * item
         if task[STEP]:  # the row that it gives is then a matrix of its own
@@ -556,9 +523,9 @@ def _by_bag(address: int, at: _Scratch) -> None:
             _prefetch_row(matrix + later * width * item, width * item)
         if task[MODE] == SUMS:
             weights = (at.weights + start * item) * is_weighted
-            _sum_rows(own, own, matrix, indices, weights, ends[i] - start, width, item)
+            _sum_rows(total, total, matrix, indices, weights, ends[i] - start, width, item)
         else:
-            _dot(task[NUMBERS] + np.int32(keys[start]) * item, own, row, width, item)
+            _dot(task[NUMBERS] + np.int32(keys[start]) * item, total, row, width, item)
         start = ends[i]
 
 
@@ -579,8 +546,8 @@ def _sum_full_bags(task: Any, at: _Scratch) -> bool:
     _clear(at.rows + 4 * length, 4 * _AHEAD)
     for bag in range(low, high):
         weights = (task[WEIGHTS] + bag * run * item) * (task[WEIGHTS] != 0)
-        own, indices = task[VALUES] + bag * width * item, at.rows + 4 * (bag - low) * run
-        _sum_rows(own, at.zeros, task[FIRST_ARRAY], indices, weights, run, width, item)
+        total, indices = task[VALUES] + bag * width * item, at.rows + 4 * (bag - low) * run
+        _sum_rows(total, at.zeros, task[FIRST_ARRAY], indices, weights, run, width, item)
     return True
 
 

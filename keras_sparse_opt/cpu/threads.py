@@ -8,8 +8,8 @@ import numba
 import numpy as np
 
 from keras_sparse_opt.cpu import skeleton
+from keras_sparse_opt.cpu.call import Team, run_in_python_threads
 from keras_sparse_opt.cpu.skeleton import BAG_COUNT, COUNT, WIDTH
-from keras_sparse_opt.cpu.team import Team, run_in_python_threads
 
 _ELEMENTS_PER_THREAD = 2**17  # less than this isn't worth waking a thread for
 _CHUNK = 2**14  # distinct ids in one task
@@ -73,18 +73,18 @@ class Schedule:
             _local.scratch = np.empty(self.scratch_bytes // 8, "int64")
             _local.size, _local.address = self.scratch_bytes, _local.scratch.ctypes.data
         words = self.words.copy()
-        own = words.ctypes.data
-        known = np.array([0, own, _local.address, *addresses], "int64")
+        address = words.ctypes.data
+        known = np.array([0, address, _local.address, *addresses], "int64")
         words[self.places] = known[self.sources] + self.offsets
         words.view("float64")[_HEAD : _HEAD + len(scalars)] = scalars
         if self.threads == 1:
-            skeleton.work.ctypes(own)
+            skeleton.work.ctypes(address)
         else:
-            team.run(skeleton.work.address, own, self.threads)
+            team.run(skeleton.work.address, address, self.threads)
 
 
 def _by_owner(task: list[int], parts: int) -> list[list[int]]:
-    """All repeats of an id go to one piece, or all ids of a bag, so no two write to one row."""
+    """Splits a task by id or by bag, so that no two pieces write to one row."""
     pieces = [task.copy() for _ in range(parts)]
     for part, piece in enumerate(pieces):
         piece[skeleton.PART], piece[skeleton.PARTS] = part, parts

@@ -60,10 +60,8 @@ def _agrees(parameters: Hyperparameters, formula: Formula) -> bool:
         return function
 
     with storage.eagerly(), keras_internals.outside_stateless_scope():
-        names, context = (
-            [*plain.scalar_names, *steps.scalar_names],
-            Context(same, same, tuple, same),
-        )
+        names = [*plain.scalar_names, *steps.scalar_names]
+        context = Context(same, same, tuple, same)
         scalars = parameters.scalars(names, formula.dtype, **_TRIAL_SCALARS)
         first = [vector(1.0, -2.0, 0.5), *(vector(slot.initial) for slot in rule.slots)]
         stepped = start = plain.evaluate(context, first, vector(0.5, 0.25, -1.0), scalars)

@@ -26,7 +26,7 @@ class Moment(NamedTuple):
 
 
 class History:
-    """What the recent steps do to an idle row. Tables whose rows idle alike share one.
+    """Records the recent steps' effect on an idle row. Tables whose rows idle alike share one.
 
     Attributes:
         entries: Row `t % length` is the entry for the table rows that were last written at time t.

@@ -8,7 +8,7 @@ from keras import ops
 from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
 from keras_sparse_opt.deferred.table import deferred_table_of
-from keras_sparse_opt.runtime import backend
+from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.runtime.patches import CopiedPlain, Patches
 
 
@@ -18,19 +18,19 @@ class _Attached(CopiedPlain):
 
 def watch_look_ups(table: Variable, patches: Patches) -> None:
     module = keras_internals.numpy_ops
-    patches.share(module, "take", lambda own: own.wrap(module, "take", _take))
+    patches.share(module, "take", lambda shared: shared.wrap(module, "take", _take))
     patches.extend(table, _Attached)
 
 
 def _take(take: Callable[..., Tensor], x: Any, indices: Any, axis: int | None = None) -> Tensor:
     if isinstance(x, _Attached):
-        return backend.current().control.uncompiled(_look_up, take, x, indices, axis)
+        return current_backend().control.uncompiled(_look_up, take, x, indices, axis)
     return take(x, indices, axis=axis)
 
 
 def _look_up(take: Callable[..., Tensor], table: Variable, ids: Any, axis: int | None) -> Tensor:
     """The rows are cast to a mixed policy's dtype and moved to Keras's device, not the table."""
-    rank, dtype, storage = len(table.shape), table.dtype, backend.current().storage
+    rank, dtype, storage = len(table.shape), table.dtype, current_backend().storage
     if axis not in (0, -rank) and (axis, rank) != (None, 1):
         return take(table, ids, axis=axis)
 

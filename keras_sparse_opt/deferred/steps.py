@@ -7,13 +7,13 @@ import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from keras_sparse_opt.core import causes, precision
+from keras_sparse_opt.core import causes
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Gradient, Rows
-from keras_sparse_opt.core.tensors import Tensor, Variable, size_of
+from keras_sparse_opt.core.tensors import Tensor, Variable, keeping_float64, size_of
 from keras_sparse_opt.deferred import eligibility, history
 from keras_sparse_opt.deferred.history import History, Moment
-from keras_sparse_opt.deferred.table import DeferredTable, Formulas, Owner, deferred_table_of
+from keras_sparse_opt.deferred.table import DeferredTable, Formulas, deferred_table_of
 from keras_sparse_opt.rules.formula import NOW, CatchUp, CurrentWeight, Formula
 from keras_sparse_opt.rules.idle_steps import IdleSteps
 from keras_sparse_opt.runtime import dispatch
@@ -33,6 +33,9 @@ class DeferredSteps:
     Attributes:
         tables: Those that can defer, by their state.
         obstacles: For each variable, why it doesn't, even if it is attached.
+        lock: Held while anything writes the tables, or reads them with their stamps.
+        traces: The compiled steps, which hold the stamps and the history.
+        report: Tells the user that a table's steps pass over all of it.
     """
 
     def __init__(
@@ -46,7 +49,7 @@ class DeferredSteps:
         self.backend, self.states, self.parameters = backend, states, parameters
         self.tables: dict[TableState, DeferredTable] = {}
         self.obstacles: dict[TableState, Cause | None] = {}
-        self._owner = Owner(threading.RLock(), traces, report, self._give_up)
+        self.lock, self.traces, self.report = threading.RLock(), traces, report
         self._looked_up: dict[Hashable, set[int]] = {}
         self._watches = Patches()
         self.renew()
@@ -66,7 +69,7 @@ class DeferredSteps:
     def release(self) -> None:
         """Catches up every table, and stops deferring until `renew`."""
         if self.tables:
-            self._owner.traces.forget()
+            self.traces.forget()
         while self.tables:
             table = self.tables.popitem()[1]
             for variable in table.guarded:  # so that no graph that reads it is forgotten meanwhile
@@ -81,7 +84,7 @@ class DeferredSteps:
         averages = self.parameters.optimizer.use_ema
         histories: dict[Any, History] = {}
         formulas_of = functools.cache(_formulas)
-        with precision.keeping_float64([state.variable for state in self.states]):
+        with keeping_float64([state.variable for state in self.states]):
             for state in self.states:
                 obstacle = eligibility.obstacle(state, self.parameters, attached)
                 obstacle = obstacle or self.backend.guard.blindness
@@ -99,12 +102,13 @@ class DeferredSteps:
                     step = formulas_of(formula, steps).step
                     histories[key] = History(self.backend.storage, step, state.variable)
                 formulas = formulas_of(formula, histories[key].steps)
-                self.tables[state] = DeferredTable(state, formulas, histories[key], self._owner)
+                self.tables[state] = DeferredTable(state, formulas, histories[key], self)
         self._watches.undo()
         if self.tables:
-            self._owner.traces.forget()
+            self.traces.forget()
 
-    def _give_up(self, state: TableState) -> None:
+    def give_up(self, state: TableState) -> None:
+        """Stops deferring a table's steps, since another optimizer is about to."""
         for tables in self._looked_up.values():
             tables.discard(id(state.variable))
         self.renew()
@@ -113,7 +117,7 @@ class DeferredSteps:
 
     def locked(self) -> contextlib.AbstractContextManager[Any]:
         """Keeps other threads' catch-ups out, from `decide` to `end`."""
-        return self._owner.lock if self.tables else contextlib.nullcontext()
+        return self.lock if self.tables else contextlib.nullcontext()
 
     def defers(self, state: TableState) -> bool:
         return state in self.tables and self.tables[state].defers
@@ -143,7 +147,7 @@ class DeferredSteps:
 
     @property
     def histories(self) -> list[History]:
-        """Those that this step advances."""
+        """The histories that this step advances."""
         return list(dict.fromkeys(t.history for t in self.tables.values() if t.defers))
 
     def scalar_names(self) -> list[tuple[str, str]]:
@@ -152,7 +156,7 @@ class DeferredSteps:
         return [(f.dtype, name) for f in formulas for name in f.scalar_names if name != NOW]
 
     def begin(self, scalars: Mapping[str, Mapping[str, Tensor]]) -> dict[History, Moment]:
-        """`scalars` has the step's scalars by dtype."""
+        """Returns each history's moment for this step, from the step's scalars by dtype."""
         return {each: each.moment(scalars[each.formula.dtype]) for each in self.histories}
 
     def end(self, moments: Mapping[History, Moment], forced: str) -> None:

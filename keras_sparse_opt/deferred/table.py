@@ -1,30 +1,29 @@
 """One table that defers its idle steps."""
 
 import contextlib
-import enum
 import functools
 import math
-import threading
 import weakref
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 from keras import ops
 
-from keras_sparse_opt.core import causes, keras_internals, precision, settings
+from keras_sparse_opt.core import causes, interrupts, keras_internals
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Gradient, Rows
-from keras_sparse_opt.core.tensors import ITEM_BYTES, Tensor, Variable, dtype_of
+from keras_sparse_opt.core.tensors import ITEM_BYTES, Tensor, Variable, dtype_of, keeping_float64
 from keras_sparse_opt.deferred.history import History, Moment, new_bookkeeping
 from keras_sparse_opt.rules.formula import COUNT, FROZEN, NOW, CatchUp, CurrentWeight, Formula
-from keras_sparse_opt.runtime import dispatch, slices
-from keras_sparse_opt.runtime.engine import Read, ReadKind, Update
+from keras_sparse_opt.runtime import dispatch
+from keras_sparse_opt.runtime.engine import Read, ReadKind, Update, forced_path
 from keras_sparse_opt.runtime.guard import is_stored
-from keras_sparse_opt.runtime.interface import Traces
 from keras_sparse_opt.runtime.patches import Patches
 from keras_sparse_opt.runtime.steps import current_step
-from keras_sparse_opt.state.rows import rows_at
+from keras_sparse_opt.state.moving import for_each_slice, padded, row_writer, rows_at, slice_at
+from keras_sparse_opt.state.rows import RowArrays
 from keras_sparse_opt.state.table import TableState
 
 _by_variable: "weakref.WeakValueDictionary[int, DeferredTable]" = weakref.WeakValueDictionary()
@@ -33,49 +32,26 @@ _by_variable: "weakref.WeakValueDictionary[int, DeferredTable]" = weakref.WeakVa
 _ID_BYTES, _TEMPORARY_ROWS = 24, 16
 
 
-class Status(enum.Enum):
-    CURRENT = "No step is pending."
-    PENDING = "Some rows may be behind, so any access first catches up."
-    EXPOSED = "Something could read the table unseen, so no step stays pending."
-    RELEASED = "It has been caught up for good, and is no longer guarded."
-
-
 class Formulas(NamedTuple):
     step: Formula
     catch_up: CatchUp
     weight: CurrentWeight
 
 
-class Owner(NamedTuple):
-    """What the tables of one optimizer share.
-
-    Attributes:
-        lock: Held while anything writes the tables, or reads them with their stamps.
-        traces: The compiled steps, which hold the stamps and the history.
-        report: Tells the user that a table's steps pass over all of it.
-        give_up: Stops deferring a table's steps, since another optimizer is about to.
-    """
-
-    lock: threading.RLock
-    traces: Traces
-    report: Callable[[TableState, Cause], None]
-    give_up: Callable[[TableState], None]
-
-
 class DeferredTable:
     """Guards a table and its state from the moment that it is made, until `release`.
 
     Attributes:
+        owner: The `DeferredSteps` of its optimizer.
         guarded: The table, and all of its state that falls behind with it.
-        flag: Positive while any row is behind. A compiled step reads it in place of `status`.
+        flag: Positive while any row is behind. A compiled step reads it in place of
+            `is_pending`, under which any access first catches up.
         defers: The latest step, or the latest trace of one, left the idle rows behind.
         was_read: In the running step, something other than a look-up has used the table.
-        exposure: What could read the table unseen, while it is `EXPOSED`.
+        exposure: What could read the table unseen. While anything could, no step stays pending.
     """
 
-    def __init__(
-        self, state: TableState, formulas: Formulas, history: History, owner: Owner
-    ) -> None:
+    def __init__(self, state: TableState, formulas: Formulas, history: History, owner: Any) -> None:
         self.state, self.formulas, self.history, self.owner = state, formulas, history, owner
         if other := deferred_table_of(state.variable):
             other.owner.give_up(other.state)
@@ -86,7 +62,7 @@ class DeferredTable:
         self.flag = new("pending", lambda: 0, ())
         self.variables = state.variables_for(formulas.step)
         self.guarded = self.variables[:-1]
-        self.status, self.defers, self.was_read = Status.CURRENT, False, False
+        self.is_pending = self.defers = self.was_read = False
         self.exposure: Cause | None = None
         self._running_steps, self._patches, self._while_pending = 0, Patches(), Patches()
         written, read = [*self.variables, self.flag], [history.entries, history.clock]
@@ -98,7 +74,7 @@ class DeferredTable:
 
     def release(self) -> None:
         self.catch_up()
-        self._set_status(Status.RELEASED)
+        self._set_pending(False)
         self._patches.undo()
         self.state.stamps = None
         del _by_variable[id(self.variable)]
@@ -117,38 +93,30 @@ class DeferredTable:
         stamps, frozen = ops.zeros(self.variable.shape[:1], "int32"), self.state.plan.frozen
         return ops.where(frozen.mask(), FROZEN, stamps) if frozen else stamps
 
-    # Status
-
-    @property
-    def is_pending(self) -> bool:
-        return self.status is Status.PENDING
-
     @property
     def is_behind(self) -> bool:
         """Whether any row is. It waits for the device."""
         storage = self.backend.storage
         return self.is_pending and bool(storage.awaited(storage.read(self.flag)) != 0)
 
-    def _set_status(self, status: Status) -> None:
-        if status is not Status.PENDING:
+    def _set_pending(self, is_pending: bool) -> None:
+        if not is_pending:
             self._while_pending.undo()
-        elif self.status is not Status.PENDING:
+        elif not self.is_pending:
             self.backend.guard.watch_pending(self, self._while_pending)
-        self.status = status
+        self.is_pending = is_pending
 
     def set_exposure(self, cause: Cause | None) -> None:
         """Follows what `Guard.exposure` has said."""
         if cause:
             self.catch_up()
         self.exposure = cause
-        if self.status in (Status.CURRENT, Status.EXPOSED):
-            self._set_status(Status.EXPOSED if cause else Status.CURRENT)
 
     @contextlib.contextmanager
     def running_step(self) -> Iterator[None]:
         """The scope in which a compiled step, which may leave rows behind, is run."""
         self._running_steps += 1
-        self._set_status(Status.PENDING)
+        self._set_pending(True)
         try:
             yield
         finally:
@@ -183,7 +151,7 @@ class DeferredTable:
             if self.is_behind:
                 self._pass_now()
             if not self._running_steps and backend.replicas.reaches_all_copies():
-                self._set_status(Status.EXPOSED if self.exposure else Status.CURRENT)
+                self._set_pending(False)
 
     def trace_catch_up(self) -> None:
         """Puts that pass into the step that is being compiled."""
@@ -192,7 +160,7 @@ class DeferredTable:
         def if_pending() -> None:
             backend.control.run_if(backend.storage.read(self.flag) > 0, self._pass, written)
 
-        with backend.guard.stored([self]), precision.keeping_float64([self.variable]):
+        with backend.guard.stored([self]), keeping_float64([self.variable]):
             self.traces.note()
             with keras_internals.no_autocast():
                 backend.replicas.on_each(if_pending, [self.variable])
@@ -212,7 +180,7 @@ class DeferredTable:
             yield
 
     def catch_up_scalars(self) -> list[int]:
-        """Those that `formulas.catch_up` would read now."""
+        """Returns the scalars that `formulas.catch_up` would read now."""
         sources = {COUNT: keras_internals.step_variable(self.state.optimizer), NOW: self.clock}
         return [int(sources[name].numpy()) for name in self.formulas.catch_up.scalar_names]
 
@@ -220,17 +188,15 @@ class DeferredTable:
         self._catch_up_rows(rows_at(ids))
 
     def _catch_up_rows(self, rows: Rows) -> None:
-        dispatch.run(self.backend, [self._catch_up_of(rows)], settings.forced_path())
+        dispatch.run(self.backend, [self._catch_up_of(rows)], forced_path())
 
     def _pass(self) -> None:
         size, dtype = self.variable.shape[0], self.formulas.step.dtype
-        trial, per_row = self._catch_up_of(slices.slice_at(0, 1, size)), _ID_BYTES
-        if dispatch.first_taker(self.backend, trial, settings.forced_path())[0].path != "fused":
+        trial, per_row = self._catch_up_of(slice_at(0, 1, size)), _ID_BYTES
+        if dispatch.plan(self.backend, [trial], forced_path())[0][0].name != "fused":
             numbers = _TEMPORARY_ROWS * math.prod(self.variable.shape[1:])
             per_row += (numbers + 3 * self.history.entries.shape[1]) * ITEM_BYTES[dtype]
-        slices.for_each_slice(
-            self.backend, self._catch_up_rows, self.variable, self.variables, per_row
-        )
+        for_each_slice(self._catch_up_rows, self.variable, self.variables, per_row)
         self.backend.storage.clear(self.flag)
 
     def _catch_up_of(self, rows: Rows) -> Update:
@@ -249,7 +215,7 @@ class DeferredTable:
 
     @property
     def read_with(self) -> list[Variable]:
-        """What a look-up reads beside the table."""
+        """The variables that a look-up reads beside the table."""
         step = keras_internals.step_variable(self.state.optimizer)
         return [*self.variables[1:], self.history.entries, step]
 
@@ -264,7 +230,7 @@ class DeferredTable:
             return self._read("look_up", Rows(ids, rows))
 
         moves = self.history.steps.moves
-        with self._looking_up(), precision.keeping_float64([self.variable]):
+        with self._looking_up(), keeping_float64([self.variable]):
             return self.backend.steps.look_up(self.variable, ids, caught_up if moves else None)
 
     def pool(self, rows: Rows) -> Tensor:
@@ -286,7 +252,7 @@ class DeferredTable:
             yield
 
     def _read(self, kind: ReadKind, rows: Rows) -> Tensor:
-        backend, forced, formula = self.backend, settings.forced_path(), self.formulas.weight
+        backend, forced, formula = self.backend, forced_path(), self.formulas.weight
         if not self.history.steps.moves:
             return dispatch.read_stored(backend, self.variable, forced, kind, rows)
         (scalars, entries), salt = self._present(formula), self.state.plan.salt
@@ -305,7 +271,7 @@ class DeferredTable:
         size, period = self.variable.shape[0], self.history.steps.most_pending
         count = min(size, max(2, -(-size // period)))  # XLA would copy the table for a lone id
         with self.backend.storage.on_device_of(self.variable):
-            rows = slices.slice_at(moment.before[NOW] % period * count % size, count, size)
+            rows = slice_at(moment.before[NOW] % period * count % size, count, size)
         formula, salt = self.formulas.catch_up, self.state.plan.salt
         return Update(formula, self.variables, rows, moment.before, salt, True, moment.entries)
 
@@ -315,7 +281,7 @@ class DeferredTable:
         if self.defers:
             storage.write(self.flag, now)
             if not self.backend.control.is_tracing(self.flag):
-                self._set_status(Status.PENDING)
+                self._set_pending(True)
             return
         # It is up to date, and must not miss the step that the others have.
         with storage.on_device_of(self.stamps):
@@ -330,3 +296,19 @@ def deferred_table_of(variable: Variable) -> DeferredTable | None:
 
 def deferred_tables_of(layer: keras.Layer) -> list[DeferredTable]:
     return list(filter(None, map(deferred_table_of, layer.weights))) if _by_variable else []
+
+
+def reset_rows(
+    table: Variable, ids: np.ndarray, states: Sequence[RowArrays], values: Any = None
+) -> None:
+    """Resets some rows' state, at no cost for the others. Their pending steps are taken first.
+
+    Args:
+        values: If given, the rows' new weights.
+    """
+    deferred, places = deferred_table_of(table), padded(ids, table.shape[0])
+    with interrupts.held_back(), deferred.writing(places) if deferred else contextlib.nullcontext():
+        if values is not None:
+            row_writer(table)(ids, values)
+        for state in states:
+            state.reset_rows(places)

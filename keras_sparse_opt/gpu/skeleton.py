@@ -114,7 +114,7 @@ def _gradients(
     real: tl.constexpr,
     width: tl.constexpr,
 ) -> tl.tensor:
-    """Those of the ids that were sorted to these places."""
+    """Loads the gradients of the ids that were sorted to these places."""
     position = tl.load(order + place, mask, 0).to(tl.int32) - _number(task + START)
     rows = _bag_rows(task, position, mask, column, real, width)
     return rows * _weights_at(task, position, mask, real)
@@ -244,7 +244,7 @@ def step_listed(
     columns: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """For rows that are named once at most, as those of a dense gradient are."""
+    """Steps rows that are named once at most, as those of a dense gradient are."""
     first = tl.program_id(0) * tile
     task, column = _task_at(tasks, task_count, fields, first), tl.arange(0, columns)[None, :]
     position = first - _number(task + START) + tl.arange(0, tile)[:, None]
@@ -307,7 +307,7 @@ def pool(
     columns: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """One bag a program. With BAGS, `order` lists its positions from its place in `starts` on."""
+    """Sums one bag a program. With BAGS, `order` lists its positions from `starts` on."""
     bag, is_listed, run = tl.program_id(0), tl.load(task + BAGS) != 0, _number(task + RUN)
     first = tl.where(is_listed, tl.load(starts + bag, is_listed, 0).to(tl.int32), bag * run)
     end = tl.where(is_listed, tl.load(starts + bag + 1, is_listed, 0).to(tl.int32), first + run)

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from keras import ops
 
 from keras_sparse_opt.core.tensors import Tensor
-from keras_sparse_opt.runtime import backend
+from keras_sparse_opt.runtime.backend import current_backend
+from keras_sparse_opt.tables.table import Table
 
 LOWEST = -1e30  # a score that counts for nothing, and unlike -inf makes no NaN
 _SCORES = 2**22  # in one slice
@@ -20,17 +21,20 @@ def scores_of(hidden: Tensor, rows: Tensor, offsets: Tensor | None, dtype: str) 
     return scores if offsets is None else scores + ops.cast(offsets, dtype)
 
 
-class AllClasses(NamedTuple):
-    """`hidden` is a matrix, and `biases` has one column."""
+class AllClasses:
+    """The scores of a matrix of hidden vectors. `bias` is a table of one column, or `None`."""
 
-    hidden: Tensor
-    table: Tensor
-    biases: Tensor | None
-    dtype: str
+    def __init__(self, hidden: Tensor, table: Table, bias: Table | None, dtype: str) -> None:
+        self.hidden, self.size, self.dtype = hidden, table.layer.input_dim, dtype
+        self._vectors, self._biases = table.scanner(), bias and bias.scanner()
 
-    def scores(self) -> Tensor:
-        offsets = None if self.biases is None else self.biases[:, 0]
-        return scores_of(self.hidden, self.table, offsets, self.dtype)
+    def scores(self, first: Any = 0, count: Any = None, offsets: Tensor | None = None) -> Tensor:
+        """Returns the scores of `count` classes from `first` on, or by default of all."""
+        count = self.size if count is None else count
+        if self._biases:
+            biases = ops.cast(self._biases(first, count)[:, 0], self.dtype)
+            offsets = biases if offsets is None else ops.cast(offsets, self.dtype) + biases
+        return scores_of(self.hidden, self._vectors(first, count), offsets, self.dtype)
 
     def log_normaliser(self) -> Tensor:
         def add(total: Tensor, scores: Tensor, first: Tensor) -> Tensor:
@@ -39,7 +43,7 @@ class AllClasses(NamedTuple):
         return self._fold(add, ops.zeros_like(self.hidden[:, 0], self.dtype) + LOWEST, 1)
 
     def top_k(self, k: int) -> tuple[Tensor, Tensor]:
-        top_k = backend.current().rows.top_k
+        top_k = current_backend().rows.top_k
 
         def merge(best: tuple[Tensor, Tensor], scores: Tensor, first: Tensor) -> Any:
             values, ids = top_k(scores, k)
@@ -50,8 +54,8 @@ class AllClasses(NamedTuple):
         return self._fold(merge, (zeros + LOWEST, ops.cast(zeros, "int32")), k)
 
     def _fold(self, function: Callable[[Any, Tensor, Tensor], Any], state: Any, least: int) -> Any:
-        """`function` takes the state, a slice's scores and its first class. Slices may overlap."""
-        (size, width), count = self.table.shape, ops.shape(self.hidden)[0]
+        """Folds `function(state, scores, first_class)` over the slices, which may overlap."""
+        size, count = self.size, ops.shape(self.hidden)[0]
         is_symbol = not (isinstance(count, int) or ops.is_tensor(count))
         if ops.is_tensor(count):
             length = ops.clip(_SCORES // ops.maximum(count, 1), least, size)
@@ -61,14 +65,11 @@ class AllClasses(NamedTuple):
         def step(index: Tensor, state: Any) -> Any:
             first = (ops.minimum if ops.is_tensor(index) else min)(index * length, size - length)
             is_repeated = ops.arange(0, length, dtype="int32") < index * length - first
-            offsets = ops.where(is_repeated, LOWEST, 0.0)
-            if self.biases is not None:
-                own = ops.slice(self.biases, (first, 0), (length, 1))[:, 0]
-                offsets = ops.cast(offsets, self.dtype) + ops.cast(own, self.dtype)
-            rows = ops.slice(self.table, (first, 0), (length, width))
-            return function(state, scores_of(self.hidden, rows, offsets, self.dtype), first)
+            return function(
+                state, self.scores(first, length, ops.where(is_repeated, LOWEST, 0.0)), first
+            )
 
         slices = (size + length - 1) // length
         if is_symbol:  # ONNX's converter takes no loop that reads the batch
             return functools.reduce(lambda state, index: step(index, state), range(slices), state)
-        return ops.fori_loop(0, slices, backend.current().control.recomputed(step), state)
+        return ops.fori_loop(0, slices, current_backend().control.recomputed(step), state)

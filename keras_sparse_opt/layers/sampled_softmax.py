@@ -6,12 +6,15 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_sparse_opt.core import checks, keras_internals, pooled, precision
-from keras_sparse_opt.core.tensors import Tensor
-from keras_sparse_opt.layers import batches, calls, samplers
+from keras_sparse_opt.core import checks, keras_internals, pooled
+from keras_sparse_opt.core.tensors import Tensor, keeping_float64
+from keras_sparse_opt.layers import samplers
 from keras_sparse_opt.layers.all_classes import LOWEST, AllClasses, scores_of
 from keras_sparse_opt.layers.dynamic_embedding import DynamicEmbedding
-from keras_sparse_opt.runtime import backend
+from keras_sparse_opt.runtime.backend import current_backend
+from keras_sparse_opt.tables import calls, pooling
+from keras_sparse_opt.tables.id_maps import check_precision
+from keras_sparse_opt.tables.table import Table, followers
 
 register = keras.saving.register_keras_serializable("keras_sparse_opt")
 _HALF = 2**16
@@ -20,7 +23,7 @@ _MOST_SAMPLED, _MOST_SCORES = 2**24, 2**31
 
 @register
 def output_as_loss(y_true: Tensor, y_pred: Tensor) -> Tensor:
-    """For `compile`, where the model's output is each example's loss."""
+    """The loss to compile with, where the model's output is each example's loss."""
     return y_pred
 
 
@@ -85,23 +88,29 @@ class SampledSoftmax(keras.Layer):
         self.table, self._is_tied = table, table is not None
         self.use_bias, self.seed = checks.flag("use_bias", use_bias), seed
         self.seed_generator = keras.random.SeedGenerator(seed)
-        self._lost = batches.lost_ids(f"labels in [0, {size}) for '{self.name}'", size, False)
-        self.supports_masking = True
+        self._lost = pooling.lost_ids(f"labels in [0, {size}) for '{self.name}'", size, False)
+        self.supports_masking, self._quantized = True, dict[str, Any]()
         self.autocast = False  # a mixed policy would round labels that come as floats
 
     def build(self, hidden_shape: tuple[Any, ...]) -> None:
-        size, width, options = self.num_classes, hidden_shape[-1], {"dtype": self.dtype_policy}
+        size, width = self.num_classes, hidden_shape[-1]
         if self.table is None:
-            self.table = keras.layers.Embedding(size, width, name="classes", **options)
+            self.table = self._new_table("classes", width, "uniform")
         self._check_shapes(hidden_shape, None)
         # As an `Embedding`, the bias is a table to every optimizer.
         self.bias = None
         if self.use_bias:
-            self.bias = keras.layers.Embedding(size, 1, "zeros", name="bias", **options)
+            self.bias = self._new_table("bias", 1, "zeros")
         for layer in (self.table, self.bias):
             if layer is not None and not layer.built:
                 layer.build()
         self._sampler = samplers.BY_NAME[self.sampler](self, size, self.num_sampled)
+        followers.add(self)
+
+    def _new_table(self, name: str, width: int, initializer: str) -> keras.layers.Embedding:
+        options = {"name": name, "dtype": self.dtype_policy}
+        options |= keras.saving.deserialize_keras_object(dict(self._quantized.get(name, {})))
+        return keras.layers.Embedding(self.num_classes, width, initializer, **options)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The scores of all classes, in one more axis in place of the width."""
@@ -115,7 +124,7 @@ class SampledSoftmax(keras.Layer):
         return scores, ops.cast(high, "int32") * _HALF + ops.cast(low, "int32")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        batches.check_precision(args[1] if args[1:] else kwargs.get("labels"), self.num_classes)
+        check_precision(args[1] if args[1:] else kwargs.get("labels"), self.num_classes)
         calls.check_metrics(output_as_loss)
         return super().__call__(*args, **kwargs)
 
@@ -133,30 +142,30 @@ class SampledSoftmax(keras.Layer):
         hidden_mask: Tensor | None = None,
     ) -> Any:
         self._check_shapes(hidden.shape, None if labels is None else labels.shape)
-        flat = backend.current().storage.tensor(hidden, self.compute_dtype)
+        flat = current_backend().storage.tensor(hidden, self.compute_dtype)
         flat = ops.reshape(flat, (-1, hidden.shape[-1]))
-        with keras_internals.no_autocast(), precision.keeping_float64([flat]):
+        with keras_internals.no_autocast(), keeping_float64([flat]):
             if labels is None and not top_k:
-                return batches.laid_out_as(hidden, self._all(flat).scores(), self.num_classes)
+                return pooling.laid_out_as(hidden, self._all(flat).scores(), self.num_classes)
             if labels is None and top_k:
                 scores, ids = self._all(flat).top_k(top_k)
-                halves = backend.current().rows.divided(ids, _HALF)
+                halves = current_backend().rows.divided(ids, _HALF)
                 parts = [ops.cast(each, self._score_dtype) for each in (scores, *halves)]
-                return batches.laid_out_as(hidden, ops.stack(parts, axis=-1), top_k, 3)
-            given = ops.reshape(batches.as_integers(labels), (-1,))
+                return pooling.laid_out_as(hidden, ops.stack(parts, axis=-1), top_k, 3)
+            given = ops.reshape(pooling.as_integers(labels), (-1,))
             counts = (given >= 0) & (given < self.num_classes)
             for each in (mask, hidden_mask):
                 if each is not None:
                     counts &= ops.reshape(ops.cast(each, "bool"), (-1,))
             ids = ops.where(counts, ops.cast(given, "int32"), -1)
             if training:
-                losses = backend.current().control.uncompiled(self._sampled, flat, ids, given)
+                losses = current_backend().control.uncompiled(self._sampled, flat, ids, given)
             else:
                 losses = self._exact(flat, ids)
             if training is None:
                 losses = calls.on_gradient(losses, _warn_of_exact_gradient)
-            losses = batches.laid_out_as(hidden, ops.where(counts, losses, 0.0))
-        keras_internals.set_mask(losses, batches.laid_out_as(hidden, counts))
+            losses = pooling.laid_out_as(hidden, ops.where(counts, losses, 0.0))
+        keras_internals.set_mask(losses, pooling.laid_out_as(hidden, counts))
         return losses
 
     @property
@@ -164,57 +173,49 @@ class SampledSoftmax(keras.Layer):
         return "float64" if self.compute_dtype == "float64" else "float32"
 
     def _all(self, hidden: Tensor) -> AllClasses:
-        assert self.table is not None
-        read = backend.current().storage.tensor
-        biases = None if self.bias is None else ops.convert_to_tensor(read(self.bias.embeddings))
-        return AllClasses(
-            hidden, ops.convert_to_tensor(read(self.table.embeddings)), biases, self._score_dtype
-        )
+        bias = None if self.bias is None else Table(self.bias)
+        return AllClasses(hidden, Table(self.table), bias, self._score_dtype)
 
-    def _rows_at(self, layer: Any, ids: Tensor) -> Tensor:
-        def take(ids: Tensor) -> Tensor:
-            return ops.take(layer.embeddings, ids, axis=0)
+    def _row_arrays(self) -> list[Any]:
+        """Returns the variables that follow the table's rows: the bias and the sampler's."""
+        return [*([] if self.bias is None else Table(self.bias).arrays()), *self._sampler.variables]
 
-        return backend.current().storage.call_on_device_of(
-            keras_internals.table_of(layer), take, ids
-        )
-
-    def _own_scores(self, hidden: Tensor, rows: Tensor) -> Tensor:
+    def _label_scores(self, hidden: Tensor, rows: Tensor) -> Tensor:
         return ops.sum(ops.cast(hidden * ops.cast(rows, hidden.dtype), self._score_dtype), axis=1)
 
     def _exact(self, hidden: Tensor, labels: Tensor) -> Tensor:
         labels = ops.maximum(labels, 0)
-        own = self._own_scores(hidden, self._rows_at(self.table, labels))
+        label_scores = self._label_scores(hidden, Table(self.table).gather(labels))
         if self.bias is not None:
-            own += ops.cast(self._rows_at(self.bias, labels)[:, 0], self._score_dtype)
-        return self._all(hidden).log_normaliser() - own
+            label_scores += ops.cast(Table(self.bias).gather(labels)[:, 0], self._score_dtype)
+        return self._all(hidden).log_normaliser() - label_scores
 
     def _sampled(self, hidden: Tensor, labels: Tensor, given: Tensor) -> Tensor:
         calls.check_runs_once(self)
         if labels.shape[0] == 0:
             return ops.cast(hidden[:, 0], self._score_dtype)
-        labels = backend.current().bags.after_check(labels, given, self._lost)
+        labels = current_backend().bags.after_check(labels, given, self._lost)
         negatives, places, log_factors = self._sampler.draw(labels, self.seed_generator)
         dtype = self._score_dtype
         _check_scores(labels.shape[0], negatives.shape[0])
         ids, count = ops.concatenate([labels, negatives]), ops.shape(labels)[0]
         # A row that is looked up takes a step, so a masked label looks up one that is in use.
         is_real, ids = ids >= 0, ops.where(ids < 0, ops.max(ids, initial=0), ids)
-        rows = self._rows_at(self.table, ids)
+        rows = Table(self.table).gather(ids)
         offsets = ops.cast(ops.where(is_real, 0.0, LOWEST), dtype)
         if self.bias is not None:
-            offsets += ops.cast(self._rows_at(self.bias, ids)[:, 0], dtype)
+            offsets += ops.cast(Table(self.bias).gather(ids)[:, 0], dtype)
         if (log_counts := self._sampler.log_counts(ids)) is not None:
             offsets -= ops.cast(log_counts, dtype)
-        own = self._own_scores(hidden, rows[:count]) + offsets[:count]
+        label_scores = self._label_scores(hidden, rows[:count]) + offsets[:count]
         offsets = offsets[count:] - (0.0 if log_factors is None else ops.cast(log_factors, dtype))
         others = scores_of(hidden, rows[count:], offsets, dtype)
         # A negative that equals the label is a fair draw, unless it is that very example.
         if places is not None:
             others = ops.where(ops.equal(pooled.positions(labels)[:, None], places), LOWEST, others)
-        top = ops.stop_gradient(ops.maximum(own, ops.max(others, axis=1)))
-        total = ops.exp(own - top) + ops.sum(ops.exp(others - top[:, None]), axis=1)
-        return ops.log(total) + (top - own)
+        top = ops.stop_gradient(ops.maximum(label_scores, ops.max(others, axis=1)))
+        total = ops.exp(label_scores - top) + ops.sum(ops.exp(others - top[:, None]), axis=1)
+        return ops.log(total) + (top - label_scores)
 
     def _check_shapes(self, hidden: Any, labels: Any) -> None:
         hidden, width = tuple(hidden), getattr(self.table, "output_dim", None)
@@ -223,10 +224,10 @@ class SampledSoftmax(keras.Layer):
                 f"Expected `hidden` of shape (batch, ..., {width}), as wide as the table. "
                 f"Received: shape {hidden}. Put a `Dense({width})` before this layer."
             )
-        own = hidden[:-1] if labels is None else tuple(labels)
-        own = own[:-1] if len(own) == len(hidden) and own[-1] == 1 else own
-        sizes = zip(own, hidden, strict=False)
-        if len(own) != len(hidden) - 1 or any(
+        shape = hidden[:-1] if labels is None else tuple(labels)
+        shape = shape[:-1] if len(shape) == len(hidden) and shape[-1] == 1 else shape
+        sizes = zip(shape, hidden, strict=False)
+        if len(shape) != len(hidden) - 1 or any(
             type(a) is type(b) is int and a != b for a, b in sizes
         ):
             raise ValueError(
@@ -247,7 +248,15 @@ class SampledSoftmax(keras.Layer):
     def get_config(self) -> dict[str, Any]:
         names = "num_classes", "num_sampled", "sampler", "use_bias", "seed"
         table = keras.saving.serialize_keras_object(self.table) if self._is_tied else None
+        inner = [getattr(self, "bias", None), None if self._is_tied else self.table]
+        configs = [
+            each.get_config() for each in inner if each is not None and each.quantization_mode
+        ]
+        quantized = {
+            c["name"]: {n: c[n] for n in ("dtype", "quantization_config")} for c in configs
+        }
         return {
+            **({"quantized": quantized} if quantized else {}),
             **super().get_config(),
             **{name: getattr(self, name) for name in names},
             "table": table,
@@ -262,7 +271,10 @@ class SampledSoftmax(keras.Layer):
             table = keras.saving.deserialize_keras_object(table)
         if sampler == "counts" and not isinstance(sampler, samplers.Counts):
             sampler = samplers.Counts(None)
-        return cls(**{**config, "table": table, "sampler": sampler})
+        arguments = {**config, "table": table, "sampler": sampler}
+        quantized = arguments.pop("quantized", {})
+        (layer := cls(**arguments))._quantized = quantized
+        return layer
 
 
 def _check_scores(labels: Any, negatives: Any) -> None:

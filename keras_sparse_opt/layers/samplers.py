@@ -12,7 +12,8 @@ from keras import ops
 from keras_sparse_opt.core import pooled
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, is_tensor_or_variable
-from keras_sparse_opt.runtime import backend
+from keras_sparse_opt.runtime.backend import current_backend
+from keras_sparse_opt.state.moving import copy_rows, read_rows
 
 _BINS = 1024
 _MOST_UNSEEN = 256
@@ -34,10 +35,14 @@ class Negatives(NamedTuple):
 
 
 class Sampler(abc.ABC):
-    """Draws `count` of `size` classes, with replacement. It may add weights to the layer."""
+    """Draws `count` of `size` classes, with replacement. `variables` have an entry a class."""
 
     def __init__(self, layer: keras.Layer, size: int, count: int) -> None:
-        self.size, self.count = size, count
+        self.size, self.count, self.variables = size, count, list[keras.Variable]()
+
+    def follow_move(self) -> None:
+        """Follows a move of the entries of `variables` to other classes."""
+        return None
 
     @abc.abstractmethod
     def draw(self, labels: Tensor, seed: keras.random.SeedGenerator) -> Negatives:
@@ -105,11 +110,17 @@ class ByCounts(Sampler):
     def __init__(self, layer: keras.Layer, size: int, count: int) -> None:
         super().__init__(layer, size, count)
         arrays = layer.sampler.arrays or _arrays_for(np.ones(size))
-        dtypes = "float32", backend.current().storage.narrow_integer, "float32"
-        self.kept, self.aliases, self.logs = layer.sampler.arrays = [
+        dtypes = "float32", current_backend().storage.narrow_integer, "float32"
+        self.variables = layer.sampler.arrays = [
             _vector(layer, name, ops.convert_to_numpy(values).astype(dtype))
             for name, values, dtype in zip(_NAMES, arrays, dtypes, strict=True)
         ]
+        self.kept, self.aliases, self.logs = self.variables
+
+    def follow_move(self) -> None:
+        arrays = _arrays_for(np.exp(read_rows(self.logs).astype("float64")))
+        for values, variable in zip(arrays, self.variables, strict=True):
+            copy_rows(values, variable)
 
     def draw(self, labels: Tensor, seed: keras.random.SeedGenerator) -> Negatives:
         ids = self._integers(self.size, seed)
@@ -129,9 +140,10 @@ class InBatch(Sampler):
     def __init__(self, layer: keras.Layer, size: int, count: int) -> None:
         super().__init__(layer, size, count)
         self.seen = _vector(layer, "label_counts", np.zeros(size, "float32"))
+        self.variables = [self.seen]
 
     def draw(self, labels: Tensor, seed: keras.random.SeedGenerator) -> Negatives:
-        access = backend.current().rows
+        access = current_backend().rows
         new = access.merge(Rows(labels, ops.ones_like(labels, "float32")), self.size)
         access.scatter(self.seen, new, access.gather(self.seen, new) + new.values)
         places = pooled.positions(labels)
@@ -212,4 +224,4 @@ def _vector(layer: keras.Layer, name: str, values: np.ndarray) -> keras.Variable
 
 
 def _at(variable: keras.Variable, ids: Tensor) -> Tensor:
-    return ops.take(backend.current().storage.read(variable), ids, axis=0)
+    return ops.take(current_backend().storage.read(variable), ids, axis=0)

@@ -17,71 +17,66 @@ Example:
 [1.  0.9] [ 0. 49.]
 """
 
-from keras_sparse_opt.ops.adagrad import (
-    sparse_apply_adagrad,
-    sparse_apply_adagrad_da,
-    sparse_apply_adagrad_v2,
-    sparse_apply_ftrl,
-    sparse_apply_ftrl_v2,
-    sparse_apply_proximal_adagrad,
-)
-from keras_sparse_opt.ops.adam import apply_ada_max, apply_adam, apply_adam_with_amsgrad
-from keras_sparse_opt.ops.dense import (
-    apply_adadelta,
-    apply_adagrad,
-    apply_adagrad_da,
-    apply_adagrad_v2,
-    apply_centered_rms_prop,
-    apply_ftrl,
-    apply_ftrl_v2,
-    apply_gradient_descent,
-    apply_keras_momentum,
-    apply_momentum,
-    apply_proximal_adagrad,
-    apply_proximal_gradient_descent,
-    apply_rms_prop,
-)
-from keras_sparse_opt.ops.descent import (
-    sparse_apply_keras_momentum,
-    sparse_apply_momentum,
-    sparse_apply_proximal_gradient_descent,
-)
-from keras_sparse_opt.ops.rms import (
-    sparse_apply_adadelta,
-    sparse_apply_centered_rms_prop,
-    sparse_apply_rms_prop,
-)
-from keras_sparse_opt.ops.sign import apply_add_sign, apply_power_sign
+from keras_sparse_opt.ops import families
 
-__all__ = [
-    "apply_ada_max",
-    "apply_adadelta",
-    "apply_adagrad",
-    "apply_adagrad_da",
-    "apply_adagrad_v2",
-    "apply_adam",
+sparse_apply_momentum, apply_momentum = families.MOMENTUM.pair(
+    "momentum", "accum lr grad indices momentum use_locking use_nesterov"
+)
+sparse_apply_keras_momentum, apply_keras_momentum = families.KERAS_MOMENTUM.pair(
+    "keras_momentum", "accum lr grad indices momentum use_locking use_nesterov"
+)
+sparse_apply_adagrad, apply_adagrad = families.ADAGRAD.pair(
+    "adagrad", "accum lr grad indices use_locking update_slots"
+)
+sparse_apply_adagrad_v2, apply_adagrad_v2 = families.ADAGRAD.pair(
+    "adagrad_v2", "accum lr epsilon grad indices use_locking update_slots"
+)
+sparse_apply_proximal_adagrad, apply_proximal_adagrad = families.PROXIMAL_ADAGRAD.pair(
+    "proximal_adagrad", "accum lr l1 l2 grad indices use_locking"
+)
+sparse_apply_adagrad_da, apply_adagrad_da = families.ADAGRAD_DA.pair(
+    "adagrad_da",
+    "gradient_accumulator gradient_squared_accumulator grad indices lr l1 l2 global_step "
+    "use_locking",
+)
+sparse_apply_ftrl, apply_ftrl = families.FTRL.pair(
+    "ftrl", "accum linear grad indices lr l1 l2 lr_power use_locking multiply_linear_by_lr"
+)
+sparse_apply_ftrl_v2, apply_ftrl_v2 = families.FTRL.pair(
+    "ftrl_v2",
+    "accum linear grad indices lr l1 l2 l2_shrinkage lr_power use_locking multiply_linear_by_lr",
+)
+sparse_apply_adadelta, apply_adadelta = families.ADADELTA.pair(
+    "adadelta", "accum accum_update lr rho epsilon grad indices use_locking"
+)
+sparse_apply_rms_prop, apply_rms_prop = families.RMSPROP.pair(
+    "rms_prop", "ms mom lr rho momentum epsilon grad indices use_locking"
+)
+sparse_apply_centered_rms_prop, apply_centered_rms_prop = families.RMSPROP.pair(
+    "centered_rms_prop", "mg ms mom lr rho momentum epsilon grad indices use_locking"
+)
+sparse_apply_proximal_gradient_descent = families.PROXIMAL_DESCENT.op(
+    "sparse_apply_proximal_gradient_descent", "alpha l1 l2 grad indices use_locking"
+)
+apply_proximal_gradient_descent = families.PROXIMAL_DESCENT.op(
+    "apply_proximal_gradient_descent", "alpha l1 l2 delta use_locking"
+)
+apply_gradient_descent = families.DESCENT.op("apply_gradient_descent", "alpha delta use_locking")
+apply_adam = families.ADAM.op(
+    "apply_adam", "m v beta1_power beta2_power lr beta1 beta2 epsilon grad use_locking use_nesterov"
+)
+apply_adam_with_amsgrad = families.ADAM.op(
     "apply_adam_with_amsgrad",
-    "apply_add_sign",
-    "apply_centered_rms_prop",
-    "apply_ftrl",
-    "apply_ftrl_v2",
-    "apply_gradient_descent",
-    "apply_keras_momentum",
-    "apply_momentum",
-    "apply_power_sign",
-    "apply_proximal_adagrad",
-    "apply_proximal_gradient_descent",
-    "apply_rms_prop",
-    "sparse_apply_adadelta",
-    "sparse_apply_adagrad",
-    "sparse_apply_adagrad_da",
-    "sparse_apply_adagrad_v2",
-    "sparse_apply_centered_rms_prop",
-    "sparse_apply_ftrl",
-    "sparse_apply_ftrl_v2",
-    "sparse_apply_keras_momentum",
-    "sparse_apply_momentum",
-    "sparse_apply_proximal_adagrad",
-    "sparse_apply_proximal_gradient_descent",
-    "sparse_apply_rms_prop",
-]
+    "m v vhat beta1_power beta2_power lr beta1 beta2 epsilon grad use_locking",
+)
+apply_ada_max = families.ADAMAX.op(
+    "apply_ada_max", "m v beta1_power lr beta1 beta2 epsilon grad use_locking"
+)
+apply_add_sign = families.ADD_SIGN.op(
+    "apply_add_sign", "m lr alpha sign_decay beta grad use_locking"
+)
+apply_power_sign = families.POWER_SIGN.op(
+    "apply_power_sign", "m lr logbase sign_decay beta grad use_locking"
+)
+
+__all__ = sorted(name for name in dir() if "apply_" in name)

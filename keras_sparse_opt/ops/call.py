@@ -1,71 +1,127 @@
-"""Checks the arguments of an op-level function, and runs its rule."""
+"""Makes the function for one of TensorFlow's ops, which checks its arguments and runs a rule."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 
-from keras_sparse_opt.core import checks, precision, settings
+from keras_sparse_opt.core import checks
 from keras_sparse_opt.core.gradients import RowGradient
-from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype, dtype_of
+from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype, dtype_of, keeping_float64
 from keras_sparse_opt.rules.declaration import Rule, State
 from keras_sparse_opt.rules.formula import Formula
-from keras_sparse_opt.runtime import backend, dispatch
-from keras_sparse_opt.runtime.engine import Update
+from keras_sparse_opt.runtime import dispatch
+from keras_sparse_opt.runtime.backend import current_backend
+from keras_sparse_opt.runtime.engine import Update, forced_path
 from keras_sparse_opt.runtime.intake import take_in
 from keras_sparse_opt.runtime.interface import Findings
 from keras_sparse_opt.state.hyperparameters import as_scalar
 
-ABSENT = object()  # an argument that an op lacks, as opposed to a `None` passed by mistake
+Op: TypeAlias = Callable[..., Variable]
 
 _NON_NEGATIVE = ("lr", "l1", "l2", "l2_shrinkage", "epsilon")
+_FLAGS = {
+    "use_locking": False,
+    "use_nesterov": False,
+    "update_slots": True,
+    "multiply_linear_by_lr": False,
+}
+_RULES_NAMES = {"use_nesterov": "nesterov", "multiply_linear_by_lr": "linear_has_rate"}
+_COMMON = {
+    "var": "The variable to update.",
+    "lr": "The learning rate, 0 or more.",
+    "l1": "The strength of the l1 penalty, 0 or more.",
+    "l2": "The strength of the l2 penalty, 0 or more.",
+    "grad": "The gradient: one row for each of any `indices`, or else shaped like `var`.",
+    "indices": "The row of `var` that each row of `grad` belongs to. Repeats are summed.",
+    "use_locking": "Concurrent calls lose no update.",
+    "use_nesterov": "Look one step ahead.",
+}
 
 
-def call(
-    update: Callable[..., Any],
-    var: Variable,
-    state: Mapping[str, Variable],
-    grad: Any,
-    indices: Any,
-    factors: Mapping[str, Any],
-    use_locking: bool,
-    prepare: Callable[..., Mapping[str, Tensor]] | None = None,
-    **flags: Any,
-) -> Variable:
-    """Steps `var` and `state` in place.
+class Family:
+    """The ops of one rule. Each gets a signature, and a docstring that describes every argument.
 
     Args:
-        state: By the op's names, in the rule's order.
-        indices: `ABSENT` for a dense op.
-        factors: The op's scalar arguments, by the op's names. `lr` is the rule's `learning_rate`.
-        prepare: Takes the checked factors, and returns any other scalars that the rule needs.
+        update: The rule's function.
+        optimizer: Says whose rule that is.
+        state: Describes each piece of state, in the rule's order. An op may lack some.
+        others: Describes the arguments that are neither state nor common to many ops.
+        derive: Takes the checked factors, and returns other scalars and flags that the rule needs.
+        fixed: The rule's inputs, where an op has no argument for them.
     """
 
-    def run() -> None:
-        dtype, forced = compute_dtype(var), settings.forced_path()
-        scalars = {name: _checked_factor(name, value, dtype) for name, value in factors.items()}
-        scalars.update(prepare(**scalars) if prepare else {}, learning_rate=scalars["lr"])
-        given = grad if indices is ABSENT else RowGradient(indices, grad)
-        gradient = take_in(own, given, var, Findings(), forced)
-        if gradient is None:
-            raise ValueError("`grad` must be a tensor. Received: None")
-        present = tuple(name if value is not ABSENT else None for name, value in state.items())
-        formula = _formula(update, present, dtype, tuple(flags.items()))
+    def __init__(
+        self,
+        update: Callable[..., Any],
+        optimizer: str,
+        state: Mapping[str, str],
+        others: Mapping[str, str] | None = None,
+        derive: Callable[..., Mapping[str, Any]] = lambda **factors: {},
+        **fixed: Any,
+    ) -> None:
+        self.update, self.state, self.derive, self.fixed = update, state, derive, fixed
+        self.optimizer, self.meanings = optimizer, {**_COMMON, **state, **(others or {})}
 
-        def step() -> None:
-            dispatch.run(own, [Update(formula, variables, gradient, scalars)], forced)
+    def pair(self, name: str, parameters: str) -> tuple[Op, Op]:
+        """Returns a sparse op, and its dense twin, which lacks `indices`."""
+        dense = self.op(f"apply_{name}", parameters.replace(" indices", ""))
+        return self.op(f"sparse_apply_{name}", parameters), dense
 
-        own.replicas.on_each(
-            functools.partial(own.control.locked, step) if use_locking else step, variables
+    def op(self, name: str, parameters: str) -> Op:
+        """Returns the function that takes `var`, and then the parameters of those names."""
+        # The ops of gradient descent have names of their own for two of them.
+        renamed = {} if "lr" in parameters.split() else {"alpha": "lr", "delta": "grad"}
+        names = {each: renamed.get(each, each) for each in ("var", *parameters.split())}
+        kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+        signature = inspect.Signature(
+            [inspect.Parameter(each, kind, default=_FLAGS.get(each, empty)) for each in names]
         )
 
-    own = backend.current()
-    variables = own.control.uncompiled(_checked_variables, var, state)
-    with precision.keeping_float64(variables):
-        own.control.uncompiled(run)
-    return var
+        def op(*args: Any, **kwargs: Any) -> Variable:
+            (bound := signature.bind(*args, **kwargs)).apply_defaults()
+            given = {names[each]: value for each, value in bound.arguments.items()}
+            current_backend().control.uncompiled(self._run, given)
+            return bound.arguments["var"]
+
+        rows = "the rows at `indices`" if "indices" in names else "all rows"
+        lines = [f"    {each}: {self.meanings[usual]}" for each, usual in names.items()]
+        op.__doc__ = "\n".join(
+            [f"Updates {rows} by the rule of {self.optimizer}.\n\nArgs:", *lines]
+        )
+        op.__name__, op.__qualname__, op.__module__ = name, name, __package__
+        vars(op)["__signature__"] = signature
+        return op
+
+    def _run(self, given: dict[str, Any]) -> None:
+        backend, forced = current_backend(), forced_path()
+        var, grad = given["var"], given.pop("grad")
+        present = tuple(name if name in given else None for name in self.state)
+        variables = _checked_variables({n: given.pop(n) for n in ("var", *present) if n})
+        grad = RowGradient(given.pop("indices"), grad) if "indices" in given else grad
+        flags: dict[str, Any] = {
+            _RULES_NAMES.get(name, name): bool(given.pop(name)) for name in _FLAGS if name in given
+        }
+        is_locked, dtype = flags.pop("use_locking"), compute_dtype(var)
+        with keeping_float64(variables):
+            inputs = self.fixed | {
+                n: _checked_factor(n, value, dtype) for n, value in given.items()
+            }
+            inputs |= {**self.derive(**inputs), **flags, "learning_rate": inputs["lr"]}
+            flags = {name: value for name, value in inputs.items() if isinstance(value, bool | str)}
+            scalars = {name: value for name, value in inputs.items() if name not in flags}
+            if (gradient := take_in(backend, grad, var, Findings(), forced)) is None:
+                raise ValueError("`grad` must be a tensor. Received: None")
+            formula = _formula(self.update, present, dtype, tuple(flags.items()))
+
+            def step() -> None:
+                dispatch.run(backend, [Update(formula, variables, gradient, scalars)], forced)
+
+            locked = functools.partial(backend.control.locked, step)
+            backend.replicas.on_each(locked if is_locked else step, variables)
 
 
 @functools.cache
@@ -79,8 +135,8 @@ def _formula(
     return Formula(Rule(update, [State(name) if name else None for name in state]), dtype, flags)
 
 
-def _checked_variables(var: Variable, state: Mapping[str, Variable]) -> list[Variable]:
-    named = {"var": var, **{name: v for name, v in state.items() if v is not ABSENT}}
+def _checked_variables(named: Mapping[str, Variable]) -> list[Variable]:
+    var = named["var"]
     for name, variable in named.items():
         if not isinstance(variable, keras.Variable):
             raise ValueError(
@@ -97,13 +153,13 @@ def _checked_variables(var: Variable, state: Mapping[str, Variable]) -> list[Var
     if len({id(variable) for variable in named.values()}) < len(named):
         raise ValueError(f"{list(named)} must be different variables. Received: one of them twice")
     checks.trainable(var)
-    backend.current().storage.check_supported(var)
+    current_backend().storage.check_supported(var)
     return list(named.values())
 
 
 def _checked_factor(name: str, value: Any, dtype: str) -> Tensor:
     """A Python float where the value is at hand, which can then be checked."""
-    storage = backend.current().storage
+    storage = current_backend().storage
     value = as_scalar(storage, name, value, dtype)
     if not isinstance(value, float) and (known := storage.host_value(value)) is not None:
         value = float(known)

@@ -1,1 +1,1 @@
-"""The public classes. Each names its arguments and its rule; `parts` does the rest."""
+"""The public classes. Each names its arguments and its rule, and `training/` does the rest."""

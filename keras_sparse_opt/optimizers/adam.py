@@ -1,14 +1,18 @@
-"""Adam, with weight decay, and with a second moment for each row."""
+"""Adam and its relatives, which keep two moments of the gradient."""
 
-from typing import Any, Literal
+from __future__ import annotations
+
+from typing import Any, ClassVar, Literal
 
 from keras_sparse_opt.core import checks
-from keras_sparse_opt.optimizers.base import Optimizer, Rate
-from keras_sparse_opt.parts.arguments import declared
-from keras_sparse_opt.rules.adam import adam, adam_idle, adam_scalars, rowwise_adam
+from keras_sparse_opt.optimizers.arguments import BelowOne, Flag, Fraction, NonNegative, Rate
+from keras_sparse_opt.optimizers.base import Optimizer
+from keras_sparse_opt.rules import adam as rules
 from keras_sparse_opt.rules.common import square
 from keras_sparse_opt.rules.declaration import Idle, Rule, State
 from keras_sparse_opt.saving.config import register
+
+_DECAY = checks.live(checks.non_negative)
 
 
 @register
@@ -41,36 +45,27 @@ class Adam(Optimizer):
     Reference: Kingma and Ba 2015, Adam: a method for stochastic optimization.
     """
 
-    _checks = declared(
-        beta_1=checks.live(checks.below_one),
-        beta_2=checks.live(checks.below_one),
-        epsilon=checks.live(checks.non_negative),
-        amsgrad=checks.flag,
-    )
     _is_lazy_by_default = False
 
     def __init__(
         self,
         learning_rate: Rate = 0.001,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        epsilon: float = 1e-7,
-        amsgrad: bool = False,
+        beta_1: BelowOne = 0.9,
+        beta_2: BelowOne = 0.999,
+        epsilon: NonNegative = 1e-7,
+        amsgrad: Flag = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.beta_1 = beta_1
-        self.beta_2 = beta_2
-        self.epsilon = epsilon
-        self.amsgrad = amsgrad
+        self._keep(locals())
 
     def rule(self) -> Rule:
-        return Rule(adam, self._state("element"), prepare=adam_scalars, idle=self._idle())
+        return Rule(rules.adam, self._state("element"), rules.adam_scalars, idle=self._idle())
 
     def _idle(self) -> Idle | str | None:
         if self.lazy:
             return None
-        return adam_idle(self.beta_1, self.beta_2, self.epsilon, self.amsgrad)
+        return rules.adam_idle(self.beta_1, self.beta_2, self.epsilon, self.amsgrad)
 
     def _state(self, per: Literal["element", "row"]) -> list[State | None]:
         largest = State("velocity_hat", per=per) if self.amsgrad else None
@@ -129,11 +124,9 @@ class AdamW(Adam):
     """
 
     # The constructor refuses `None`, as Keras's does, so the config must not hold one.
-    _checks = declared(
-        weight_decay=lambda name, value: checks.live(checks.non_negative)(
-            name, 0.0 if value is None else value
-        )
-    )
+    _checks: ClassVar = {
+        "weight_decay": lambda name, value: _DECAY(name, 0 if value is None else value)
+    }
 
     def __init__(
         self,
@@ -145,7 +138,7 @@ class AdamW(Adam):
         amsgrad: bool = False,
         **kwargs: Any,
     ) -> None:
-        kwargs["weight_decay"] = checks.live(checks.non_negative)("weight_decay", weight_decay)
+        kwargs["weight_decay"] = _DECAY("weight_decay", weight_decay)
         super().__init__(learning_rate, beta_1, beta_2, epsilon, amsgrad, **kwargs)
 
 
@@ -172,4 +165,106 @@ class RowwiseAdam(Adam):
     _is_lazy_by_default = True
 
     def rule(self) -> Rule:
-        return Rule(rowwise_adam, self._state("row"), adam_scalars, square, idle=self._idle())
+        state = self._state("row")
+        return Rule(rules.rowwise_adam, state, rules.adam_scalars, square, idle=self._idle())
+
+
+@register
+class Adamax(Optimizer):
+    """Adam with a decaying maximum in place of the second moment.
+
+        m' = beta_1 * m + (1 - beta_1) * g
+        v' = max(beta_2 * v, |g|)
+        w' = w - lr * m' / ((1 - beta_1**t) * (v' + epsilon))
+
+    Idle rows move as in the dense rule, at a pass over the table unless you call `kso.attach`. With
+    `lazy=True` they stay, which is another algorithm. State: two numbers an element.
+
+    Args:
+        learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.
+        beta_1: The decay of the mean of the gradient.
+        beta_2: The decay of the maximum.
+        epsilon: Added to the maximum.
+        **kwargs: The arguments of `kso.Optimizer`.
+
+    Example:
+
+    >>> table = keras.Variable([1.0, 1.0], name="embeddings")
+    >>> optimizer = kso.Adamax(0.1)
+    >>> optimizer.apply([kso.RowGradient([1, 1], [3.0, 4.0])], [table])
+    >>> print(table.numpy().round(3))
+    [1.  0.9]
+
+    Reference: Kingma and Ba 2015, Adam: a method for stochastic optimization.
+    """
+
+    _is_lazy_by_default = False
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        beta_1: BelowOne = 0.9,
+        beta_2: Fraction = 0.999,
+        epsilon: NonNegative = 1e-7,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, **kwargs)
+        self._keep(locals())
+
+    def rule(self) -> Rule:
+        idle = None if self.lazy else rules.adamax_idle(self.beta_1, self.beta_2, self.epsilon)
+        state = [State("momentum", inertia="beta_1"), State("norm")]
+        return Rule(rules.adamax, state, prepare=rules.adamax_scalars, idle=idle)
+
+
+@register
+class Nadam(Optimizer):
+    """Adam with Nesterov momentum, as in Keras.
+
+        u(t) = beta_1 * (1 - 0.5 * 0.96**t), and U(t) = u(1) * ... * u(t)
+        m', v' as in Adam
+        d = u(t + 1) * m' / (1 - U(t + 1)) + (1 - u(t)) * g / (1 - U(t))
+        w' = w - lr * d / (sqrt(v' / (1 - beta_2**t)) + epsilon)
+
+    Idle rows move as in the dense rule, at a pass over the table unless you call `kso.attach`. With
+    `lazy=True` they stay, which is another algorithm. State: two numbers an element, and U.
+
+    Args:
+        learning_rate: A number, a `LearningRateSchedule` or a function of no arguments.
+        beta_1: The decay of the mean of the gradient.
+        beta_2: The decay of the mean of its square.
+        epsilon: Added outside the root.
+        **kwargs: The arguments of `kso.Optimizer`.
+
+    Example:
+
+    >>> table = keras.Variable([1.0, 1.0], name="embeddings")
+    >>> optimizer = kso.Nadam(0.1)
+    >>> optimizer.apply([kso.RowGradient([1, 1], [3.0, 4.0])], [table])
+    >>> print(table.numpy().round(3))
+    [1.    0.894]
+
+    Reference: Dozat 2016, Incorporating Nesterov momentum into Adam.
+    """
+
+    _is_lazy_by_default = False
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        beta_1: BelowOne = 0.9,
+        beta_2: BelowOne = 0.999,
+        epsilon: NonNegative = 1e-7,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, **kwargs)
+        self._keep(locals())
+
+    def rule(self) -> Rule:
+        state = [
+            State("momentum", inertia="beta_1"),
+            State("velocity"),
+            State("u_product", 1.0, per="optimizer"),
+        ]
+        idle = None if self.lazy else rules.nadam_idle(self.beta_1, self.beta_2, self.epsilon)
+        return Rule(rules.nadam, state, prepare=rules.nadam_scalars, idle=idle)

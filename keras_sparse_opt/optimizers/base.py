@@ -1,21 +1,18 @@
 """The base class of all our optimizers, and of users' own."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, TypeAlias, cast
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import keras
 
 from keras_sparse_opt.core import keras_internals as internals
-from keras_sparse_opt.core.starting_values import set_starting_value
+from keras_sparse_opt.core.stock import set_starting_value
 from keras_sparse_opt.core.tensors import Variable
-from keras_sparse_opt.parts import common_arguments
-from keras_sparse_opt.parts.interface import RowOptimizer, parts_of
-from keras_sparse_opt.parts.updater import Updater
+from keras_sparse_opt.optimizers import arguments
+from keras_sparse_opt.optimizers.arguments import Rate
+from keras_sparse_opt.optimizers.interface import RowOptimizer
 from keras_sparse_opt.rules.declaration import Rule
-from keras_sparse_opt.saving.config import arguments_of, deserialised, serialised
-
-# A number, a `LearningRateSchedule` or, for the learning rate, a function of no arguments.
-Rate: TypeAlias = float | Callable[..., Any]
+from keras_sparse_opt.saving.config import arguments_of, serialised
 
 
 class Optimizer(RowOptimizer):
@@ -63,8 +60,8 @@ class Optimizer(RowOptimizer):
     [1.   0.75]
     """
 
-    _checks = common_arguments.CHECKS
-    _stepper_class = Updater
+    _checks = arguments.CHECKS
+    _has_rule = True
     _is_lazy_by_default: ClassVar[bool] = True
 
     def __init__(
@@ -79,18 +76,18 @@ class Optimizer(RowOptimizer):
         frozen_rows: Iterable[int] | Mapping[str, Iterable[int]] | None = None,
         **kwargs: Any,
     ) -> None:
-        rate = common_arguments.checked_rate(learning_rate)
+        rate = arguments.checked_rate(learning_rate)
         is_variable = isinstance(rate, keras.Variable)
         super().__init__(learning_rate=0.0 if is_variable else rate, **kwargs)
         if is_variable:
             internals.adopt_rate(self, rate)
         elif isinstance(rate, float):
             set_starting_value(internals.stored_rate(self), rate)
-        common_arguments.check_combination(self)
+        arguments.check_combination(self)
         self.lazy = self._is_lazy_by_default if lazy is None else lazy
         self.tables, self.use_locking, self.seed = tables, use_locking, seed
         self.table_l2, self.frozen_rows = table_l2, frozen_rows
-        updater_of(self).follows_saved_laziness = lazy is None and not self.lazy
+        self._updater.follows_saved_laziness = lazy is None and not self.lazy
 
     def rule(self) -> Rule:
         """Returns the optimizer's rule. It is called at `build`, and when an argument changes."""
@@ -98,21 +95,34 @@ class Optimizer(RowOptimizer):
             f"`{type(self).__name__}` must define `rule(self)`, which returns a `kso.Rule`."
         )
 
+    def _keep(self, given: Mapping[str, Any]) -> None:
+        """Sets an attribute for each annotated argument among a constructor's `locals()`."""
+        for name in given:
+            if name in self._checks and name not in arguments.CHECKS:
+                setattr(self, name, given[name])
+
+    def _follow_argument(self, name: str, old: Any) -> None:
+        arguments.check_combination(self)
+        self._updater.follow_argument(name, old)
+
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
+        self._updater.finalize(var_list)
+
     def _has_state(self, name: str) -> bool:
         """Whether the optimizer has been built with state of that name."""
-        return any(name in state.arrays for state in updater_of(self).states.values())
+        return any(name in state.arrays for state in self._updater.states.values())
 
     @property
     def variables(self) -> list[Variable]:
-        return [*super().variables, *updater_of(self).carried()]
+        return [*super().variables, *self._updater.carried()]
 
     def add_variable_from_reference(
         self, reference_variable: Variable, name: str | None = None, initializer: Any = "zeros"
     ) -> Variable:
-        """Keras's `build` calls this for the averages and the accumulated gradients."""
+        """Adds an average or an accumulated gradient, as Keras's `build` asks."""
         if initializer != "zeros":
             return super().add_variable_from_reference(reference_variable, name, initializer)
-        return updater_of(self).builder.for_keras(reference_variable, name or "var")
+        return self._updater.builder.for_keras(reference_variable, name or "var")
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         if self.built:  # Keras itself refuses from 3.16 on
@@ -124,13 +134,3 @@ class Optimizer(RowOptimizer):
 
     def get_config(self) -> dict[str, Any]:
         return serialised(arguments_of(self, super().get_config()), self._checks)
-
-    @classmethod
-    def from_config(
-        cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
-    ) -> "Optimizer":
-        return cls(**deserialised(config, custom_objects))
-
-
-def updater_of(optimizer: Optimizer) -> Updater:
-    return cast(Updater, parts_of(optimizer).stepper)

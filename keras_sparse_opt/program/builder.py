@@ -66,7 +66,7 @@ class Builder:
         return self._operation(Op.RECALL, self.dtype, self._converted(index, "int32"))
 
     def program(self, results: Sequence[Operand], loads: Sequence[Ref], in_place: bool) -> Program:
-        """Each result replaces what one of `loads` read. Nodes that none needs are left out."""
+        """Returns the needed nodes as a program, in which each result replaces one of `loads`."""
         new = [self._converted(r, load.node.dtype) for r, load in zip(results, loads, strict=True)]
         pairs = list(zip(new, loads, strict=True))
         if any(load.node.uniform and not result.node.uniform for result, load in pairs):

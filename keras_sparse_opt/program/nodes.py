@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Op(enum.Enum):
-    """What a node does. Where `keras.ops` has the name, it has that meaning."""
+    """A node's operation. Where `keras.ops` has the name, it has that meaning."""
 
     # Inputs, which have no operands.
     CONSTANT = "constant"  # `detail` is the value
@@ -63,7 +63,7 @@ COMPARISONS = {
 
 
 class Node(NamedTuple):
-    """One value.
+    """One value of a program, with the operation that gives it.
 
     Attributes:
         dtype: "bool", "int32", "float32" or "float64". Nothing is promoted without a `CAST`.

@@ -103,7 +103,7 @@ def ftrl(
     is_root: bool,
     linear_has_rate: bool = False,
 ) -> Step:
-    """`power` is minus `learning_rate_power`, and `is_root` says that it is 0.5."""
+    """Takes FTRL's step. `power` is minus `learning_rate_power`, and 0.5 if `is_root`."""
     total = accumulator + gradient * gradient
     old = ops.sqrt(accumulator) if is_root else accumulator**power
     new = ops.sqrt(total) if is_root else total**power

@@ -184,7 +184,7 @@ def nadam_idle(beta_1: Any, beta_2: Any, epsilon: Any) -> Idle | str:
 
 
 def _nadam_factors(beta_2: float, steps: np.ndarray) -> np.ndarray:
-    """For a row last used late in training, and for one last used at step 1, as `v_scale` falls."""
+    """Returns the factors for a row last used late in training, and for one last used at step 1."""
     late = _root_factors(beta_2, steps)
     return np.stack([late, late / np.sqrt(1 - beta_2 ** (steps + 1))])
 

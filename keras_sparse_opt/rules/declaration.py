@@ -49,7 +49,7 @@ class State:
 
 @dataclasses.dataclass(frozen=True)
 class Idle:
-    """What any number of zero gradients do to a row, so that `kso.attach` can defer them.
+    """The effect of any number of zero gradients on a row, so that `kso.attach` can defer them.
 
     A few numbers, the same for all rows that have been idle equally long, sum up the steps missed.
     They reach the two functions as a dict, `past`. Both work in arithmetic and `keras.ops`.
@@ -159,9 +159,9 @@ class Rule:
 
     @functools.cached_property
     def all_inputs(self) -> dict[str, Any]:
-        """The same, with those of `idle` that come from the optimizer."""
-        own = self.idle.inputs if isinstance(self.idle, Idle) else {}
-        return {**{name: own[name] for name in own if name != "kept"}, **self.inputs}
+        """The rule's inputs, with those of `idle` that come from the optimizer."""
+        idle = self.idle.inputs if isinstance(self.idle, Idle) else {}
+        return {**{name: idle[name] for name in idle if name != "kept"}, **self.inputs}
 
     @functools.cached_property
     def prepare_inputs(self) -> dict[str, Any]:

@@ -77,7 +77,7 @@ SHRINKING = {"left": 1.0, "threshold": 0.0}
 
 
 def shrinking(past: Past, kept: Tensor, learning_rate: Tensor, l1: Tensor, l2: Tensor) -> Past:
-    """Any run of `shrink`s is one scaling, and then one soft threshold."""
+    """Sums up a run of `shrink`s as one scaling, and then one soft threshold."""
     divisor = 1 + learning_rate * l2
     threshold = past["threshold"] * abs(kept) + learning_rate * l1
     return {"left": past["left"] / divisor, "threshold": threshold / divisor}

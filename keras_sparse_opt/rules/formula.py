@@ -45,7 +45,7 @@ class Array(NamedTuple):
 
 
 class Context(NamedTuple):
-    """What a formula needs of the engine, which has it either as tensors or as a program's symbols.
+    """The engine's services to a formula, on tensors or on a program's symbols.
 
     Attributes:
         bind: Gives one of the rule's functions in the form that suits those values.
@@ -96,7 +96,7 @@ class Formula:
 
     @functools.cached_property
     def arrays(self) -> tuple[Array, ...]:
-        """What the formula reads: the weight, its state, then any counters, average and stamp."""
+        """The arrays that it reads: the weight, its state, then any counters, average and stamp."""
         arrays = [Array("weight", self.dtype)]
         arrays += [
             Array(slot.name, self.dtype, self.row_wise and slot.per == "row", slot.initial)
@@ -129,12 +129,6 @@ class Formula:
     @functools.cached_property
     def with_limit(self) -> "Formula":
         return dataclasses.replace(self, has_limit=True)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it is the rule and nothing else."""
-        options = self.has_weight_decay, self.has_last_step, self.has_l2, self.has_limit
-        return not any((*options, self.rounding, self.deferred))
 
     def evaluate(
         self, context: Context, old: Sequence[Tensor], gradient: Tensor, scalars: Scalars

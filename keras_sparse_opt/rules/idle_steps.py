@@ -1,4 +1,4 @@
-"""What a row does while it is idle: the rule's own steps, weight decay and the moving average.
+"""An idle row's steps: the rule's own, weight decay and the moving average.
 
 An *entry* is a few numbers that take a row from its last update to now. A history keeps one for
 each recent step, and every step advances them all.
@@ -53,9 +53,9 @@ class IdleSteps:
     @functools.cached_property
     def scalar_names(self) -> list[str]:
         """The scalars and flags that `advance` reads."""
-        own = [name for name in self.idle.inputs if name != "kept"] if self.idle else []
+        inputs = [name for name in self.idle.inputs if name != "kept"] if self.idle else []
         decay = ["learning_rate", "weight_decay"] * self.decays
-        return own + decay + [AVERAGE_MOMENTUM] * self.averages
+        return inputs + decay + [AVERAGE_MOMENTUM] * self.averages
 
     @property
     def most_pending(self) -> int:
@@ -116,7 +116,7 @@ def catch_up(
 
 
 def as_values(result: Any, count: int, function: str) -> Sequence[Tensor | None]:
-    """What a rule's function returned, checked to be the weight and `count` pieces of state."""
+    """Checks that a rule's function has returned the weight and `count` pieces of state."""
     result = result if isinstance(result, tuple | list) else (result,)
     if len(result) != 1 + count:
         raise ValueError(

@@ -9,7 +9,7 @@ from keras_sparse_opt.rules.common import divide_or_zero
 from keras_sparse_opt.rules.declaration import Rule
 
 # Takes the weight and state, and a gradient, and gives the new weight and state.
-Stepper = Callable[[Sequence[Tensor], Tensor], Sequence[Tensor]]
+StepFunction = Callable[[Sequence[Tensor], Tensor], Sequence[Tensor]]
 
 
 def inertia_names(rule: Rule) -> list[str]:
@@ -26,7 +26,7 @@ def first_share(rule: Rule, scalars: Mapping[str, Tensor]) -> Tensor:
 
 def step_with_charge(
     rule: Rule,
-    step: Stepper,
+    step: StepFunction,
     values: Sequence[Tensor],
     gradient: Tensor,
     charge: Tensor,

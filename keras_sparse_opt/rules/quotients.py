@@ -98,7 +98,7 @@ def _smallest_grid(factors: Callable[..., Any], beta_1: float, beta_2: float) ->
 
 
 def _worst_error(grid: Grid, pushes: np.ndarray, courses: np.ndarray) -> float:
-    """As a share of the distance, over every t and every length of the gap."""
+    """Returns the largest error as a share of the distance, over every t and every gap."""
     t = np.sin(np.linspace(0, np.pi / 2, 49))[:, None, None] ** 2
     with np.errstate(all="ignore"):
         q = courses / (grid.centre * courses[:, :1])

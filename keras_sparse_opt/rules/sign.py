@@ -28,7 +28,7 @@ def add_sign(
 def power_sign(
     weight: Tensor, m: Tensor, gradient: Tensor, learning_rate: Tensor, gain: Tensor, beta: Tensor
 ) -> Step:
-    """`gain` is base**sign_decay. Agreement is 1, 0 or -1, so no element needs a power."""
+    """Takes PowerSign's step. `gain` is base**sign_decay, so no element needs a power."""
     m = blend(m, gradient, beta)
     agreement = ops.sign(gradient) * ops.sign(m)
     change = learning_rate * gradient
@@ -83,7 +83,7 @@ LION_IDLE = Idle(
 def _underflowing_advance(
     past: Past, kept: Tensor, learning_rate: Tensor, beta_1: Tensor, beta_2: Tensor
 ) -> Past:
-    """The same with logarithms, which a long gap doesn't take to zero."""
+    """Records an idle step of Lion in logarithms, which a long gap doesn't take to zero."""
     one = ops.ones_like(past["alive"])
     new = dict(_lion_advance({**past, "left": one}, kept, learning_rate, beta_1, beta_2))
     log_left = past["log left"] + ops.log(ops.maximum(new.pop("left"), 1e-30))

@@ -1,5 +1,6 @@
 """A framework's parts, put together."""
 
+import dataclasses
 import functools
 import importlib
 import importlib.util
@@ -16,38 +17,31 @@ from keras_sparse_opt.runtime.steps import Steps
 from keras_sparse_opt.runtime.tensor_engines import PortableEngine
 
 
+@dataclasses.dataclass(eq=False)
 class Backend:
     """All that the layers above know of the framework.
 
     Attributes:
-        engines: The framework's own, fastest first, and then the portable one.
+        engines: The framework's own, fastest first. The portable one is added after them.
     """
 
-    def __init__(
-        self,
-        capture: Capture,
-        rows: RowAccess,
-        control: Control,
-        replicas: Replicas,
-        engines: Sequence[Engine],
-        guard: Guard,
-        steps: Steps,
-        bags: Bags,
-    ) -> None:
-        self.guard, self.steps, self.bags = guard, steps, bags
-        self.capture, self.control, self.replicas = capture, control, replicas
-        self.rows, self.storage = rows, rows.storage
-        self._portable = PortableEngine(RowAccess(self.storage))
-        self.engines = [*engines, self._portable]
+    capture: Capture
+    rows: RowAccess
+    control: Control
+    replicas: Replicas
+    engines: Sequence[Engine]
+    guard: Guard
+    steps: Steps
+    bags: Bags
 
-    def rows_on(self, forced: str) -> RowAccess:
-        """The row access for the parts of a step that are outside the engines."""
-        return self._portable.rows if forced == self._portable.path else self.rows
+    def __post_init__(self) -> None:
+        self.storage = self.rows.storage
+        self.engines = [*self.engines, PortableEngine(RowAccess(self.storage))]
 
 
 @functools.cache
-def current() -> Backend:
-    """What the package `keras_sparse_opt_<backend>` creates, or else a portable backend."""
+def current_backend() -> Backend:
+    """Returns the backend from the package `keras_sparse_opt_<backend>`, or a portable one."""
     name = f"keras_sparse_opt_{keras.backend.backend()}"
     if importlib.util.find_spec(name):
         return importlib.import_module(name).create()

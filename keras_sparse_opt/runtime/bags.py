@@ -1,4 +1,4 @@
-"""What differs between frameworks in a pooled look-up: its kinds of ids, and its gradient."""
+"""Each framework's share of a pooled look-up: its kinds of ids, and its gradient."""
 
 import math
 import warnings
@@ -59,18 +59,14 @@ class Alarm:
 
 
 class Bags:
-    """The answers here serve a backend that has neither ragged tensors nor gradients."""
+    """Pools bags. These defaults serve a backend that has neither ragged tensors nor gradients."""
 
     def __init__(self, rows: RowAccess) -> None:
         self.rows = rows
 
     def entries(self, tensor: Tensor) -> Entries | None:
-        """`None` for a plain tensor."""
+        """Takes a ragged or sparse matrix apart. Returns `None` for a plain tensor."""
         return None
-
-    def with_values(self, ragged: Tensor, values: Tensor) -> Tensor:
-        """A ragged matrix whose bags are as long as those of the one given."""
-        raise NotImplementedError
 
     def if_aligned(self, weights: Entries, ids: Entries) -> Tensor:
         """The weights' values. Unless they are in the ids' places it raises, or else gives NaN."""
@@ -86,7 +82,7 @@ class Bags:
         return ops.reshape(tensor, (-1,))
 
     def known(self, tensor: Tensor, waits: bool = False) -> np.ndarray | None:
-        """Its value, if that is at hand or waited for, and no trace is being recorded."""
+        """Returns a tensor's value, if it is at hand or waited for, and no trace is running."""
         storage = self.rows.storage
         return storage.awaited(tensor) if waits else storage.host_value(tensor)
 

@@ -1,9 +1,10 @@
-"""Updates and reads, and the interface of the engines that run them."""
+"""Updates and reads, the interface of the engines that run them, and the choice of a path."""
 
 import abc
 import dataclasses
+import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
@@ -11,6 +12,8 @@ from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.rules.formula import Advance, CatchUp, CurrentWeight, Formula
 
 ReadKind: TypeAlias = Literal["look_up", "sum", "dot", "square"]
+
+_PATHS = ("auto", "fused", "native", "portable", "dense")
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -72,24 +75,18 @@ class Read:
 
 
 Work: TypeAlias = Update | Read
-Kind = TypeVar("Kind", bound=Work, covariant=True)
-Replayer: TypeAlias = Callable[[Sequence[Any]], Tensor | None]
+Runner: TypeAlias = Callable[[Sequence[Any]], Tensor | None]
 
 
-@dataclasses.dataclass(frozen=True, slots=True, eq=False)
-class Job(Generic[Kind]):
-    """Work that an engine has agreed to do.
+class Job(NamedTuple):
+    """An update or a read that an engine has agreed to do, with whatever it has compiled for it."""
 
-    Attributes:
-        compiled: Whatever the engine has made in order to do it.
-    """
-
-    work: Kind
+    work: Any
     compiled: Any = None
 
 
 class Engine(abc.ABC):
-    """One way to run updates and reads. `forced` is this step's `settings.forced_path()`.
+    """One way to run updates and reads. `forced` is this step's `forced_path()`.
 
     Attributes:
         path: Its name in `summary()` and in `KERAS_SPARSE_OPT_PATH`.
@@ -98,28 +95,30 @@ class Engine(abc.ABC):
     path: str
 
     @abc.abstractmethod
-    def prepare(self, works: Sequence[Work], forced: str) -> Sequence[Job[Any] | Cause | None]:
-        """For each piece of work, a job or the cause for declining it. It writes nothing.
+    def prepare(self, works: Sequence[Work], forced: str) -> Sequence[Job | Cause | None]:
+        """Returns a job for each work, or the cause for declining it. It writes nothing.
 
         `None` declines one that is on another kind of device, and leaves the cause to that one's
         engine. It sees them together, since one may be worth running only beside another.
         """
 
     @abc.abstractmethod
-    def run(self, jobs: Sequence[Job[Update]], forced: str) -> None:
-        """Runs one or more of the updates that it prepared."""
+    def runner(self, jobs: Sequence[Job], forced: str) -> Runner:
+        """Returns a function that runs these updates, or this read, or any with their signature.
 
-    @abc.abstractmethod
-    def read(self, job: Job[Read]) -> Tensor:
-        """The result of a read that it prepared."""
-
-    def replayer(self, jobs: Sequence[Job[Any]], forced: str) -> Replayer:
-        """`run` or `read`, for any works with the signature of these. It keeps none of them."""
-        compiled = [job.compiled for job in jobs]
-        if isinstance(jobs[0].work, Read):
-            return lambda works: self.read(Job(works[0], *compiled))
-        return lambda works: self.run(list(map(Job, works, compiled)), forced)
+        It takes the works, keeps none of them, and returns a read's result.
+        """
 
     def copy_cause(self, update: Update) -> Cause | None:
         """Why the whole table is copied when this engine writes some of its rows, if it is."""
         return None
+
+
+def forced_path() -> str:
+    """Returns the path that the environment sets. A step reads it once, and passes it down."""
+    path = os.environ.get("KERAS_SPARSE_OPT_PATH") or "auto"
+    if path not in _PATHS:
+        raise ValueError(
+            f"KERAS_SPARSE_OPT_PATH must be unset or one of {_PATHS}. Received: {path!r}"
+        )
+    return path

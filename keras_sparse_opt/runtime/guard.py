@@ -14,7 +14,7 @@ from keras_sparse_opt.runtime.patches import Patches
 
 
 class Deferred(Protocol):
-    """What a backend needs of a `deferred.DeferredTable`, where each member is described."""
+    """The members of a `deferred.DeferredTable` that a backend needs. They are described there."""
 
     variable: Variable
     guarded: list[Variable]
@@ -22,15 +22,13 @@ class Deferred(Protocol):
     clock: Variable
     lock: threading.RLock
     traces: Traces
+    is_pending: bool
     defers: bool
     was_read: bool
     exposure: Cause | None
 
     @property
     def is_in_step(self) -> bool: ...
-
-    @property
-    def is_pending(self) -> bool: ...
 
     @property
     def read_with(self) -> list[Variable]: ...
@@ -74,10 +72,10 @@ class Guard:
         """
 
     def watch_pending(self, table: Deferred, patches: Patches) -> None:
-        """The same, with patches that last only as long as any step is pending."""
+        """Watches a table by patches that last only as long as any step is pending."""
 
     def exposure(self, table: Deferred) -> Cause | None:
-        """What could read the table without our being told, if anything."""
+        """Returns the cause, if anything could read the table without our being told."""
         return None
 
     def obstacle(self, table: Deferred) -> Cause | None:

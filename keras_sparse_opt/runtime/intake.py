@@ -1,7 +1,6 @@
 """Turns what a caller passes as a gradient into a checked `Rows` or `Dense`."""
 
 import numbers
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -30,47 +29,17 @@ def take_in(
     """Captures and checks one gradient, and casts it to the variable's compute dtype."""
     if gradient is None or isinstance(gradient, Rows | Dense):
         return gradient
-    if isinstance(gradient, RowGradient):
+    if is_given := isinstance(gradient, RowGradient):
         taken: Gradient = Rows(*gradient)
     elif isinstance(gradient, _ON_THE_HOST):
         taken = Dense(gradient)
     else:
         taken = backend.capture.find(gradient, variable, findings, forced != "dense")
-    if forced != "dense" and _is_as_before(backend, taken, variable, findings):
-        return taken
     with backend.storage.on_device_of(variable):
         checked = _checked(backend, taken, variable)
-        if (
-            forced == "dense"
-            and isinstance(checked, Rows)
-            and not isinstance(gradient, RowGradient)
-        ):
+        if forced == "dense" and isinstance(checked, Rows) and not is_given:
             return Dense(backend.rows.densify(checked, variable), cause=causes.TURNED_OFF)
-    findings.kinds[id(variable)] = _kinds(backend, checked, variable)
     return checked
-
-
-def _kinds(backend: Backend, gradient: Gradient, variable: Variable) -> Hashable | None:
-    kind_of = backend.storage.kind_of
-    if (values := kind_of(gradient.values)) is None:
-        return None
-    rows = isinstance(gradient, Rows) and (kind_of(gradient.ids), gradient.pooling is None)
-    return values, rows, kind_of(backend.storage.read(variable))
-
-
-def _is_as_before(
-    backend: Backend, taken: Gradient, variable: Variable, findings: Findings
-) -> bool:
-    """Whether it has the form that the last one was left in. Then only its ids need a check."""
-    last = findings.kinds.get(id(variable))
-    if last is None or last != _kinds(backend, taken, variable):
-        return False
-    if isinstance(taken, Dense) or taken.inside or taken.pooling:
-        return True
-    if (known := backend.storage.host_value(taken.ids)) is not None:
-        _check_range(known, variable)
-        taken.inside = True
-    return True
 
 
 def _checked(backend: Backend, taken: Gradient, variable: Variable) -> Gradient:
@@ -87,7 +56,7 @@ def _checked(backend: Backend, taken: Gradient, variable: Variable) -> Gradient:
 
 
 def _real(values: Any, variable: Variable) -> Any:
-    """A cast would drop an imaginary part."""
+    """Refuses a complex value, whose imaginary part a cast would drop."""
     if isinstance(values, list | tuple):
         is_complex = any(map(is_complex_number, tree.flatten(values)))
     else:

@@ -1,4 +1,4 @@
-"""What differs between frameworks, in five groups. The answers here serve any Keras backend.
+"""The differences between frameworks, in five groups. These defaults serve any Keras backend.
 
 A framework's package overrides what it can do better. None of it holds optimizer maths, nor
 anything that belongs to one optimizer.
@@ -14,11 +14,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_sparse_opt.core import precision
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense, Gradient
-from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
+from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of, keeping_float64
 from keras_sparse_opt.runtime.engine import Work
+from keras_sparse_opt.runtime.patches import Patches
 
 Result = TypeVar("Result")
 
@@ -34,18 +34,16 @@ _NO_SCOPE = contextlib.nullcontext()
 
 @dataclasses.dataclass
 class Findings:
-    """What `Capture.watch` has learnt for one optimizer, and `Capture.find` reports.
+    """The facts that `Capture.watch` has learnt for one optimizer, and `Capture.find` reports.
 
     Attributes:
         causes: For each variable that was watched, why its gradient will be dense, if it will.
         fed_sparsely: For each large matrix that was looked at, whether its input was sparse.
-        kinds: For each variable, the form of its latest gradient once that had been checked.
         too_early: The latest loss came before the optimizer was built.
     """
 
     causes: dict[int, Cause | None] = dataclasses.field(default_factory=dict)
     fed_sparsely: dict[int, bool] = dataclasses.field(default_factory=dict)
-    kinds: dict[int, Hashable] = dataclasses.field(default_factory=dict)
     too_early: bool = False
 
 
@@ -65,7 +63,7 @@ class Capture:
         return loss
 
     def find(self, gradient: Any, variable: Variable, findings: Findings, is_on: bool) -> Gradient:
-        """With `is_on` false, it makes no search that the gradient's type doesn't call for."""
+        """Returns a gradient as rows or dense. It searches beyond the type only if `is_on`."""
         return Dense(gradient)
 
     def failure(self) -> Cause | None:
@@ -103,16 +101,12 @@ class Storage:
         return ops.convert_to_numpy(tensor)
 
     def awaited(self, tensor: Tensor) -> np.ndarray | None:
-        """The same, for a check that is worth the wait."""
+        """Returns a tensor's value unless it is being traced, and waits for the device."""
         return self.host_value(tensor)
 
     def number(self, scalar: Tensor) -> Tensor:
         """A scalar, in the form in which arithmetic on it is quickest. That may be NumPy's."""
         return scalar
-
-    def kind_of(self, tensor: Any) -> Hashable | None:
-        """Its type, shape, dtype and device, on a backend that would check those at each step."""
-        return None
 
     def check_supported(self, variable: Variable) -> None:
         """Raises if the variable can't be trained here."""
@@ -133,13 +127,13 @@ class Storage:
     def call_on_device_of(
         self, variable: Variable, function: Callable[..., Tensor], *arguments: Any
     ) -> Tensor:
-        """Only the arguments cross to the variable's device, and only the result comes back."""
+        """Calls a function on the variable's device. Only its arguments and its result cross."""
         moved = [self.to_device_of(argument, variable) for argument in arguments]
         if (device := self.other_device(variable)) is None:
             return function(*moved)
         with keras.device(device):
             result = function(*moved)
-        with precision.keeping_float64([result]):
+        with keeping_float64([result]):
             return ops.convert_to_tensor(result)
 
     def scope_for_state_of(self, variable: Variable) -> contextlib.AbstractContextManager[Any]:
@@ -158,7 +152,7 @@ class Storage:
         return contextlib.nullcontext()
 
     def is_current(self, variable: Variable) -> bool:
-        """False while the variable's value is held outside it, as JAX's training loops do."""
+        """Whether a variable has its value, which JAX's training loops take away."""
         return True
 
     def read(self, variable: Variable) -> Tensor:
@@ -208,11 +202,9 @@ class Control:
     """Branches, locks and the framework's compiler.
 
     Attributes:
-        is_eager: It runs our Python at every step, so a step that is like the last is replayed.
         transform_modules: Those through which `remat` and `vectorized_map` call a function.
     """
 
-    is_eager = False
     transform_modules: tuple[str, ...] = ()
 
     def run_if(
@@ -261,7 +253,7 @@ class Control:
         return False
 
     def signature(self, works: Sequence[Work]) -> Hashable | None:
-        """All that an engine may go by in preparing the works, if they are to be replayed."""
+        """Returns all that an engine may go by in preparing works, if they are to be replayed."""
         return None
 
     def new_traces(self) -> Traces:
@@ -285,7 +277,7 @@ class Replicas:
         return False
 
     def reaches_all_copies(self) -> bool:
-        """False inside one replica's code, where `on_each` writes that replica's copy alone."""
+        """Whether `on_each` writes every copy, as it doesn't inside one replica's code."""
         return True
 
     def on_each(self, function: Callable[[], None], variables: Sequence[Variable]) -> None:
@@ -321,5 +313,7 @@ class Replicas:
         """Whether `exchange_rows` has anything to do."""
         return False
 
-    def exchange_rows(self, model: keras.Model, tables: Sequence[Variable]) -> None:
+    def exchange_rows(
+        self, model: keras.Model, tables: Sequence[Variable], patches: Patches
+    ) -> None:
         """Makes the replicas exchange these tables' rows, where they don't by themselves."""

@@ -26,17 +26,17 @@ class Patches:
         self._undo.close()
 
     def on_undo(self, function: Callable[..., Any], *arguments: Any) -> None:
-        """For a patch of another kind, which the caller makes."""
+        """Registers the undoing of a patch that the caller has made by itself."""
         self._undo.callback(function, *arguments)
 
     def set(self, target: object, name: str, value: Any) -> None:
         """Sets an attribute, past any `__setattr__`."""
-        own = vars(target)
-        if name in own:
-            self._undo.callback(own.__setitem__, name, own[name])
+        attributes = vars(target)
+        if name in attributes:
+            self._undo.callback(attributes.__setitem__, name, attributes[name])
         else:
-            self._undo.callback(own.pop, name, None)
-        own[name] = value
+            self._undo.callback(attributes.pop, name, None)
+        attributes[name] = value
 
     def wrap(self, target: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Puts `wrapper(method, *args, **kwargs)` in the place of a method."""
@@ -65,7 +65,7 @@ class Patches:
 
 
 class _Owners:
-    """For each shared patch on an object, the `id`s of those who want it. A copy has none."""
+    """Lists who wants each shared patch on an object. A copy of the object has none."""
 
     def __init__(self) -> None:
         self.by_key: dict[Any, tuple[Patches, set[int]]] = {}  # Keras would save a bare dict

@@ -47,7 +47,7 @@ class RowAccess:
         return ops.scatter(ops.where(inside, ids, 0)[:, None], values, (size, *values.shape[1:]))
 
     def pool(self, matrix: Tensor, ids: Tensor, pooling: Pooling, dtype: str) -> Tensor:
-        """For each bag, the weighted sum of the matrix's rows at its ids."""
+        """Returns each bag's weighted sum of the matrix's rows at its ids."""
         size = ops.shape(matrix)[0]
         rows = ops.cast(ops.take(matrix, ops.clip(ids, 0, size - 1), axis=0), dtype)
         rows = rows if pooling.weights is None else rows * pooling.weights[:, None]
@@ -82,7 +82,7 @@ class RowAccess:
         return None
 
     def after(self, value: Tensor, others: Sequence[Tensor]) -> Tensor:
-        """The same value, which a compiler that orders by data flow computes after `others`."""
+        """Returns the value, which a compiler that orders by data flow computes after `others`."""
         return value
 
     def take(self, tensor: Tensor, ids: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ class RowAccess:
         return ops.take(tensor, ids, axis=0)
 
     def top_k(self, matrix: Tensor, k: int, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Each row's `k` highest values, falling, and their columns or `ids`, ties in any order."""
+        """Returns each row's `k` highest values, falling, and their columns or `ids`."""
         values, places = ops.top_k(matrix, k)
         return values, places if ids is None else ops.take_along_axis(ids, places, axis=1)
 
@@ -102,7 +102,7 @@ class RowAccess:
         return self.sum_rows(rows, rows.ids, variable.shape[0])
 
     def named(self, rows: Rows, variable: Variable) -> Tensor:
-        """For each of the variable's rows, whether it is among the ids."""
+        """Returns whether each of the variable's rows is among the ids."""
         return self.sum_into(ops.ones_like(rows.ids, "float32"), rows.ids, variable.shape[0]) > 0
 
 

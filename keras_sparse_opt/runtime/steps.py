@@ -66,7 +66,7 @@ def opened(step: Step) -> Iterator[None]:
 
 
 class Steps:
-    """The answers here suit a backend whose variables hold their own values.
+    """Marks training steps. These defaults suit a backend whose variables hold their values.
 
     Attributes:
         smallest_table: The elements from which deferring is quicker than a pass.

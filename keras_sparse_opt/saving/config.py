@@ -41,7 +41,7 @@ def serialised(arguments: dict[str, Any], declared: Container[str]) -> dict[str,
 
 def _plain(value: Any) -> Any:
     if isinstance(value, types.MappingProxyType):
-        return {pattern: _plain(own) for pattern, own in value.items()}
+        return {pattern: _plain(each) for pattern, each in value.items()}
     if isinstance(value, range):
         return {"class_name": _RANGE, "config": [value.start, value.stop, value.step]}
     return list(value) if isinstance(value, tuple) else value
@@ -54,7 +54,7 @@ def _rebuilt(value: Any, custom_objects: dict[str, Any] | None) -> Any:
         return range(*value["config"])
     if "class_name" in value and "config" in value:
         return keras.saving.deserialize_keras_object(value, custom_objects)
-    return {key: _rebuilt(own, custom_objects) for key, own in value.items()}
+    return {key: _rebuilt(each, custom_objects) for key, each in value.items()}
 
 
 def arguments_of(optimizer: keras.optimizers.Optimizer, known: dict[str, Any]) -> dict[str, Any]:

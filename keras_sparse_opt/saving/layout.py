@@ -17,7 +17,7 @@ _REQUIRED = ("optimizer", "arrays", "built", "no_decay", "format")
 
 
 class Layout(NamedTuple):
-    """What the arrays mean. A "position" is one in the list that the optimizer was built on.
+    """Describes saved arrays. A "position" is one in the list that the optimizer was built on.
 
     Attributes:
         optimizer: The name of the class.

@@ -1,46 +1,26 @@
 """Gives each of an optimizer's variables a role, and loads saved state by those roles."""
 
 import warnings
-from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from keras_sparse_opt.core import interrupts
+from keras_sparse_opt.core import interrupts, stock
 from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core.tensors import Variable, path_of
-from keras_sparse_opt.runtime.interface import Storage
 from keras_sparse_opt.saving import layout, matching
 from keras_sparse_opt.saving.layout import Layout
+from keras_sparse_opt.state.moving import copy_rows
+from keras_sparse_opt.training.arguments import Arguments
+from keras_sparse_opt.training.builder import Role
+from keras_sparse_opt.training.updater import Updater
 
 _FIX = (
     "Compile with the optimizer that was saved, or load the weights before `compile` to start with "
     "fresh optimizer state."
 )
-
-
-class Role(NamedTuple):
-    """What one of an optimizer's variables is for. `owner` is the variable whose state it is."""
-
-    name: str
-    shape: Sequence[int]
-    owner: Variable | None = None
-
-
-class RuleState(Protocol):
-    """What an optimizer that has a rule adds to saving and loading."""
-
-    def details(self) -> dict[str, Any]:
-        """Its fields of `Layout`."""
-
-    def foreseen(self, model: keras.Model) -> tuple[list[Variable], list[Role]] | None:
-        """The variables that `fit` would build it on, and the state that this would add."""
-
-    def before_restore(self, saved: Layout) -> None: ...
-
-    def after_restore(self, loaded: Container[int], decays: Mapping[str, float] | None) -> None:
-        """`loaded` has the `id` of each variable that was set, and `decays` are the file's."""
 
 
 class _Waiting(NamedTuple):
@@ -56,29 +36,15 @@ class Store:
     """Checks saved state against the roles before it loads any.
 
     Attributes:
-        roles: By `id`, those of the variables that are another's state.
         waiting: State that was loaded before `build`. It is assigned once its variables exist.
         load_stock: Takes the state of the stock optimizer that this one was, and returns whether
             that fits.
     """
 
-    def __init__(
-        self,
-        optimizer: keras.optimizers.Optimizer,
-        storage: Storage,
-        names_of: Callable[[Variable], list[str]],
-    ) -> None:
-        self.optimizer, self.storage, self.names_of = optimizer, storage, names_of
-        self.roles: dict[int, Role] = {}
-        self.rule: RuleState | None = None
+    def __init__(self, arguments: Arguments, updater: Updater | None) -> None:
+        self.arguments, self.optimizer, self.updater = arguments, arguments.optimizer, updater
         self.waiting: _Waiting | None = None
         self.load_stock: Callable[[Any], bool] = lambda store: False
-        self._no_decay: set[Any] = set()  # the keys of the variables that a file has excluded
-
-    def decays(self, variable: Variable) -> bool:
-        """Whether neither the optimizer nor a loaded file excludes it from weight decay."""
-        is_excluded = internals.key_of(self.optimizer, variable) in self._no_decay
-        return not is_excluded and internals.uses_weight_decay(self.optimizer, variable)
 
     def layout_in(self, model: keras.Model | None) -> Layout:
         return self._own_layout(self._places(model))
@@ -87,23 +53,20 @@ class Store:
         if self.waiting:
             return layout.write(store, self.waiting.saved, self.waiting.arrays)
         # The store reads one variable at a time, so no second copy of all state is held.
-        own = self.layout_in(internals.model_in_transit())
-        layout.write(store, own, internals.own_variables(self.optimizer))
+        current = self.layout_in(internals.model_in_transit())
+        layout.write(store, current, internals.own_variables(self.optimizer))
 
     def load(self, store: Any, is_foreseeable: bool) -> None:
-        """`is_foreseeable` says that `build` would add no variable of a subclass's own."""
+        """Loads saved state. If it `is_foreseeable`, `build` adds no variable of a subclass's."""
         if (saved := layout.read_layout(store)) is None:
             return None if self.load_stock(store) else self._warn_of_no_state(len(store.keys()))
-        model, is_built, foreseen = internals.model_in_transit(), self.optimizer.built, None
-        if self.rule:
-            self.rule.before_restore(saved)
-            if is_foreseeable and not is_built and model is not None:
-                foreseen = self.rule.foreseen(model)
+        model, is_built = internals.model_in_transit(), self.optimizer.built
+        self.before_restore(saved)
         places = self._places(model)
-        own = self._own_layout(places, foreseen)
-        fit = matching.match(saved, own)
+        current = self._own_layout(places, self._foreseen(model) if is_foreseeable else None)
+        fit = matching.match(saved, current)
         # Keras's own optimizers raise in this case alone, and skip any other state that is amiss.
-        if is_built and fit.has_conflict and len(saved.arrays) == len(own.arrays):
+        if is_built and fit.has_conflict and len(saved.arrays) == len(current.arrays):
             raise ValueError(f"{fit.problem} None of it was loaded. {_FIX}")
         _warn(fit)
         self.waiting = None
@@ -124,9 +87,20 @@ class Store:
     def _role(self, variable: Variable) -> Role:
         if variable is internals.stored_rate(self.optimizer):
             return Role("learning_rate", ())
-        if names := self.names_of(variable):
+        if names := self.arguments.names_of(variable):
             return Role(matching.ARGUMENT + names[0], ())
-        return self.roles.get(id(variable)) or Role(variable.name, variable.shape)
+        roles = self.updater.builder.roles if self.updater else {}
+        return roles.get(id(variable)) or Role(variable.name, variable.shape)
+
+    def _foreseen(self, model: keras.Model | None) -> tuple[list[Variable], list[Role]] | None:
+        """Returns the variables that `fit` would build the optimizer on, and the state for them."""
+        optimizer, updater = self.optimizer, self.updater
+        if optimizer.built or model is None or updater is None:
+            return None
+        outer = getattr(model, "optimizer", None)
+        variables = stock.share_of(optimizer, outer, model.trainable_variables)
+        roles = updater.builder.foreseen(variables, updater.stepped(variables)) if variables else []
+        return (variables, roles) if variables else None
 
     def _places(self, model: keras.Model | None) -> dict[Any, int]:
         weights = model.weights if model is not None else ()
@@ -136,6 +110,8 @@ class Store:
         self, places: dict[Any, int], foreseen: tuple[list[Variable], list[Role]] | None = None
     ) -> Layout:
         optimizer, is_built = self.optimizer, self.optimizer.built
+        updater = self.updater if is_built else None
+        states = updater.states.values() if updater else ()
         variables, future = foreseen or (internals.trained_variables(optimizer), [])
         roles = [*map(self._role, internals.own_variables(optimizer)), *future]
         keys = [internals.key_of(optimizer, variable) for variable in variables]
@@ -144,12 +120,13 @@ class Store:
             type(optimizer).__name__,
             [(role.name, list(role.shape)) for role in roles],
             built=is_built or foreseen is not None,
-            no_decay=[i for i, v in enumerate(variables) if is_built and not self.decays(v)],
+            no_decay=[i for i, v in enumerate(variables) if updater and not updater.decays(v)],
             owners=[positions.get(id(role.owner)) for role in roles],
             paths=[path_of(variable) for variable in variables],
             places=[places[key] for key in keys] if places.keys() >= set(keys) else None,
             model_size=len(places),
-            **(self.rule.details() if self.rule else {}),
+            idle_decays=next((state.idle_decays for state in states), None),
+            lazy=optimizer.lazy if self.updater else None,
         )
 
     @interrupts.held_back()
@@ -160,21 +137,37 @@ class Store:
         optimizer = self.optimizer
         variables = dict(enumerate(internals.own_variables(optimizer)))
         sources = {i: source for i, source in fit.sources.items() if i >= start and i in variables}
-        with self.storage.eagerly():
+        with self.arguments.backend.storage.eagerly():
             for index, source in sources.items():
-                self.storage.assign(variables[index], read(source))
+                copy_rows(np.asarray(read(source)), variables[index])
         if optimizer.built and fit.sources:
-            self.after_restore(saved, fit.no_decay, {id(variables[index]) for index in sources})
+            loaded = {id(variables[index]) for index in sources}
+            self.after_restore(saved._replace(no_decay=fit.no_decay), loaded)
 
-    def after_restore(self, saved: Layout, no_decay: list[int], loaded: Container[int]) -> None:
-        """Takes the positions that are excluded from decay, and the `id` of each variable set."""
-        optimizer = self.optimizer
-        if saved.built and not internals.has_decay_exclusions(optimizer):
-            trained = internals.trained_variables(optimizer)
-            self._no_decay = {internals.key_of(optimizer, trained[at]) for at in no_decay}
-        if self.rule:
-            with self.storage.eagerly():
-                self.rule.after_restore(loaded, saved.idle_decays)
+    def before_restore(self, saved: Layout) -> None:
+        # Files that don't say are from releases in which these rules were lazy unless told.
+        was_lazy, optimizer, updater = saved.lazy is not False, self.optimizer, self.updater
+        if (
+            updater
+            and updater.follows_saved_laziness
+            and saved.built
+            and was_lazy != optimizer.lazy
+        ):
+            optimizer.lazy, updater.follows_saved_laziness = was_lazy, True
+            warnings.warn(
+                f"'{optimizer.name}' goes on with `lazy={was_lazy}`, as the run that it resumes "
+                "did unless it chose otherwise. Pass `lazy` to choose for yourself.",
+                stacklevel=2,
+            )
+
+    def after_restore(self, saved: Layout, loaded: Container[int] | None = None) -> None:
+        """Follows a restore. `loaded` has the `id` of each variable that was set, if not all."""
+        optimizer, trained = self.optimizer, internals.trained_variables(self.optimizer)
+        if updater := self.updater:
+            if saved.built and not internals.has_decay_exclusions(optimizer):
+                updater.spared = {internals.key_of(optimizer, trained[at]) for at in saved.no_decay}
+            with updater.backend.storage.eagerly():
+                updater.after_restore(loaded, saved.idle_decays)
 
     def _warn_of_no_state(self, count: int) -> None:
         name = self.optimizer.name

@@ -1,1 +1,1 @@
-"""What an optimizer keeps for each variable. `TableState` owns it, and all else goes through it."""
+"""An optimizer's state for each variable, and the one way to move rows outside a step."""

@@ -38,7 +38,7 @@ class CounterWatch:
                     watch(state.arrays[slot.name], functools.partial(self._before_slot, state))
 
     def _count(self, *variables: Variable) -> int | None:
-        """`None` where a training loop is only handing its values back, or is being traced."""
+        """Returns the step count, or `None` while a loop hands its values back or is traced."""
         if not all(map(self.storage.is_current, (self.step, *variables))):
             return None
         value = self.storage.awaited(self.storage.read(self.step))
@@ -58,10 +58,8 @@ class CounterWatch:
         given_at, self.given_at = self.given_at, {}
         if (old := self._count(*arrays)) is None:
             return
-        new, period = (
-            int(ops.convert_to_numpy(value)),
-            self.optimizer.gradient_accumulation_steps or 1,
-        )
+        new = int(ops.convert_to_numpy(value))
+        period = self.optimizer.gradient_accumulation_steps or 1
         for state in self.states:
             if given_at.get(state) == old:
                 self.given_at[state] = new

@@ -1,4 +1,4 @@
-"""What an optimizer's arguments say of each variable: whether it is a table, and its formula."""
+"""Plans each variable's step from the optimizer's arguments: is it a table, and its formula."""
 
 import dataclasses
 import functools
@@ -58,7 +58,7 @@ class Plan:
 def make_plans(
     parameters: Hyperparameters, variables: Sequence[Variable], decayed: Container[int] = ()
 ) -> list[Plan]:
-    """`decayed` has the `id` of each variable that isn't excluded from weight decay."""
+    """Returns a plan for each variable. `decayed` has the `id`s of those with weight decay."""
     optimizer, rule, flags = parameters.optimizer, parameters.rule, parameters.flags()
     has_decay = not (optimizer.weight_decay is None or checks.is_zero(optimizer.weight_decay))
     # Whatever the weight decay or constraint, so that they don't change the saved layout.
@@ -83,7 +83,7 @@ def make_plans(
             for name in PER_TABLE
         )
         frozen = Frozen.of(parameters.storage, variable, rows) if rows else None
-        own = formula(
+        chosen = formula(
             dtype_of(variable),
             compute_dtype(variable),
             is_table,
@@ -93,7 +93,7 @@ def make_plans(
         )
         place = keras_internals.position_of(optimizer, variable) if optimizer.built else 0
         salt = rounding.salt(optimizer.seed, place)
-        return Plan(variable, is_table, optimizer.lazy, own, l2, frozen, salt)
+        return Plan(variable, is_table, optimizer.lazy, chosen, l2, frozen, salt)
 
     return [plan(variable) for variable in variables]
 

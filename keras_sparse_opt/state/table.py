@@ -1,21 +1,14 @@
 """A table with every array that an optimizer keeps for its rows."""
 
-import math
 import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
 
 import keras
 from keras import ops
 
+from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.gradients import Rows
-from keras_sparse_opt.core.tensors import (
-    ITEM_BYTES,
-    Tensor,
-    Variable,
-    as_column,
-    compute_dtype,
-    dtype_of,
-)
+from keras_sparse_opt.core.tensors import Tensor, Variable, as_column, compute_dtype, dtype_of
 from keras_sparse_opt.rules.formula import (
     AVERAGE,
     COUNTERS,
@@ -27,7 +20,7 @@ from keras_sparse_opt.rules.formula import (
     steps_since,
 )
 from keras_sparse_opt.runtime.backend import Backend
-from keras_sparse_opt.runtime.slices import for_each_slice
+from keras_sparse_opt.state.moving import bytes_of, for_each_slice
 from keras_sparse_opt.state.plan import Plan, has_idle_decay
 from keras_sparse_opt.state.rows import RowArrays
 
@@ -73,8 +66,8 @@ class TableState(RowArrays):
 
     @property
     def nbytes(self) -> int:
-        arrays = [*self.arrays.values(), *(v for v in (self.stamps, self.log) if v is not None)]
-        return sum(math.prod(array.shape) * ITEM_BYTES[dtype_of(array)] for array in arrays)
+        bookkeeping = [each for each in (self.stamps, self.log) if each is not None]
+        return sum(map(bytes_of, [*self.arrays.values(), *bookkeeping]))
 
     @property
     def decays_by_role(self) -> dict[str, float]:
@@ -98,7 +91,7 @@ class TableState(RowArrays):
         return has_idle_decay(rule) and (self.has_varying_decay or not formula.has_last_step)
 
     def variables_for(self, formula: AnyFormula) -> list[Variable]:
-        """One for each of the formula's arrays."""
+        """Returns the variable behind each of the formula's arrays."""
         roles = [array.name for array in formula.arrays[1:]]
         return [self.variable, *(self.stamps if r == STAMP else self.arrays[r] for r in roles)]
 
@@ -106,6 +99,9 @@ class TableState(RowArrays):
     def initial_values(self) -> dict[str, float]:
         values = {spec.role: spec.initial for spec in self.plan.specs} | {BUFFER: 0, SEEN: 0}
         return {role: values[role] for role in self.arrays if role != AVERAGE}
+
+    def check_resettable(self) -> None:
+        pass
 
     def fresh_rows(self, rows: Rows) -> dict[str, Tensor]:
         values = super().fresh_rows(rows)
@@ -151,6 +147,7 @@ class TableState(RowArrays):
         if AVERAGE in self.arrays and AVERAGE not in given:
             storage.assign(self.arrays[AVERAGE], first_average(self.variable))
         self.mark_frozen()
+        self.restored_at = keras_internals.step_count(self.optimizer)
 
     def settle(self, decays: Mapping[str, float] | None, only_frozen: bool = False) -> None:
         """Applies the decay that rows with a `last_step` have missed."""
@@ -172,7 +169,7 @@ class TableState(RowArrays):
             self.write_rows(rows, new)
 
         def settle() -> None:
-            for_each_slice(self.backend, settle_rows, self.variable, written, 4 * per_row)
+            for_each_slice(settle_rows, self.variable, written, 4 * per_row)
 
         roles = [LAST_STEP, *(slot.name for slot in formula.rule.slots if slot.idle_decay)]
         written, per_row = [self.arrays[role] for role in roles], self.nbytes // size
@@ -186,7 +183,7 @@ class TableState(RowArrays):
         )
 
     def sit_out(self, flag: Tensor) -> None:
-        """Keras skips a variable that has no gradient, so such a step is no missed decay."""
+        """Notes a step with no gradient, which Keras skips, and so is no missed decay."""
         if self.plan.formula.has_last_step:
             storage, counter = self.backend.storage, self.arrays[LAST_STEP]
             with storage.on_device_of(counter):
@@ -208,7 +205,7 @@ class TableState(RowArrays):
     def _set_counters(
         self, function: Callable[[Tensor, Tensor], Tensor], roles: Sequence[str] = COUNTERS
     ) -> None:
-        """`function` takes a counter's times and the step count."""
+        """Rewrites the counters by a function of their times and the step count."""
         storage, roles = self.backend.storage, [role for role in roles if role in self.arrays]
 
         def write() -> None:

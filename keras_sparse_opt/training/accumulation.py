@@ -17,10 +17,8 @@ from keras_sparse_opt.runtime import dispatch
 from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt.runtime.engine import Update
 from keras_sparse_opt.runtime.patches import Patches
-from keras_sparse_opt.runtime.row_access import RowAccess
 from keras_sparse_opt.state.table import BUFFER, SEEN, TableState
 from keras_sparse_opt.training.id_log import IdLog
-from keras_sparse_opt.training.idle_rows import with_idle_rows
 
 PRESENT = "present"
 
@@ -84,23 +82,19 @@ class Accumulator:
         return self.storage.read(self.present)[self.states.index(state)] > 0
 
     def means(
-        self,
-        access: RowAccess,
-        logged: Logged,
-        surely_present: Container[TableState],
-        deferring: Container[TableState],
+        self, logged: Logged, present: Container[TableState], deferring: Container[TableState]
     ) -> dict[TableState, Gradient]:
         """The averaged gradients, of the rows that take a step or masked to them."""
         means: dict[TableState, Gradient] = {}
         for state in self.states:
             if state in logged:
-                means[state] = self.logs[state].mean(access, *logged[state])
+                means[state] = self.logs[state].mean(*logged[state])
                 continue
             seen = self.storage.read(state.arrays[SEEN]) > 0
             steps_all = state.moves_idle_rows and state not in deferring
             if not steps_all:
                 mask = seen
-            elif state in surely_present:
+            elif state in present:
                 mask = None
             else:
                 with self.storage.on_device_of(state.variable):
@@ -109,10 +103,10 @@ class Accumulator:
             means[state] = Dense(self.storage.read(state.arrays[BUFFER]), mask, used=used)
         return means
 
-    def reset(self, access: RowAccess, means: Mapping[TableState, Gradient]) -> None:
+    def reset(self, means: Mapping[TableState, Gradient]) -> None:
         for state, mean in means.items():
             if log := self.logs.get(state):
-                log.clear(access, mean if isinstance(mean, Rows) else None)
+                log.clear(mean if isinstance(mean, Rows) else None)
             else:
                 self.storage.clear(state.arrays[BUFFER])
                 self.storage.clear(state.arrays[SEEN])
@@ -123,19 +117,28 @@ class Accumulator:
         for log in self.logs.values():
             log.lose()
 
-    def resume(self, is_under_way: bool) -> None:
-        """Follows buffers that have come from another optimizer, which may have filled them."""
+    def resume(self, is_under_way: bool, knows_rows: bool) -> None:
+        """Follows buffers that have come from another optimizer, which may have filled them.
+
+        Args:
+            knows_rows: That one has also marked the rows that it has seen, as no stock one does.
+        """
         self.storage.assign(self.present, np.full(self.present.shape, float(is_under_way)))
         self.forget_ids()
-
-    def adopt_sums(self, steps: int, is_under_way: bool) -> None:
-        """Takes over buffers that a stock optimizer has filled with sums of dense gradients."""
-        self.resume(is_under_way)
-        for state in self.states:
+        for state in self.states if is_under_way and not knows_rows else ():
             buffer, seen = state.arrays[BUFFER], state.arrays[SEEN]
             with self.storage.on_device_of(state.variable):
-                buffer.assign(buffer / steps)
                 marked = with_idle_rows(state, Dense(buffer.value))
                 mask = marked.mask if marked.used is None else marked.used
-                mask = ops.ones(seen.shape) if mask is None else ops.cast(mask, dtype_of(seen))
-                seen.assign(mask * float(is_under_way))
+                seen.assign(ops.ones(seen.shape) if mask is None else ops.cast(mask, "float32"))
+
+
+def with_idle_rows(state: TableState, gradient: Dense) -> Dense:
+    """Marks the all-zero rows as idle, where that makes a difference."""
+    plan, values = state.plan, gradient.values
+    if not plan.is_table or (state.moves_idle_rows and not plan.formula.has_l2):
+        return gradient
+    with state.backend.storage.on_device_of(state.variable):
+        axes, used = tuple(range(1, len(state.variable.shape))), values != 0
+        used = ops.any(used, axes) if axes else used
+    return Dense(values, used=used) if state.moves_idle_rows else Dense(values, mask=used)

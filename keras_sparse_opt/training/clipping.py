@@ -18,7 +18,7 @@ from keras_sparse_opt.runtime.interface import Storage
 
 
 class Clip(NamedTuple):
-    """Some gradients are *spared* Keras's function, which sees their norm in their place.
+    """Clips gradients. Some are *spared* Keras's function, which sees their norm instead.
 
     They are those that are pooled, as their summed rows could be as many as their ids, and those
     that it would move to another device.
@@ -33,19 +33,15 @@ class Clip(NamedTuple):
     limit: float | None
 
     def of(
-        self,
-        backend: Backend,
-        forced: str,
-        variables: Sequence[Variable],
-        gradients: Sequence[Gradient],
+        self, backend: Backend, forced: str, gradients: Sequence[tuple[Variable, Gradient]]
     ) -> list[Gradient]:
         """The clipped gradients, except for those that `limit_for` leaves to the formula."""
         storage, summed, given = backend.storage, [], []
-        for variable, gradient in zip(variables, gradients, strict=True):
+        for variable, gradient in gradients:
             is_spared = self._spares(storage, variable, gradient)
             with storage.on_device_of(variable):
                 if isinstance(gradient, Rows) and not (gradient.distinct or is_spared):
-                    gradient = backend.rows_on(forced).merge(gradient, variable.shape[0])
+                    gradient = backend.rows.merge(gradient, variable.shape[0])
                 value = gradient.values
                 if is_spared:
                     value = None if self.limit else _norm(backend, forced, variable, gradient)
@@ -55,9 +51,8 @@ class Clip(NamedTuple):
             given.append(value)
         with contextlib.nullcontext() if self.is_stock else backend.guard.foreign():
             clipped, results = [], self.function(given)
-        for own, before, after in zip(summed, given, results, strict=True):
-            variable, gradient, is_spared = own
-            if after is not None and is_spared:
+        for (variable, gradient, spared), before, after in zip(summed, given, results, strict=True):
+            if after is not None and spared:
                 factor = ops.reshape(divide_or_zero(after, before), ())
                 after = gradient.values * storage.to_device_of(factor, variable)
             after = storage.to_device_of(after, variable)
@@ -73,13 +68,13 @@ class Clip(NamedTuple):
 
 
 def _norm(backend: Backend, forced: str, variable: Variable, gradient: Gradient) -> Tensor:
-    """As a vector of one element."""
+    """Returns a gradient's norm, as a vector of one element."""
     if isinstance(gradient, Dense):
         squares = ops.square(gradient.values)
     elif gradient.pooling:
         squares = dispatch.read_stored(backend, variable, forced, "square", gradient)
     else:
-        squares = ops.square(backend.rows_on(forced).merge(gradient, variable.shape[0]).values)
+        squares = ops.square(backend.rows.merge(gradient, variable.shape[0]).values)
     return ops.reshape(ops.sqrt(ops.sum(squares)), (1,))
 
 

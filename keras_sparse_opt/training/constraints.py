@@ -13,9 +13,7 @@ from keras_sparse_opt.core.tensors import (
     dtype_of,
     path_of,
 )
-from keras_sparse_opt.runtime.guard import Guard
 from keras_sparse_opt.runtime.interface import Storage
-from keras_sparse_opt.runtime.row_access import RowAccess
 from keras_sparse_opt.state.table import TableState
 
 _NORMS = (keras.constraints.MaxNorm, keras.constraints.MinMaxNorm, keras.constraints.UnitNorm)
@@ -56,11 +54,11 @@ def check_claim(storage: Storage, variable: Variable) -> None:
         )
 
 
-def constrain(guard: Guard, access: RowAccess, state: TableState, gradient: Gradient) -> None:
-    variable, frozen = state.variable, state.plan.frozen
+def constrain(state: TableState, gradient: Gradient) -> None:
+    variable, frozen, access = state.variable, state.plan.frozen, state.backend.rows
 
     def constrained(value: Tensor) -> Tensor:
-        with guard.foreign():
+        with state.backend.guard.foreign():
             value = variable.constraint(ops.cast(value, compute_dtype(variable)))
         return ops.cast(value, dtype_of(variable))
 

@@ -12,7 +12,7 @@ from keras_sparse_opt.core.pooled import positions
 from keras_sparse_opt.core.tensors import Tensor, Variable, as_column, dtype_of
 from keras_sparse_opt.deferred.history import new_bookkeeping
 from keras_sparse_opt.runtime.patches import Patches, before_assign
-from keras_sparse_opt.runtime.row_access import RowAccess, is_inside
+from keras_sparse_opt.runtime.row_access import is_inside
 from keras_sparse_opt.state.table import BUFFER, SEEN, TableState
 
 _LONGEST = 2**30  # so that a count fits in int32
@@ -20,7 +20,7 @@ _LOST = np.array([[0, -1]])
 
 
 class IdLog:
-    """One table's. It is bookkeeping, and never saved: if it is in any doubt it counts as *lost*,
+    """One table's ids. The log is never saved: if it is in any doubt it counts as *lost*,
     and the next update finds its rows by a pass over the table.
 
     Attributes:
@@ -29,7 +29,7 @@ class IdLog:
     """
 
     def __init__(self, state: TableState, patches: Patches) -> None:
-        self.state, self.backend, self.storage = state, state.backend, state.backend.storage
+        self.state, self.access, self.storage = state, state.backend.rows, state.backend.storage
         self.step = keras_internals.step_variable(state.optimizer)
         self.length, self._longest_batch = min(state.variable.shape[0], _LONGEST), 0
         new = functools.partial(new_bookkeeping, self.storage, state.variable)
@@ -60,7 +60,7 @@ class IdLog:
                 ids = ops.cast(ops.clip(gradient.ids, -1, size), dtype_of(self.ids))
                 places, count = count + positions(ids), count + ops.shape(ids)[0]
                 fits = bool(storage.host_value(count <= self.length))
-                self.backend.rows.scatter(self.ids, Rows(places, ids, True, fits), ids)
+                self.access.scatter(self.ids, Rows(places, ids, True, fits), ids)
                 self._longest_batch = max(self._longest_batch, ids.shape[0] or 0)
             count = (
                 ops.minimum(count, lost) if isinstance(gradient, Rows | None) else count * 0 + lost
@@ -70,7 +70,7 @@ class IdLog:
 
     def capacity(self, count: Tensor, gradient: Gradient | None) -> Tensor:
         """How many ids an update takes. With static shapes, as many as the longest batches have."""
-        if not self.backend.rows.needs_static_shapes():
+        if not self.access.needs_static_shapes():
             known = self.storage.awaited(count)
             return (
                 ops.minimum(count, self.length) if known is None else min(int(known), self.length)
@@ -81,9 +81,9 @@ class IdLog:
             return ops.minimum(longest, self.length // steps) * steps
         return min(steps * self._longest_batch, self.length)
 
-    def mean(self, access: RowAccess, count: Tensor, capacity: Tensor) -> Rows:
+    def mean(self, count: Tensor, capacity: Tensor) -> Rows:
         """The accumulated gradient of the rows that have been logged, and not reset since."""
-        state, size = self.state, self.state.variable.shape[0]
+        state, size, access = self.state, self.state.variable.shape[0], self.access
         with self.storage.on_device_of(self.ids):
             places = ops.arange(capacity, dtype="int32")
             ones = ops.ones_like(places, "float32")
@@ -94,7 +94,7 @@ class IdLog:
             values = ops.where(as_column(is_seen, len(values.shape)), values, 0.0)
             return Rows(ops.where(is_seen, rows.ids, size), values, distinct=True)
 
-    def clear(self, access: RowAccess, mean: Rows | None) -> None:
+    def clear(self, mean: Rows | None) -> None:
         """Ends an accumulation. It clears the rows of its `mean` in the buffers, or else all."""
         with self.storage.on_device_of(self.ids):
             for array in (self.state.arrays[BUFFER], self.state.arrays[SEEN]):
@@ -102,7 +102,7 @@ class IdLog:
                     self.storage.clear(array)
                 else:
                     zeros = ops.zeros((ops.shape(mean.ids)[0], *array.shape[1:]), dtype_of(array))
-                    access.scatter(array, mean, access.after(zeros, [mean.values]))
+                    self.access.scatter(array, mean, self.access.after(zeros, [mean.values]))
             self._set_cursor(ops.zeros((), "int32"))
 
     def _now(self) -> Tensor:

@@ -10,18 +10,17 @@ from keras import ops
 from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows, with_values
 from keras_sparse_opt.core.tensors import Tensor, dtype_of
-from keras_sparse_opt.deferred import DeferredSteps
-from keras_sparse_opt.rules.formula import L2, LIMIT, Formula
+from keras_sparse_opt.deferred.steps import DeferredSteps
+from keras_sparse_opt.rules.common import blend
+from keras_sparse_opt.rules.formula import AVERAGE, L2, LIMIT, Formula
 from keras_sparse_opt.runtime import dispatch
 from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt.runtime.engine import Update
-from keras_sparse_opt.runtime.row_access import RowAccess
 from keras_sparse_opt.state.hyperparameters import Hyperparameters, as_scalar
 from keras_sparse_opt.state.table import TableState
-from keras_sparse_opt.training import averaging, constraints
-from keras_sparse_opt.training.accumulation import Accumulator, Logged
+from keras_sparse_opt.training import constraints
+from keras_sparse_opt.training.accumulation import Accumulator, Logged, with_idle_rows
 from keras_sparse_opt.training.clipping import clip_of
-from keras_sparse_opt.training.idle_rows import with_idle_rows
 from keras_sparse_opt.training.report import Report
 
 Gradients: TypeAlias = Mapping[TableState, Gradient]
@@ -39,7 +38,7 @@ class Pipeline:
     report: Report
 
     def step(self, gradients: Gradients, forced: str) -> None:
-        """`forced` is the value of `settings.forced_path()`."""
+        """Takes one step. `forced` is the value of `forced_path()`."""
         gradients = {state: self._prepared(state, each) for state, each in gradients.items()}
         if self.accumulator:
             self._accumulate(self.accumulator, gradients, forced)
@@ -49,7 +48,7 @@ class Pipeline:
                 if state not in gradients:
                     state.sit_out(True)
         if self.parameters.optimizer.use_ema:
-            averaging.update(self.parameters, self.states, self.deferred)
+            _average(self.parameters, self.states, self.deferred)
 
     def _prepared(self, state: TableState, gradient: Gradient) -> Gradient:
         """The gradient unscaled, and with its idle rows marked if it is a table's and dense."""
@@ -63,15 +62,15 @@ class Pipeline:
 
     def _accumulate(self, accumulator: Accumulator, gradients: Gradients, forced: str) -> None:
         optimizer = self.parameters.optimizer
-        steps, access = optimizer.gradient_accumulation_steps, self.backend.rows_on(forced)
+        steps = optimizer.gradient_accumulation_steps
         deferring = set(filter(self.deferred.defers, self.states))
 
         def update(logged: Logged) -> None:
-            self._update(means := accumulator.means(access, logged, gradients, deferring), forced)
+            self._update(means := accumulator.means(logged, gradients, deferring), forced)
             for state in self.states:
                 if state not in gradients:
                     state.sit_out(ops.logical_not(accumulator.was_present(state)))
-            accumulator.reset(access, means)
+            accumulator.reset(means)
 
         self.report.note_paths(gradients, accumulator.add(gradients, steps, forced))
         is_due = ops.equal((keras_internals.step_variable(optimizer) + 1) % steps, 0)
@@ -81,12 +80,11 @@ class Pipeline:
             self.backend.control.run_if(ops.logical_and(is_due, flag), run, written)
 
     def _update(self, gradients: Gradients, forced: str) -> None:
-        backend, storage, access = self.backend, self.backend.storage, self.backend.rows_on(forced)
+        backend, storage = self.backend, self.backend.storage
         scalars, clip = self._scalars(gradients), clip_of(self.parameters.optimizer)
         moments = self.deferred.begin(scalars)
-        clipped = [self._unfrozen(state, gradient) for state, gradient in gradients.items()]
-        if clip and gradients:
-            clipped = clip.of(backend, forced, [state.variable for state in gradients], clipped)
+        pairs = [(state.variable, self._unfrozen(state, each)) for state, each in gradients.items()]
+        clipped = clip.of(backend, forced, pairs) if clip and pairs else [each for _, each in pairs]
         stepped, updates, afterwards = {}, [], []
         for state, gradient in zip(gradients, clipped, strict=True):
             limit = clip and clip.limit_for(storage, state.variable, gradient)
@@ -95,7 +93,7 @@ class Pipeline:
                 update = table.step(gradient, moments[table.history])
             else:
                 if isinstance(gradient, Rows) and state.moves_idle_rows:
-                    gradient = _on_all_rows(access, state, gradient)
+                    gradient = _on_all_rows(state, gradient)
                 update, *others = _updates(state, gradient, scalars[state.plan.formula.dtype])
                 afterwards += others
             if state.plan.formula.has_l2:
@@ -113,21 +111,21 @@ class Pipeline:
         for state, gradient in stepped.items():
             if state.variable.constraint is not None:
                 with storage.on_device_of(state.variable):
-                    constraints.constrain(backend.guard, access, state, gradient)
+                    constraints.constrain(state, gradient)
         widest = scalars.get("float64") or scalars.get("float32", {})
         for name, variable in self.parameters.shared_state.items():
             if name in widest:
                 storage.write(variable, storage.tensor(widest[name], dtype_of(variable)))
 
     def _scalars(self, states: Iterable[TableState]) -> dict[str, dict[str, Tensor]]:
-        """By dtype, those that the step's formulas read."""
+        """Returns the scalars that the step's formulas read, by dtype."""
         formulas = dict.fromkeys(state.plan.formula for state in states)
         wanted = [(f.dtype, name) for f in formulas for name in f.scalar_names if name != L2]
         names: dict[str, dict[str, None]] = {formula.dtype: {} for formula in formulas}
         for dtype, name in wanted + self.deferred.scalar_names():
             names[dtype][name] = None
         with self.backend.guard.foreign():
-            return {dtype: self.parameters.scalars(own, dtype) for dtype, own in names.items()}
+            return {dtype: self.parameters.scalars(group, dtype) for dtype, group in names.items()}
 
     def _unfrozen(self, state: TableState, gradient: Gradient) -> Gradient:
         if not (frozen := state.plan.frozen):
@@ -136,9 +134,9 @@ class Pipeline:
             return frozen.left_out_of(gradient)
 
 
-def _on_all_rows(access: RowAccess, state: TableState, rows: Rows) -> Dense:
+def _on_all_rows(state: TableState, rows: Rows) -> Dense:
     """The gradient with which the idle rows take the step too."""
-    plan, variable = state.plan, state.variable
+    plan, variable, access = state.plan, state.variable, state.backend.rows
     with access.storage.on_device_of(variable):
         used = access.named(rows, variable) if plan.formula.has_l2 else None
         mask = ~plan.frozen.mask() if plan.frozen else None
@@ -146,7 +144,7 @@ def _on_all_rows(access: RowAccess, state: TableState, rows: Rows) -> Dense:
 
 
 def _updates(state: TableState, gradient: Gradient, scalars: Mapping[str, Tensor]) -> list[Update]:
-    """One update, or two if idle rows step as well and must not pay `table_l2`."""
+    """Returns one update, or two if idle rows step as well and must not pay `table_l2`."""
     plan = state.plan
 
     def update(formula: Formula, gradient: Gradient) -> Update:
@@ -156,9 +154,44 @@ def _updates(state: TableState, gradient: Gradient, scalars: Mapping[str, Tensor
     if isinstance(gradient, Rows) or gradient.used is None:
         return [update(plan.formula, gradient)]
     shares = {plan.formula: gradient.used, plan.formula.without_l2: ~gradient.used}
-    return [
-        update(
-            formula, Dense(gradient.values, own if gradient.mask is None else own & gradient.mask)
-        )
-        for formula, own in shares.items()
-    ]
+    if gradient.mask is not None:
+        shares = {formula: rows & gradient.mask for formula, rows in shares.items()}
+    return [update(formula, Dense(gradient.values, rows)) for formula, rows in shares.items()]
+
+
+def _average(
+    parameters: Hyperparameters, states: Sequence[TableState], deferred: DeferredSteps
+) -> None:
+    """Updates the averages of `use_ema`: after the step and before its count, as Keras does."""
+    optimizer, storage = parameters.optimizer, parameters.storage
+    for state in states:
+        if not deferred.defers(state):  # or else its formula has done this
+            average, frozen = state.arrays[AVERAGE], state.plan.frozen
+            dtype = state.plan.formula.dtype
+            weight = ops.cast(storage.read(state.variable), dtype)
+            share = storage.to_device_of(parameters.average_momentum(dtype), average)
+            with storage.on_device_of(average):
+                new = blend(storage.read(average), weight, share)
+                storage.write(average, frozen.keep(weight, new) if frozen else new)
+    if frequency := optimizer.ema_overwrite_frequency:
+        overwrite_if(ops.equal((optimizer.iterations + 1) % frequency, 0), states, deferred)
+
+
+def overwrite_if(flag: Tensor, states: Sequence[TableState], deferred: DeferredSteps) -> None:
+    """Sets the weights to their averages."""
+    backend, storage = deferred.backend, deferred.backend.storage
+    tables = [deferred.tables[state] for state in states if deferred.defers(state)]
+
+    def overwrite() -> None:
+        for table in tables:
+            backend.guard.make_current(table)
+        for state in states:
+            variable, frozen = state.variable, state.plan.frozen
+            with storage.on_device_of(variable):
+                # On JAX the two would otherwise share a buffer, which a step can't donate twice.
+                new = ops.cast(ops.copy(storage.read(state.arrays[AVERAGE])), dtype_of(variable))
+                storage.write(variable, frozen.keep(storage.read(variable), new) if frozen else new)
+
+    written = [state.variable for state in states]
+    written += [variable for table in tables for variable in (*table.variables[1:], table.flag)]
+    backend.control.run_if(flag, overwrite, written)

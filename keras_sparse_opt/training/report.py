@@ -12,11 +12,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from keras_sparse_opt.core import causes
+from keras_sparse_opt.core import causes, keras_internals
 from keras_sparse_opt.core.causes import Cause
-from keras_sparse_opt.core.tensors import Variable, is_large, path_of
-from keras_sparse_opt.deferred import DeferredTable
+from keras_sparse_opt.core.per_table import is_table
+from keras_sparse_opt.core.tensors import SMALL_TABLE, Variable, is_large, path_of, size_of
+from keras_sparse_opt.deferred.steps import DeferredSteps
 from keras_sparse_opt.runtime.dispatch import Path
+from keras_sparse_opt.state.moving import bytes_of
+from keras_sparse_opt.state.rows import RowArrays
 from keras_sparse_opt.state.table import TableState
 
 _NOT_ROWS = "its gradient is not from rows"
@@ -39,30 +42,33 @@ class VariableSummary(NamedTuple):
 
 class Summary(list[VariableSummary]):
     def _ipython_display_(self) -> None:
-        """It has been printed already."""
+        """Shows nothing, as the summary has been printed already."""
 
 
 @dataclasses.dataclass
 class Cost:
-    """What one variable's latest step, or the latest trace of one, did.
+    """The cost of one variable's latest step, or of the latest trace of one.
 
     Attributes:
         cause: Why it was not O(batch), if it wasn't and the variable has rows.
         had_rows: Its gradient came as rows.
-        facts: What the cause was worked out from.
     """
 
     path: Path | None = None
     cause: Cause | None = None
     had_rows: bool = False
-    facts: tuple[object, ...] | None = None
 
 
 class Report:
-    """Collects the costs of one optimizer's variables, and warns once of each."""
+    """Collects the costs of one optimizer's variables, and warns once of each.
+
+    Attributes:
+        is_resumed: The state was loaded, so a variable that is no table was none in that run too.
+    """
 
     def __init__(self) -> None:
         self.costs: dict[TableState, Cost] = collections.defaultdict(Cost)
+        self.is_resumed = False
         self._warned: set[TableState | Cause] = set()
 
     def note_paths(self, states: Iterable[TableState], paths: Iterable[Path]) -> None:
@@ -81,10 +87,8 @@ class Report:
             self._warned.add(key)
             warn(state.variable, cause)
 
-    def line(
-        self, state: TableState, table: DeferredTable | None, option: Cause | None, has_passed: bool
-    ) -> VariableSummary:
-        """`option` passes over the table in some steps. `has_passed` says if the latest was one."""
+    def line(self, deferred: DeferredSteps, state: TableState) -> VariableSummary:
+        table, (option, has_passed) = deferred.tables.get(state), _passing_option(deferred, state)
         name, cost, exposure = path_of(state.variable), self.costs[state], table and table.exposure
         idle_rows = None
         if state.moves_idle_rows and (state.plan.is_table or cost.had_rows):
@@ -101,6 +105,31 @@ class Report:
         update = "rows" if is_cheap and not has_passed else "dense"
         reason = cause or (option or cost.path.declined or "" if cost.had_rows else _NOT_ROWS)
         return VariableSummary(name, update, cost.path.name, state.nbytes, str(reason), idle_rows)
+
+
+def _passing_option(deferred: DeferredSteps, state: TableState) -> tuple[Cause | None, bool]:
+    """The option that passes over the table in some steps, and whether it did in the latest."""
+    optimizer = state.optimizer
+    if deferred.obstacles[state] is causes.SMALL and optimizer.use_ema:
+        return causes.SMALL, False
+    if optimizer.use_ema and not deferred.defers(state):
+        return causes.AVERAGING, True
+    cause, period = causes.OVERWRITING, optimizer.use_ema and optimizer.ema_overwrite_frequency
+    if not (period or state.plan.is_table) and size_of(state.variable) > SMALL_TABLE:
+        cause, period = causes.ACCUMULATION, optimizer.gradient_accumulation_steps
+    if not period:
+        return None, False
+    step = keras_internals.step_variable(optimizer)
+    count = int(step.numpy()) if state.backend.storage.is_current(step) else period
+    return cause, count > 0 and count % period == 0
+
+
+def stock_line(state: RowArrays) -> VariableSummary:
+    """Returns the line of a variable that one of Keras's own optimizers updates."""
+    variable, size = state.variable, sum(map(bytes_of, state.arrays.values()))
+    reason = f"Keras's {type(state.optimizer).__name__} updates it"
+    idle_rows = "stepped" if is_table(variable, None) else None
+    return VariableSummary(path_of(variable), "dense", "stock", size, reason, idle_rows)
 
 
 def warn(variable: Variable, cause: Cause) -> None:

@@ -243,8 +243,8 @@ OTHERS = {
     "the features": lambda: model_of(size=2 * SIZE, pooled="stacked"),
     r"\['LazyAdam'\]. Received: that of \['Adagrad'\]": lambda: model_of(kso.LazyAdam()),
     "keras.optimizers.Adagrad": lambda: model_of("adagrad"),
-    "last_charged of weight 0": lambda: model_of(kso.Adagrad(table_l2=0.1)),
-    r"no more. Received: \['accumulator of weight 1'": frozen_head,
+    "no 'last_charged' of shape": lambda: model_of(kso.Adagrad(table_l2=0.1)),
+    "Nothing here takes the file's 'accumulator'": frozen_head,
 }
 
 

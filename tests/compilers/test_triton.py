@@ -13,8 +13,8 @@ from triton.backends.compiler import GPUTarget
 import keras_sparse_opt as kso
 from catalog import every_variant, make
 from helpers import bag_data, bag_model, fit, lines, table
-from keras_sparse_opt.gpu import kernel, skeleton
-from keras_sparse_opt.runtime import backend
+from keras_sparse_opt.gpu import emit, skeleton
+from keras_sparse_opt.runtime.backend import current_backend
 
 
 @pytest.fixture(params=[80, 90], ids="sm_{}".format)
@@ -25,21 +25,21 @@ def compiled(request, monkeypatch, tmp_path):
         result = launcher.function.warmup(
             *arguments, *launcher.constants, grid=(1,), **launcher.options
         )
-        (file := tmp_path / "kernel.cubin").write_bytes(result.asm["cubin"])
+        (file := tmp_path / "emit.cubin").write_bytes(result.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file])
         # The assembler may give up two registers, to fit one more block on a core.
         assert sum(map(int, re.findall(rb"(?:STACK|LOCAL):(\d+)", usage))) <= 8, "it spills"
         assert not re.search(r"\b(atom|red)\.", result.asm["ptx"])
         names[result.name] = result.asm["ptx"]
 
-    names, engine = {}, backend.current().engines[0]
+    names, engine = {}, current_backend().engines[0]
     driver = types.SimpleNamespace(
         get_current_device=lambda: request.param,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", request.param, 32),
     )
     triton.runtime.driver.set_active(driver)
-    monkeypatch.setattr(kernel.Launcher, "__call__", compile_only)
+    monkeypatch.setattr(emit.Launcher, "__call__", compile_only)
     monkeypatch.setattr("keras_sparse_opt_torch.engines.gpu.trial.agrees", lambda *arguments: True)
     monkeypatch.setattr(engine, "device_type", "cpu")
     monkeypatch.setattr(engine, "by_formula", weakref.WeakKeyDictionary())
@@ -75,8 +75,8 @@ def test_deferred_steps(pooled, compiled):
 
 
 def test_a_tile_that_is_too_large_is_seen_to_spill(compiled, monkeypatch):
-    monkeypatch.setattr(kernel, "_TILE", 2048)
-    monkeypatch.setattr(backend.current().engines[0], "by_program", {})
+    monkeypatch.setattr(emit, "_TILE", 2048)
+    monkeypatch.setattr(current_backend().engines[0], "by_program", {})
     with pytest.raises(AssertionError, match="it spills"):
         step(make("RowwiseAdam"))
 
@@ -86,5 +86,5 @@ def test_amds_back_end_takes_the_options():
 
     driver = types.SimpleNamespace(get_current_target=lambda: GPUTarget("hip", "gfx942", 64))
     triton.runtime.driver.set_active(driver)
-    options = kernel.Launcher(skeleton.make_keys, 1).options
+    options = emit.Launcher(skeleton.make_keys, 1).options
     assert options.keys() <= HIPOptions.__dataclass_fields__.keys()

@@ -167,7 +167,7 @@ def test_a_prediction_that_reads_one_table_whole_leaves_the_other_pending():
     for first in (0, 3):
         steps(pair, 3, first)
         assert_close(*(model.predict(X[:8], 4, verbose=0) for model in pair))
-        users, items = ours.optimizer._parts.stepper.deferred_tables()
+        users, items = ours.optimizer._updater.deferred.tables.values()
         assert users.is_pending and not items.is_pending
 
 

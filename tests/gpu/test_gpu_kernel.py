@@ -16,8 +16,8 @@ from catalog import ASKED_FOR, make
 from helpers import DEVICE, array, assert_close, lines, table
 from interpreter import watch
 from keras_sparse_opt.core.gradients import Pooling, Rows
-from keras_sparse_opt.gpu import emit, kernel
-from keras_sparse_opt.runtime import backend
+from keras_sparse_opt.gpu import emit
+from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt_torch.engines.gpu import graphs, launch
 from on_torch.dispatching import Recorder
 from oracle import Oracle
@@ -140,7 +140,7 @@ def test_a_gradient_that_is_misaligned_strided_or_the_table_itself():
 
 @pytest.mark.parametrize("variant", ["Adagrad", "Adam"])
 def test_26_tables_and_their_dense_layers_take_few_ops(variant, monkeypatch):
-    def count(launcher, *arguments, call=kernel.Launcher.__call__, **options):
+    def count(launcher, *arguments, call=emit.Launcher.__call__, **options):
         recorder.calls["launch"] += 1
         with torch.utils._python_dispatch._disable_current_modes():  # the interpreter's own
             call(launcher, *arguments, **options)
@@ -150,7 +150,7 @@ def test_26_tables_and_their_dense_layers_take_few_ops(variant, monkeypatch):
     gradients = [rows_for(np.arange(5 + i) % 7, 16) for i in range(26)]
     gradients += [ops.ones(variable.shape) for variable in variables[26:]]
     (optimizer := make(variant)).apply(gradients, variables)
-    monkeypatch.setattr(kernel.Launcher, "__call__", count)
+    monkeypatch.setattr(emit.Launcher, "__call__", count)
     with Recorder() as recorder:
         optimizer.apply(gradients)
     assert recorder.calls["launch"] == 5 and recorder.calls.total() <= 25
@@ -248,7 +248,7 @@ def test_a_capture_reads_nothing_on_the_host_and_keeps_the_words_that_it_uploads
     optimizer.apply([rows], [variable])
     for module in ("control", "engines.gpu.engine", "engines.gpu.graphs"):
         monkeypatch.setattr(f"keras_sparse_opt_torch.{module}.is_capturing", lambda: True)
-    monkeypatch.setattr(kernel.Launcher, "__call__", lambda *arguments, **options: None)
+    monkeypatch.setattr(emit.Launcher, "__call__", lambda *arguments, **options: None)
     with Recorder() as recorder:
         optimizer.apply([rows])
     assert lines(optimizer)[0].path == "fused" and "_local_scalar_dense" not in recorder.calls
@@ -274,7 +274,7 @@ def test_offsets_beyond_32_bits():
 @pytest.fixture
 def unseen(monkeypatch):
     """No kernel has been compiled or tried, before the test or after it."""
-    engine = backend.current().engines[0]
+    engine = current_backend().engines[0]
     monkeypatch.setattr(engine, "by_formula", weakref.WeakKeyDictionary())
     monkeypatch.setattr(engine, "by_program", {})
     emit.tile_step.cache_clear()
@@ -302,7 +302,7 @@ def falls_back(reason, **options):
 
 @pytest.mark.falls_back
 def test_without_triton(unseen, monkeypatch):
-    monkeypatch.setitem(sys.modules, "keras_sparse_opt.gpu.kernel", None)
+    monkeypatch.setitem(sys.modules, "keras_sparse_opt.gpu.emit", None)
     falls_back("Triton can't be imported")
 
 

@@ -207,8 +207,8 @@ def adagrad_model(force):
     return one_row
 
 
-def one_row(optimizer):
-    layer = DynamicEmbedding(1, 1, embeddings_initializer="zeros")
+def one_row(optimizer, min_count=1):
+    layer = DynamicEmbedding(1, 1, min_count, embeddings_initializer="zeros")
     model = keras.Sequential([keras.Input((2,), dtype="int32"), layer])
     model.compile(optimizer, lambda y, vectors: ops.sum(y * vectors))
     return model
@@ -232,8 +232,8 @@ def test_a_row_that_set_weights_frees_is_fresh_for_its_next_key(library, adagrad
 
 
 def test_so_is_one_that_early_stopping_frees(adagrad_model):
-    model = adagrad_model(kso.Adagrad(0.1, 0.0))
-    model.layers[0].min_count = 2  # so the key is admitted in the second epoch, which is no better
+    # The key is admitted in the second epoch, which is no better.
+    model = adagrad_model(kso.Adagrad(0.1, 0.0), min_count=2)
     stop = keras.callbacks.EarlyStopping("loss", min_delta=1e9, restore_best_weights=True)
     fit(model, kso.keys(["old"]), np.array([[100.0]], "float32"), 1, epochs=2, callbacks=[stop])
     assert model.layers[0].usage().used == 0 == step(model, "new", 1.0)

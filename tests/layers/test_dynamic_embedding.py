@@ -158,7 +158,7 @@ def test_nothing_of_the_former_owner_remains(optimizer, force):
     for first in (0, 0, 0, 0, 0, 6):
         model.train_on_batch(kso.keys(np.reshape(IDS[first : first + 6], (2, 3))), Y)
     layer = model.layers[0]
-    rows = layer.idle_rows(1)
+    rows = layer._id_map.idle_rows(1)
     assert kso.evict(model, 1) == 6 and is_pending(model)
     for variable in [*layer.weights[:3], *model.optimizer.variables]:
         if variable.shape[:1] in ((12,), (13,), (16,)):
@@ -174,7 +174,7 @@ def test_freed_rows_get_new_draws_at_the_tables_scale(initializer, force):
     bound = np.abs(array(layer.embeddings)).max()
     for _ in range(2):
         layer(kso.keys(IDS), training=True)
-        rows = layer.idle_rows(0)
+        rows = layer._id_map.idle_rows(0)
         kso.evict(model, 0)
         draws.append(array(layer.embeddings)[rows])
     assert 0.9 * bound < np.abs(draws).max() < 1.01 * bound and len(np.unique(draws)) > 250

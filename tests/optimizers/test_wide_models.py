@@ -73,7 +73,7 @@ def test_each_layout_of_a_sparse_product(layout):
     import jax
     from jax.experimental.sparse import BCOO
 
-    from keras_sparse_opt_jax import patterns
+    from keras_sparse_opt_jax import capture
 
     values = np.array([[0, 2, 0, 3], [0, 0, 0, 0], [0, 5, 7, 0]], "float32")
     x = {
@@ -87,7 +87,7 @@ def test_each_layout_of_a_sparse_product(layout):
     @jax.jit
     def both(kernel, x):
         gradient = jax.grad(lambda kernel: jax.numpy.sin(x @ kernel).sum())(kernel)
-        (rows,) = patterns.find_rows(gradient, "float32")
+        (rows,) = capture.find_rows(gradient, "float32")
         return gradient, jax.ops.segment_sum(rows.values, rows.ids, 4, mode="drop")
 
     np.testing.assert_allclose(*both(RANDOM.normal(size=(4, 2)).astype("float32"), x), atol=1e-6)

@@ -7,7 +7,6 @@ from keras import ops
 import keras_sparse_opt as kso
 from catalog import ASKED_FOR, every_variant, make
 from helpers import array, assert_close, plans, table
-from keras_sparse_opt.optimizers.base import updater_of
 from keras_sparse_opt.program.nodes import COMPARISONS, Op
 from keras_sparse_opt.program.trace import trace
 from keras_sparse_opt.rules.formula import Formula
@@ -80,7 +79,7 @@ def test_every_rule_means_what_the_oracle_does(variant):
     optimizer, variable = make(variant), table(weights)
     optimizer.build([variable])
     names = (formula := plans(optimizer)[0].formula).scalar_names
-    scalars = updater_of(optimizer).parameters.scalars(names, "float32")
+    scalars = optimizer._updater.parameters.scalars(names, "float32")
     arrays = [array(v).reshape(4, -1) for v in (variable, *optimizer.state_of(variable).values())]
     new = interpret(trace(formula), arrays, gradient, [float(scalars[name]) for name in names])
     oracle = Oracle(*ASKED_FOR[optimizer], array(variable))

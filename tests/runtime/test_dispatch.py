@@ -9,7 +9,7 @@ import pytest
 import keras_sparse_opt as kso
 from helpers import assert_close, lines, rows, table
 from keras_sparse_opt.core.causes import Cause
-from keras_sparse_opt.runtime import backend
+from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.runtime.engine import Engine, Job
 
 
@@ -23,15 +23,13 @@ class Picky(Engine):
     def prepare(self, updates, forced):
         return [Job(u) if u.variables[0].shape[0] == 5 else Cause("not five") for u in updates]
 
-    read = None
-
-    def run(self, jobs, forced):
-        self.calls.append([job.work.variables[0] for job in jobs])
+    def runner(self, jobs, forced):
+        return lambda updates: self.calls.append([update.variables[0] for update in updates])
 
 
 @pytest.mark.parametrize("path", ["auto", "native", "portable"], indirect=True)
 def test_an_update_runs_on_the_first_engine_that_takes_it(path, monkeypatch):
-    own, picky = backend.current(), Picky()
+    own, picky = current_backend(), Picky()
     monkeypatch.setattr(own, "engines", [picky, *own.engines[1:]])
     variables, optimizer = [table(), table(np.ones((3, 1))), table()], kso.SGD(1.0)
     optimizer.apply([rows([1], [1])] * 3, variables)

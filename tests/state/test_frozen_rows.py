@@ -24,7 +24,7 @@ from helpers import (
     rows,
     table,
 )
-from keras_sparse_opt.runtime import backend
+from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.state.freezing import Frozen
 
 pytestmark = pytest.mark.shared_out
@@ -93,7 +93,7 @@ def test_their_gradient_is_no_part_of_a_norm(clip, form, path):
     )
 )
 def test_any_set_of_rows_is_told_from_the_rest(frozen):
-    own = Frozen.of(backend.current().storage, table(np.ones((100, 1))), frozen)
+    own = Frozen.of(current_backend().storage, table(np.ones((100, 1))), frozen)
     ids = np.arange(-3, 104, dtype="int32")
     assert list(ids[array(own.holds(ops.array(ids))) > 0]) == list(frozen)
 

@@ -12,15 +12,14 @@ import numpy as np
 from keras import ops
 
 import keras_sparse_opt as kso
-from keras_sparse_opt.optimizers.base import updater_of
-from keras_sparse_opt.runtime import backend
+from keras_sparse_opt.runtime.backend import current_backend
 
 # Tracing makes millions of objects, which the collector would otherwise keep walking.
 gc.set_threshold(100_000, 20, 20)
 
 # The tests' tables are tiny, and must defer all the same. The fixture `real_sizes` undoes this.
-SMALLEST_DEFERRED = backend.current().steps.smallest_table
-backend.current().steps.smallest_table = 0
+SMALLEST_DEFERRED = current_backend().steps.smallest_table
+current_backend().steps.smallest_table = 0
 
 BACKEND = keras.backend.backend()
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
@@ -116,7 +115,7 @@ def lines(optimizer):
 
 
 def plans(optimizer):
-    return [state.plan for state in updater_of(optimizer).states.values()]
+    return [state.plan for state in optimizer._updater.states.values()]
 
 
 def line_of_table(model):

@@ -52,8 +52,8 @@ def install():
     from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-    from keras_sparse_opt.gpu import kernel, lanes
-    from keras_sparse_opt.runtime import backend
+    from keras_sparse_opt.gpu import emit, lanes
+    from keras_sparse_opt.runtime.backend import current_backend
     from keras_sparse_opt_torch.engines.gpu import launch
 
     def in_numpy(function):
@@ -65,12 +65,12 @@ def install():
 
     functions = {"pow": np.power, "exp": np.exp, "log": np.log}
     lanes.libdevice = types.SimpleNamespace(**{n: in_numpy(f) for n, f in functions.items()})
-    gpu, _, *others = backend.current().engines
-    gpu.device_type, backend.current().engines = "cpu", [gpu, *others]
-    backend.current().storage.number = lambda scalar: scalar  # as on a card
+    gpu, _, *others = current_backend().engines
+    gpu.device_type, current_backend().engines = "cpu", [gpu, *others]
+    current_backend().storage.number = lambda scalar: scalar  # as on a card
 
     load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
-    add, upload, call = launch._Tasks.add, launch._Tasks.upload, kernel.Launcher.__call__
+    add, upload, call = launch._Tasks.add, launch._Tasks.upload, emit.Launcher.__call__
     patch, patched = interpreter._patch_lang, set()
 
     def watched_load(builder, pointers, mask, *rest):
@@ -113,4 +113,4 @@ def install():
     InterpreterBuilder.create_masked_load = watched_load
     InterpreterBuilder.create_masked_store = watched_store
     launch._Tasks.add, launch._Tasks.upload = watched_add, watched_upload
-    kernel.Launcher.__call__, interpreter._patch_lang = watched_call, patch_once
+    emit.Launcher.__call__, interpreter._patch_lang = watched_call, patch_once

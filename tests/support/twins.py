@@ -6,7 +6,7 @@ import numpy as np
 import keras_sparse_opt as kso
 from helpers import BACKEND, bag_data, bag_model, densely
 from keras_sparse_opt.core.keras_internals import stored_value
-from keras_sparse_opt.parts.interface import parts_of
+from keras_sparse_opt.optimizers.interface import deferred_tables_in
 
 X, Y = bag_data()
 
@@ -38,7 +38,7 @@ def twins(*args, **options):
 
 def is_pending(model):
     """It looks without being seen, so that a test can tell that it had a stale row to find."""
-    tables = parts_of(model.optimizer).stepper.deferred_tables()
+    tables = deferred_tables_in(model.optimizer)
     return bool(tables) and all(float(stored_value(table.flag) + 0) for table in tables)
 
 

@@ -11,19 +11,21 @@ the id of the running backward pass. Whatever is missing or unknown leaves the g
 """
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from keras_sparse_opt.core import causes
 from keras_sparse_opt.core.causes import Cause
-from keras_sparse_opt.core.tensors import is_large
-from keras_sparse_opt.runtime.interface import Findings
-from keras_sparse_opt_torch import bags
-from keras_sparse_opt_torch.capture import pooled_gradient, redirect
+from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
+from keras_sparse_opt.core.tensors import Tensor, Variable, is_large
+from keras_sparse_opt.runtime.engine import forced_path
+from keras_sparse_opt.runtime.interface import Capture, Findings
+from keras_sparse_opt_torch import bags, replicas
+from keras_sparse_opt_torch.capture import hooks, pooled_gradient, redirect
 from keras_sparse_opt_torch.capture.redirect import Lookup, RowRedirect
-from keras_sparse_opt_torch.storage import other_device
+from keras_sparse_opt_torch.storage import other_device, read
 
 COMPILED = Cause(
     "its look-up is inside `torch.compile`",
@@ -51,6 +53,43 @@ NO_SPARSE_TENSORS = Cause(
 _engine: Any = getattr(torch.autograd.Variable, "_execution_engine", None)
 _PACKAGE = __name__.partition(".")[0]
 _MOSTLY_ZEROS = 0.01  # Keras gives torch a sparse input as a dense tensor
+
+
+class TorchCapture(Capture):
+    needs_watch = True
+
+    def watch(
+        self, loss: Tensor, variables: Sequence[Variable] | None, findings: Findings
+    ) -> Tensor:
+        findings.too_early = variables is None
+        if not variables or getattr(loss, "grad_fn", None) is None:
+            return loss
+        parameters = [read(variable) for variable in variables]
+        findings.causes.update(dict.fromkeys(map(id, parameters), replicas.NOT_SET_UP))
+        capturable = parameters
+        if replicas.is_distributed():  # DDP takes no sparse gradient
+            capturable = [parameter for parameter in parameters if replicas.expect(parameter)]
+        if forced_path() == "dense":  # this comes before the step, which reads it too
+            findings.causes.update(dict.fromkeys(map(id, parameters), causes.TURNED_OFF))
+            return loss
+        return hooks.watch(loss, capturable, findings)
+
+    def find(self, gradient: Any, variable: Variable, findings: Findings, is_on: bool) -> Gradient:
+        if not isinstance(gradient, torch.Tensor):
+            return Dense(gradient)
+        unwatched = causes.NOT_BUILT if findings.too_early else causes.NO_SCALE_LOSS
+        cause = findings.causes.pop(id(read(variable)), unwatched)
+        if rows := pooled_gradient.rows_of(gradient, variable.shape):
+            return rows
+        if gradient.layout == torch.strided:
+            return Dense(gradient, cause=cause)
+        if gradient.is_sparse and gradient.sparse_dim() == 1 and gradient.shape == variable.shape:
+            # `indices()` would insist on coalescing, which sorts and sums in the gradient's dtype.
+            return Rows(gradient._indices()[0], gradient._values())
+        return Dense(gradient.to_dense())
+
+    def failure(self) -> Cause | None:
+        return None if hooks.works() else causes.private_api_changed("torch", torch.__version__)
 
 
 def watch(
@@ -92,7 +131,7 @@ def works() -> bool:
 def _readers(
     root: Any, wanted: dict[int, torch.Tensor]
 ) -> tuple[dict[int, list[Any]], dict[Any, Any]]:
-    """For each wanted parameter, the nodes that read it. For each node, any mean of its result."""
+    """Finds the nodes that read each wanted parameter, and any mean of each node's result."""
     readers: dict[int, list[Any]] = {}
     means, seen, stack = {}, {root}, [root]
     while stack:

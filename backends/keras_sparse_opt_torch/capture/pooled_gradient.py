@@ -66,8 +66,8 @@ def set_as_grad(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
 
 
 def rows_of(gradient: torch.Tensor, shape: Sequence[int]) -> Rows | None:
-    rows, own = vars(gradient)[_POOLED] if isinstance(gradient, _Pooled) else (None, None)
-    return rows if own == tuple(shape) else None
+    rows, held = vars(gradient)[_POOLED] if isinstance(gradient, _Pooled) else (None, None)
+    return rows if held == tuple(shape) else None
 
 
 @torch.compiler.disable

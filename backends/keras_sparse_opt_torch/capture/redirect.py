@@ -58,7 +58,7 @@ class RowRedirect:
         handles.append(parameter.register_hook(self.deliver))
 
     def no_rows(self) -> torch.Tensor:
-        """The same tensor at each step, so `deliver` must hand on another."""
+        """Returns an empty gradient. It is cached, so `deliver` must hand on another."""
         return _no_rows(self.parameter.shape, self.parameter.dtype, self.parameter.device)
 
     @torch.compiler.disable

@@ -1,5 +1,8 @@
 """The engine that runs the CPU kernel on the tensors' addresses."""
 
+import ctypes
+import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,13 +11,14 @@ import torch
 
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.tensors import Tensor, Variable
-from keras_sparse_opt.cpu.call import Call, Operands, Result
+from keras_sparse_opt.cpu.call import Call, Operands, Result, Team
 from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine
-from keras_sparse_opt.runtime.engine import Job, Replayer, Update, Work
+from keras_sparse_opt.runtime.engine import Job, Runner, Work
 from keras_sparse_opt.runtime.interface import Storage
 from keras_sparse_opt_torch.engines.native import STRIDED, InPlace
-from keras_sparse_opt_torch.engines.team import team
 from keras_sparse_opt_torch.storage import is_on_host, read, writable
+
+_PID = os.getpid()
 
 
 class TorchCpuEngine(InPlace, CpuEngine):
@@ -32,12 +36,9 @@ class TorchCpuEngine(InPlace, CpuEngine):
             return NOT_ON_CPU
         return None if all(tensor.is_contiguous() for tensor in tensors) else STRIDED
 
-    def run(self, jobs: Sequence[Job[Update]], forced: str) -> None:
-        self.replayer(jobs, forced)([job.work for job in jobs])
-
-    def replayer(self, jobs: Sequence[Job[Any]], forced: str) -> Replayer:
+    def runner(self, jobs: Sequence[Job], forced: str) -> Runner:
         with self.storage.on_device_of(jobs[0].work.variables[0]):
-            replay = super().replayer(jobs, forced)
+            replay = super().runner(jobs, forced)
 
         def on_the_host(works: Sequence[Work]) -> Any:
             with keras.device("cpu"):
@@ -45,24 +46,19 @@ class TorchCpuEngine(InPlace, CpuEngine):
 
         return on_the_host if self.storage.other_device(jobs[0].work.variables[0]) else replay
 
-    def call(self, launch: Call, operands: Operands, result: Result | None = None) -> Tensor:
-        tensors = list(map(writable, operands.variables))
+    def call(self, launch: Call, operands: Operands, result: Result | None, writes: bool) -> Tensor:
+        tables = list(map(writable if writes else read, operands.variables))
         inputs = [tensor.cpu().contiguous() for tensor in operands.inputs]
-        # A gradient that is a view of a table would change under the kernel's feet.
-        written = {tensor.untyped_storage().data_ptr() for tensor in tensors}
-        inputs = [t.clone() if t.untyped_storage().data_ptr() in written else t for t in inputs]
+        if writes:  # a gradient that is a view of a table would change under the kernel's feet
+            written = {table.untyped_storage().data_ptr() for table in tables}
+            inputs = [t.clone() if t.untyped_storage().data_ptr() in written else t for t in inputs]
+            # Autograd must see the write, to refuse a stale graph that saved these tensors.
+            torch.autograd.graph.increment_version(tables)
         inputs += [_memory_for(result)] if result else []
-        _launch(launch, [*tensors, *inputs, *operands.histories], operands.scalars)
-        # Autograd must see the write, to refuse a stale graph that saved these tensors.
-        torch.autograd.graph.increment_version(tensors)
+        tensors = [*tables, *inputs, *operands.histories]
+        sizes = tuple([tensor.nbytes for tensor in tensors])
+        launch([tensor.data_ptr() for tensor in tensors], sizes, operands.scalars, team())
         return inputs[-1] if result else None
-
-    def fill(self, launch: Call, operands: Operands, result: Result) -> torch.Tensor:
-        new = _memory_for(result)
-        inputs = [tensor.cpu().contiguous() for tensor in operands.inputs]
-        tensors = [*map(read, operands.variables), *inputs, new, *operands.histories]
-        _launch(launch, tensors, operands.scalars)
-        return new
 
 
 def _memory_for(result: Result) -> torch.Tensor:
@@ -71,6 +67,24 @@ def _memory_for(result: Result) -> torch.Tensor:
     return torch.empty(result.shape, dtype=getattr(torch, result.dtype), device="cpu")
 
 
-def _launch(launch: Call, tensors: list[torch.Tensor], scalars: list[torch.Tensor]) -> None:
-    sizes = tuple([tensor.nbytes for tensor in tensors])
-    launch([tensor.data_ptr() for tensor in tensors], sizes, scalars, team())
+def team() -> Team | None:
+    """Returns torch's OpenMP threads, which after each op spin on the cores that ours would need.
+
+    It is `None` where torch has no OpenMP, and in a forked process, where its threads are gone.
+    """
+    if os.getpid() != _PID or (parallel := _parallel()) is None:
+        return None
+    size = torch.get_num_threads()
+    # Always the whole team, since OpenMP ends the threads that a region leaves out.
+    return Team(size, lambda function, argument, count: parallel(function, argument, size, 0))
+
+
+@functools.cache
+def _parallel() -> Any:
+    try:  # looked up through torch's own library, to find the runtime that torch uses
+        function = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (AttributeError, OSError):
+        return None
+    function.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    function.restype = None
+    return function

@@ -14,7 +14,7 @@ import torch
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import as_column
 from keras_sparse_opt.runtime.engine import Update
-from keras_sparse_opt.runtime.tensor_step import new_values
+from keras_sparse_opt.runtime.tensor_engines import new_values
 from keras_sparse_opt_torch.storage import read, writable
 
 _ID_BITS = 40
@@ -52,10 +52,10 @@ def kind_of(update: Update) -> tuple[object, ...]:
 
 
 def step_together(updates: Sequence[Update]) -> None:
-    """Each has plain rows, and at least one id."""
+    """Steps several tables at once. Each update has plain rows, and at least one id."""
     tables = [[writable(variable) for variable in update.variables] for update in updates]
     rows = [update.gradient for update in updates if isinstance(update.gradient, Rows)]
-    counts, sizes = [len(each.ids) for each in rows], [len(own[0]) for own in tables]
+    counts, sizes = [len(each.ids) for each in rows], [len(part[0]) for part in tables]
     ids = torch.cat([torch.where(r.ids < n, r.ids, -1) for r, n in zip(rows, sizes, strict=True)])
     owners = _by_place(torch.arange(len(rows), device=ids.device), counts)
     runs = Runs.of(owners << _ID_BITS | (ids.long().clamp(min=-1) & _OUTSIDE))
@@ -66,14 +66,14 @@ def step_together(updates: Sequence[Update]) -> None:
     ids, sources, has_rows = in_turn(ids, runs.is_first & (ids != _OUTSIDE), counts, min(sizes))
     parts, columns = ids.split(counts), list(zip(*tables, strict=True))
     old = [
-        torch.cat([array.index_select(0, own) for array, own in zip(column, parts, strict=True)])
+        torch.cat([array.index_select(0, part) for array, part in zip(column, parts, strict=True)])
         for column in columns
     ]
     new = new_values(updates[0], old, sums[runs.by_key[sources]], ids)
     for column, before, after in zip(columns, old, new, strict=True):
         pieces = torch.where(as_column(has_rows, after.ndim), after, before).split(counts)
-        for array, own, piece in zip(column, parts, pieces, strict=True):
-            array.index_copy_(0, own, piece)
+        for array, part, piece in zip(column, parts, pieces, strict=True):
+            array.index_copy_(0, part, piece)
 
 
 def in_turn(
@@ -91,13 +91,13 @@ def in_turn(
     """
     seen = torch.nn.functional.pad(is_real.cumsum(0), (1, 0))
     edges = torch.stack([seen[edge] for edge in itertools.accumulate(counts, initial=0)])
-    before, own = _by_place(edges[:-1], counts), _by_place(edges.diff(), counts)
-    places, has_rows = torch.arange(len(ids), device=ids.device), own > 0
-    sources = torch.searchsorted(seen[1:], before + places % own.clamp(min=1), right=True)
+    before, inside = _by_place(edges[:-1], counts), _by_place(edges.diff(), counts)
+    places, has_rows = torch.arange(len(ids), device=ids.device), inside > 0
+    sources = torch.searchsorted(seen[1:], before + places % inside.clamp(min=1), right=True)
     sources = sources.clamp(max=len(ids) - 1)
     return torch.where(has_rows, ids[sources], places % size), sources, has_rows
 
 
 def _by_place(values: torch.Tensor, counts: Sequence[int]) -> torch.Tensor:
-    """`repeat_interleave` would need the counts on the device."""
+    """Repeats each value by its count, where `repeat_interleave` needs counts on the device."""
     return torch.cat([value.expand(count) for value, count in zip(values, counts, strict=True)])

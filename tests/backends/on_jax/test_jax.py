@@ -12,7 +12,7 @@ import hlo
 import keras_sparse_opt as kso
 from helpers import assert_close, assert_same_weights, bag_data, bag_model, fit, lines, table
 from keras_sparse_opt.core import pooled
-from keras_sparse_opt_jax import patterns
+from keras_sparse_opt_jax import capture
 from on_jax.allocations import USUAL_EMITTERS, train_state
 
 IDS = jnp.array([[1, 3], [3, -1]])
@@ -85,7 +85,7 @@ def captured(gradients, shape):
     def rebuilt(a, b):
         pairs = []
         for gradient in gradients(a, b):
-            terms = patterns.find_rows(gradient, "float32")
+            terms = capture.find_rows(gradient, "float32")
             matched.append(terms is not None)
             dense = gradient if terms is None else jnp.zeros(shape)
             for rows in map(pooled.unpooled, terms or ()):
@@ -116,13 +116,13 @@ def test_without_the_private_api_the_gradient_is_dense(monkeypatch):
     class Bare:
         effects = ()
 
-    monkeypatch.setattr(patterns, "equation_of", lambda value: Bare())
+    monkeypatch.setattr(capture, "equation_of", lambda value: Bare())
     assert captured(LOOKUPS, (5, 5)) == [False, False]
 
 
 @pytest.mark.parametrize(("part", "value"), [("equation_of", lambda value: None), ("CALLS", ())])
 def test_a_changed_private_api_is_named(part, value, monkeypatch):
-    monkeypatch.setattr(patterns, part, value)
+    monkeypatch.setattr(capture, part, value)
     model = bag_model(50_000)
     model.compile(kso.Adagrad(), "mse")
     with pytest.warns(kso.DenseGradientWarning, match=f"private API.*JAX {jax.__version__}"):

@@ -6,7 +6,6 @@ import pytest
 import tensorflow as tf
 
 import keras_sparse_opt as kso
-from catalog import make
 from helpers import (
     assert_close,
     assert_same_weights,
@@ -20,7 +19,7 @@ from helpers import (
     start_python,
     table,
 )
-from keras_sparse_opt_tensorflow import internals, resource_ops
+from keras_sparse_opt_tensorflow import internals
 
 
 def test_indexed_slices_for_a_bare_variable(path):
@@ -39,39 +38,15 @@ def ops_of(optimizer, gradient=None, xla=False, **variable):
     return {node.op for node in nodes if "Apply" in node.op or "Scatter" in node.op}
 
 
-SCATTER = {"ResourceScatterUpdate"}
-
-
-@pytest.mark.parametrize(
-    ("optimizer", "options", "expected"),
-    [
-        (kso.KerasMomentum, {}, {"ResourceSparseApplyKerasMomentum"}),
-        (kso.Adadelta, {}, {"ResourceSparseApplyAdadelta"}),
-        (kso.ProximalAdagrad, {}, {"ResourceSparseApplyProximalAdagrad", *SCATTER}),
-        (lambda: kso.Adagrad(epsilon=0.0), {}, {"ResourceSparseApplyAdagrad", *SCATTER}),
-        (kso.AddSign, {"gradient": [[1.0]] * 5, "name": "kernel"}, {"ResourceApplyAddSign"}),
-        (kso.Adagrad, {}, SCATTER),  # the op has no epsilon
-        (lambda: kso.ProximalAdagrad(shrinkage="constant"), {}, SCATTER),
-        (lambda: kso.KerasMomentum(weight_decay=0.1), {}, SCATTER),
-        (kso.KerasMomentum, {"dtype": "float16"}, SCATTER),
-        (kso.KerasMomentum, {"xla": True}, SCATTER),
-        *[
-            (lambda v=v: make(v), {}, SCATTER)
-            for v in ("Momentum", "RMSprop", "AdagradDA", "ProximalSGD")
-        ],
-    ],
-)
-def test_which_op_runs(optimizer, options, expected, force):
+@pytest.mark.parametrize("options", [{}, {"dtype": "float16"}, {"xla": True}], ids=str)
+def test_the_native_path_writes_in_place(options, force):
     force("native")
-    assert ops_of(optimizer(), **options) == expected
+    assert ops_of(kso.KerasMomentum(), **options) == {"ResourceScatterUpdate"}
 
 
-def test_an_op_with_no_kernel_for_the_device_gives_way(force, monkeypatch):
+def test_an_ops_kernels_are_known_by_device():
     assert internals.has_kernel("ResourceSparseApplyMomentum", "CPU", tf.float32)
     assert not internals.has_kernel("ResourceSparseApplyMomentum", "GPU", tf.float32)
-    force("native")
-    monkeypatch.setattr(resource_ops, "device_type", lambda variable: "TPU")
-    assert ops_of(kso.KerasMomentum()) == SCATTER
 
 
 def test_xla_is_recognised(monkeypatch):

@@ -69,6 +69,18 @@ def check_traffic_and_a_later_stock_optimizer(rank):
     assert (both[0] == both[1]).all()
 
 
+def check_detach(rank):
+    model, (x, y) = bag_model(), bag_data(BATCH)
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    table = model.weights[0].value
+    kso.attach(model)
+    fit_share(model, x, y, rank)
+    kso.detach(model)
+    assert not table._backward_hooks and not hasattr(model, "_ddp_params_and_buffers_to_ignore")
+    fit_share(model, x, y, rank)
+    assert any(parameter is table for parameter in model.ddp_model._module_parameters)
+
+
 def check_messages(rank):
     model = bag_model(50_000)
     model.compile(kso.Adagrad(), "mse")
@@ -114,6 +126,7 @@ def train(setup, rank, ports, folder):
         probe.step(ids, 2 * np.array(values))  # DDP averages where the others sum
         results[name] = arrays(probe.model)
     if setup == "exchange":
+        check_detach(rank)
         check_unused_and_dense_tables(rank)
         check_traffic_and_a_later_stock_optimizer(rank)
         scenarios.check_checkpoints(

@@ -1,5 +1,6 @@
 """The engine that runs updates in the GPU kernel."""
 
+import functools
 import math
 import numbers
 import warnings
@@ -15,7 +16,7 @@ from keras_sparse_opt.core.tensors import dtype_of
 from keras_sparse_opt.program.nodes import Program
 from keras_sparse_opt.program.trace import trace
 from keras_sparse_opt.rules.formula import AnyFormula, Formula
-from keras_sparse_opt.runtime.engine import Job, Read, Replayer, Update, Work
+from keras_sparse_opt.runtime.engine import Job, Read, Runner, Update, Work
 from keras_sparse_opt_torch.engines.gpu import graphs, launch, trial
 from keras_sparse_opt_torch.engines.native import STRIDED, InPlace, TorchEngine
 from keras_sparse_opt_torch.storage import is_capturing, is_plain, read
@@ -50,15 +51,12 @@ class TorchGpuEngine(InPlace):
         self.by_formula: MutableMapping[AnyFormula, dict[Any, Any]] = weakref.WeakKeyDictionary()
         self.by_program: dict[Any, Any] = {}
 
-    def prepare(self, works: Sequence[Work], forced: str) -> list[Job[Work] | Cause | None]:
+    def prepare(self, works: Sequence[Work], forced: str) -> list[Job | Cause | None]:
         return [self._answer(work) for work in works]
 
-    def run(self, jobs: Sequence[Job[Update]], forced: str) -> None:
-        self.replayer(jobs, forced)([job.work for job in jobs])
-
-    def replayer(self, jobs: Sequence[Job[Any]], forced: str) -> Replayer:
+    def runner(self, jobs: Sequence[Job], forced: str) -> Runner:
         if isinstance(jobs[0].work, Read):
-            return super().replayer(jobs, forced)
+            return functools.partial(_read, jobs[0].compiled)
         groups: dict[Any, list[int]] = {}
         for place, job in enumerate(jobs):
             groups.setdefault(job.compiled, []).append(place)
@@ -71,18 +69,14 @@ class TorchGpuEngine(InPlace):
 
         return write
 
-    def _writer(self, job: Job[Update]) -> launch.Writer:
+    def _writer(self, job: Job) -> launch.Writer:
         """A batch of another size gets another writer, so the graphs are kept with the formula."""
         kernel, known = job.compiled, self.by_formula[job.work.formula]
         if not kernel.can_be_recorded or is_capturing():
             return launch.Writer(kernel, None)
         return launch.Writer(kernel, known.setdefault(kernel, graphs.Graphs(kernel.device)))
 
-    def read(self, job: Job[Read]) -> torch.Tensor:
-        with _made_current(job.compiled.device):
-            return launch.result_of(job.compiled, job.work)
-
-    def _answer(self, work: Work) -> Job[Work] | Cause | None:
+    def _answer(self, work: Work) -> Job | Cause | None:
         formula, gradient, table = work.formula, work.batch, read(work.variables[0])
         if (device := table.device).type != self.device_type:
             return None
@@ -124,8 +118,7 @@ class TorchGpuEngine(InPlace):
     def _tried(self, work: Work, program: Program, *key: Any) -> Any:
         *layout, mode, device = key
         try:
-            from keras_sparse_opt.gpu.emit import Layout
-            from keras_sparse_opt.gpu.kernel import Kernel
+            from keras_sparse_opt.gpu.emit import Kernel, Layout
         except Exception as error:
             return from_error("Triton can't be imported", error)
         try:
@@ -141,6 +134,11 @@ class TorchGpuEngine(InPlace):
 
     def _records(self, kernel: Any, work: Work) -> bool:
         return kernel.device.type != "cuda" or trial.agrees(kernel, self.native, work, True)
+
+
+def _read(kernel: Any, works: Sequence[Read]) -> torch.Tensor:
+    with _made_current(kernel.device):
+        return launch.result_of(kernel, *works)
 
 
 def _made_current(device: torch.device) -> Any:

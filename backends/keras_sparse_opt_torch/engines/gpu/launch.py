@@ -16,7 +16,7 @@ from keras_sparse_opt_torch.engines.gpu import graphs
 from keras_sparse_opt_torch.storage import read, writable
 
 if TYPE_CHECKING:
-    from keras_sparse_opt.gpu.kernel import Kernel
+    from keras_sparse_opt.gpu.emit import Kernel
 
 # Keys and places are int32, with room for padding.
 MOST = 2**31 - 2**12
@@ -99,15 +99,15 @@ class Writer:
     def __call__(self, updates: Sequence[Update]) -> None:
         kernel, dtype = self.kernel, updates[0].formula.dtype
         arrays = [[writable(variable) for variable in update.variables] for update in updates]
-        tensors = [tensor for own in arrays for tensor in own]
+        tensors = [tensor for group in arrays for tensor in group]
         written = frozenset(tensor.untyped_storage().data_ptr() for tensor in tensors)
         launches = [_Tasks(kernel, written)]
-        for update, own in zip(updates, arrays, strict=True):
-            rows, count = sizes_of(own[0], update.gradient, kernel.width)
+        for update, group in zip(updates, arrays, strict=True):
+            rows, count = sizes_of(group[0], update.gradient, kernel.width)
             if launches[-1].keys + rows > MOST or launches[-1].places + count > MOST:
                 launches.append(_Tasks(kernel, written))
             if count:
-                launches[-1].add(update, own)
+                launches[-1].add(update, group)
         for tasks in launches:
             if tasks.count and kernel.mode == "sorted":
                 self._sorted(tasks, dtype)

@@ -16,12 +16,13 @@ from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.gradients import Dense, Gradient, Pooling, Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
 from keras_sparse_opt.rules.formula import COUNT, NOW, Advance, Formula
-from keras_sparse_opt.runtime.engine import Engine, Job, Read, Update, Work
+from keras_sparse_opt.runtime.engine import Read, Update, Work
+from keras_sparse_opt.runtime.tensor_engines import NativeEngine
 from keras_sparse_opt_torch.engines.gpu import graphs, launch
 from keras_sparse_opt_torch.storage import read
 
 if TYPE_CHECKING:
-    from keras_sparse_opt.gpu.kernel import Kernel
+    from keras_sparse_opt.gpu.emit import Kernel
 
 _ROWS, _BAGS, _RUN = 23, 7, 18  # so a hot id spans three chunks, and a bag two tiles
 _STEP = 9
@@ -31,7 +32,7 @@ _TOLERANCES = {torch.float64: 1e-9, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 
 
 @torch.no_grad()
-def agrees(kernel: "Kernel", native: Engine, like: Work, as_graph: bool = False) -> bool:
+def agrees(kernel: "Kernel", native: NativeEngine, like: Work, as_graph: bool = False) -> bool:
     """Takes the formula, dtypes and scalars of a real update, and touches none of its memory."""
     with (
         keras_internals.outside_stateless_scope(),
@@ -46,12 +47,12 @@ def agrees(kernel: "Kernel", native: Engine, like: Work, as_graph: bool = False)
             ours.append(sample.work(values, gradient))
             theirs.append(sample.work(values, gradient))
         if isinstance(like, Read):
-            expected = [native.read(Job(update)) for update in theirs]
+            expected = [native.read(update) for update in theirs]
             received = [launch.result_of(kernel, update) for update in ours]
             if kernel.mode == "square":
                 expected, received = ([t.sum() for t in each] for each in (expected, received))
         else:
-            native.run([Job(update) for update in theirs], native.path)
+            native.run(theirs, native.path)
             write = launch.Writer(kernel, graphs.Graphs(kernel.device, 0) if as_graph else None)
             if as_graph:  # recorded on other tables, and so replayed on these
                 write([sample.work(values, update.gradient) for update in ours])
@@ -93,13 +94,13 @@ class _Sample:
         """Like the real one, on copies of `values`."""
         if self.kernel.mode == "look_up":
             batch = Rows(batch.ids, values[0][batch.ids % _ROWS])
-        own = {"variables": list(map(_variable, values)), "scalars": self.scalars, "salt": 77}
-        own |= (
+        fields = {"variables": list(map(_variable, values)), "scalars": self.scalars, "salt": 77}
+        fields |= (
             {"batch": batch} if isinstance(self.like, Read) else {"gradient": batch, "table": True}
         )
-        return dataclasses.replace(self.like, history=self.history, **own)  # type: ignore[arg-type]
+        return dataclasses.replace(self.like, history=self.history, **fields)  # type: ignore[arg-type]
 
-    def warmed_up(self, native: Engine) -> list[torch.Tensor]:
+    def warmed_up(self, native: NativeEngine) -> list[torch.Tensor]:
         """The arrays after one step, so that the state is of the rule's own making."""
         values: list[torch.Tensor] = []
         shape = _ROWS, self.kernel.width
@@ -111,12 +112,10 @@ class _Sample:
             step = self.formula if isinstance(self.formula, Formula) else self.formula.step
             scalars = {name: self.scalars.get(name, 0.5) for name in step.scalar_names}
             scalars.update(dict.fromkeys((COUNT, NOW), self.tensor(np.array(1), "int32")))
-            gradient, variables = (
-                Dense(self.tensor(self.random.normal(size=shape))),
-                map(_variable, values),
-            )
+            gradient = Dense(self.tensor(self.random.normal(size=shape)))
+            variables = map(_variable, values)
             update = Update(step, list(variables), gradient, scalars, 77, True, self.history)
-            native.run([Job(update)], native.path)
+            native.run([update], native.path)
             values = [read(variable) for variable in update.variables]
         for value in values:
             if not value.is_floating_point():  # counters and stamps
@@ -128,7 +127,7 @@ class _Sample:
         return self.tensor(self.random.integers(-1024, 1024, shape) / 1024)
 
     def gradients(self) -> Iterator[Gradient]:
-        """One for each branch that the kernel takes at run time."""
+        """Yields a gradient for each branch that the kernel takes at run time."""
         mode, width, count = self.kernel.mode, self.kernel.width, _BAGS * _RUN
         if mode == "listed":
             yield Dense(self.rows(_ROWS, width))
@@ -141,7 +140,7 @@ class _Sample:
         ids[self.random.random(count) < 0.7] = 5
         narrow, wide = self.tensor(ids, "int32"), self.tensor(ids, "int64")
         if mode == "look_up":
-            yield from (Rows(own, None) for own in (narrow, wide))
+            yield from (Rows(some, None) for some in (narrow, wide))
             return
         if mode == "sorted":
             yield Rows(wide, self.rows(count, width))

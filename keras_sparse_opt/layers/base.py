@@ -1,0 +1,138 @@
+"""The base of our embedding layers, which puts an id map, the table and pooling together."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_sparse_opt.core import checks, keras_internals
+from keras_sparse_opt.core.gradients import Rows
+from keras_sparse_opt.core.tensors import Tensor, compute_dtype
+from keras_sparse_opt.runtime.backend import current_backend
+from keras_sparse_opt.tables import pooling
+from keras_sparse_opt.tables.id_maps import IdMap
+from keras_sparse_opt.tables.table import Table
+
+COMBINERS = "sum", "mean", "sqrtn"
+
+
+class TableLayer(keras.layers.Embedding):
+    """An `Embedding` that maps its ids to rows, and pools those. A subclass lays out its inputs."""
+
+    def __init__(
+        self, id_map: IdMap, output_dim: int, combiner: str | None, mask_zero: bool, **kwargs: Any
+    ) -> None:
+        checks.optional(checks.choice(*COMBINERS))("combiner", combiner)
+        refused = [name for name in ("weights", "lora_rank") if kwargs.get(name) is not None]
+        if refused and id_map.id_shape:
+            raise ValueError(
+                f"Expected no {refused} for `{type(self).__name__}`, whose rows change their keys. "
+                "Received: a value. To carry a table over, use `kso.warm_start`."
+            )
+        weights = kwargs.pop("weights", None)
+        super().__init__(id_map.size, output_dim, mask_zero=mask_zero, **kwargs)
+        if self.quantization_mode or kwargs.get("quantization_config"):
+            TableLayer.quantize(self)  # Keras wraps the instance's method in checks of its own
+        self.combiner, self.supports_masking, self._id_map = combiner, False, id_map
+        skips_zero = mask_zero and type(id_map) is IdMap  # any other map sees to padding itself
+        ids = "within each feature's `input_dims`" if id_map.features else f"in [0, {id_map.size})"
+        expected = f"ids {ids} for `{type(self).__name__}` '{self.name}'"
+        lost_ids = None if id_map.id_shape else pooling.lost_ids(expected, id_map.size, skips_zero)
+        self._pooler = pooling.Pooler(combiner, skips_zero, lost_ids)
+        if weights is not None:
+            self.build()
+            self.set_weights(weights if isinstance(weights, list) else [weights])
+
+    def build(self, input_shape: Any = None) -> None:
+        if not self.built:
+            self._id_map.build(self)
+            super().build(input_shape)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_given(args[0] if args else kwargs.get("ids", kwargs.get("keys")))
+        return super().__call__(*args, **kwargs)
+
+    def _check_given(self, ids: Any) -> None:
+        """Sees the ids before Keras converts them."""
+        self._id_map.check(ids, self.input_dim, bool(self.combiner))
+
+    def rematerialized_call(self, layer_call: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._id_map.variables:  # a second run would count the keys again, and gain nothing
+            return layer_call
+        return super().rematerialized_call(layer_call, *args, **kwargs)
+
+    def call(
+        self, ids: Tensor, weights: Tensor | None = None, training: bool | None = None
+    ) -> Tensor:
+        vectors = current_backend().control.uncompiled(self._look_up, ids, weights, training)
+        return self._id_map.checked_result(vectors, training)
+
+    def _look_up(self, ids: Tensor, weights: Tensor | None, training: Any) -> Tensor:
+        """Pools one feature's bags of any kind."""
+        if current_backend().bags.entries(ids):
+            return self._joined([ids], [weights], training)
+        rows = self._id_map.rows_of(ids, training)
+        return self._pooler.padded(Table(self), rows, weights, training)
+
+    def _joined(self, ids: Sequence[Tensor], weights: Sequence[Any], training: Any) -> Tensor:
+        """Pools each feature's bags, of several kinds or lengths, in one look-up."""
+        table, id_map = Table(self), self._id_map
+
+        def look_up(*tensors: Tensor) -> Tensor:
+            pairs = zip(tensors[: len(ids)], tensors[len(ids) :], strict=True)
+            dtype = compute_dtype(table.variable)
+            parts = [pooling.flattened(*pair, dtype, id_map.id_shape)[0] for pair in pairs]
+            lists = zip(id_map.rows_of_each([p.ids for p in parts], training), parts, strict=True)
+            parts = [Rows(rows, None, pooling=part.pooling) for rows, part in lists]
+            return self._pooler.joined(table, parts, training)
+
+        return table.beside(look_up, *ids, *weights)
+
+    def compute_mask(self, inputs: Tensor, mask: Any = None) -> Tensor | None:
+        return None
+
+    def quantize(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(
+            f"Expected a float table in `{type(self).__name__}` '{self.name}'. Received: a request "
+            "to quantize it. Use a 16-bit dtype, or load its weights into an `Embedding`."
+        )
+
+    def enable_lora(self, *args: Any, **kwargs: Any) -> None:
+        if self._id_map.id_shape:
+            raise NotImplementedError(
+                f"Expected no LoRA on `{type(self).__name__}` '{self.name}', whose rows change "
+                "their keys."
+            )
+        super().enable_lora(*args, **kwargs)
+
+    def save_own_variables(self, store: Any) -> None:
+        base = keras.Layer if self._id_map.variables else keras.layers.Embedding
+        base.save_own_variables(self, store)
+        for name, entry in self._id_map.entries().items():
+            store[name] = entry
+
+    def load_own_variables(self, store: Any) -> None:
+        id_map, saved = self._id_map, {name: store[name] for name in sorted(store.keys())}
+        arrays = {name: array for name, array in saved.items() if name.isdecimal()}
+        problem, shapes = id_map.mismatch(saved), [tuple(each.shape) for each in arrays.values()]
+        if id_map.variables and not problem:
+            expected = [tuple(variable.shape) for variable in self.weights]
+            problem = (
+                f"Expected arrays of the shapes {expected} for '{self.name}'. Received: {shapes}."
+            )
+            problem = None if shapes == expected else problem
+        # Keras asks again under the layer's other names, with an empty store, and shows that error.
+        if saved:
+            self._problem_of_file = problem
+        if problem := getattr(self, "_problem_of_file", problem):
+            raise ValueError(f"{problem} Load the model that was saved, and call `kso.warm_start`.")
+        base = keras.Layer if id_map.variables else keras.layers.Embedding
+        base.load_own_variables(self, arrays)
+        if id_map.entries().keys() - saved.keys():
+            id_map.note_old_file(keras_internals.model_in_transit() or self)
+
+    def get_config(self) -> dict[str, Any]:
+        config = {**super().get_config(), "combiner": self.combiner}
+        if type(self._id_map) is not IdMap:
+            del config["input_dim"]
+        return config

@@ -1,0 +1,68 @@
+"""`evict`, which frees the rows of keys that have gone out of use."""
+
+import keras
+
+from keras_sparse_opt.core import checks, interrupts, keras_internals
+from keras_sparse_opt.optimizers.interface import make_ready
+from keras_sparse_opt.state.rows import RowArrays
+from keras_sparse_opt.tables.keys import Keys
+from keras_sparse_opt.tables.table import Table
+
+
+def evict(
+    model: keras.Layer, idle_steps: int, optimizer: keras.optimizers.Optimizer | None = None
+) -> int:
+    """Frees the rows of each `DynamicEmbedding` that training hasn't used for that many steps.
+
+    A freed row gets new weights from the layer's initializer, and the optimizer's initial state.
+    Its key starts again as one that was never seen.
+
+    Args:
+        model: A model that has such layers, at any depth. A frozen one is left as it is.
+        idle_steps: The training steps that a row must have missed. 0 frees all.
+        optimizer: The one that trains them, ours or stock, if that isn't the model's own.
+
+    Returns:
+        The number of rows that were freed.
+
+    Example:
+
+    >>> table = kso.layers.DynamicEmbedding(100, 1)
+    >>> model = keras.Sequential([keras.Input((2,), dtype="int32"), table])
+    >>> model.compile("adam", "mse")
+    >>> for ids in (["old", "kept"], ["kept", "new"]):
+    ...     _ = model.train_on_batch(kso.keys(ids), keras.ops.ones((2, 1)))
+    >>> print(kso.evict(model, idle_steps=1), table.usage().used)
+    1 2
+    """
+    idle_steps, work = checks.at_least(0)("idle_steps", idle_steps), []
+    for table, states in evictable(model, optimizer):
+        if (rows := table.id_map.idle_rows(idle_steps)).size:
+            work.append((table, rows, states, table.fresh_weights(rows, table.id_map.steps_seen())))
+    with interrupts.held_back():
+        for table, rows, states, weights in work:
+            table.reset_rows(rows, states, weights)
+    return sum(len(rows) for _, rows, _, _ in work)
+
+
+def evictable(
+    model: keras.Layer, optimizer: keras.optimizers.Optimizer | None = None
+) -> list[tuple[Table, list[RowArrays]]]:
+    """Returns each table that trains on raw ids, with its state, or raises as `evict` would."""
+    inner = keras_internals.layers_in(model) if isinstance(model, keras.Layer) else []
+    layers = [layer for layer in inner if isinstance(getattr(layer, "_id_map", None), Keys)]
+    if not layers:
+        raise ValueError(
+            f"Expected a model that has a `kso.layers.DynamicEmbedding`. Received: {model!r}"
+        )
+    if (optimizer := optimizer or getattr(model, "optimizer", None)) is None:
+        raise ValueError(
+            "Expected an optimizer, whose state for the freed rows must go too. Received: a model "
+            "that isn't compiled. Compile it, or pass `optimizer`."
+        )
+    make_ready(optimizer, model, "`evict`")
+    tables = [Table(layer) for layer in layers if layer.built and layer.trainable]
+    found = [(table, table.states([optimizer])) for table in tables]
+    for state in (state for _, states in found for state in states):
+        state.check_resettable()
+    return found

@@ -1,0 +1,199 @@
+"""The id map for raw ids, which keeps a key for each row that is in use."""
+
+import functools
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_sparse_opt.core import checks, keras_internals, stock
+from keras_sparse_opt.core.key_format import REFUSED, look_like_ids, may_be_hashes
+from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_name
+from keras_sparse_opt.runtime.backend import current_backend
+from keras_sparse_opt.runtime.bags import Alarm
+from keras_sparse_opt.runtime.patches import Patches, before_assign
+from keras_sparse_opt.state.moving import read_rows
+from keras_sparse_opt.state.table import TableState
+from keras_sparse_opt.tables import calls
+from keras_sparse_opt.tables.id_maps import IdMap
+from keras_sparse_opt.tables.key_table import KeyTable, shapes_for
+from keras_sparse_opt.tables.pooling import laid_out_as
+from keras_sparse_opt.tables.table import Table
+
+_TICKED = "_keras_sparse_opt_ticked"
+_SAMPLE = 16  # the keys of a batch that tell whether it has plain ids
+_told_of_digits: "weakref.WeakSet[keras.Layer]" = weakref.WeakSet()
+
+
+class Usage(NamedTuple):
+    """How full a `DynamicEmbedding` is.
+
+    Attributes:
+        used: The rows that have a key.
+        no_room: The keys that have been due a row, and found none.
+        steps: The training steps that the layer has seen.
+    """
+
+    used: int
+    capacity: int
+    no_room: int
+    steps: int
+
+
+class Keys(IdMap):
+    """Finds each key's row, and in training admits new keys. Others get one more, shared row."""
+
+    id_shape = (2,)
+
+    def __init__(self, capacity: int, min_count: int) -> None:
+        self.capacity = checks.at_least(1, 2**29)("capacity", capacity)
+        self.min_count = checks.at_least(1, REFUSED - 1)("min_count", min_count)
+        super().__init__(self.capacity + 1)
+
+    def build(self, layer: keras.Layer) -> None:
+        dtype, self.layer = current_backend().storage.narrow_integer, layer
+        options = {"initializer": "zeros", "dtype": dtype, "trainable": False}
+        for name, shape in shapes_for(self.capacity, self.min_count).items():
+            self.variables.append(layer.add_weight(shape=shape, name=name, **options))
+        no_room = Alarm(
+            f"A key has found no room in `{type(layer).__name__}` '{layer.name}', and uses the "
+            "shared row. Free rows with `kso.evict`, or move to more with `kso.warm_start`.",
+            lambda count: count > 0,
+        )
+        self._plain_ids = Alarm(
+            f"Expected keys for '{layer.name}'. Received: a batch that looks like pairs of plain "
+            "ids, so each pair would be one id. Pass the ids through `kso.keys`.",
+            look_like_ids,
+        )
+        keys, last_used, counts, totals = self.variables
+        self.table = KeyTable(keys, last_used, counts, totals, self.min_count, no_room)
+        before_assign(Patches(), keys, self._before_new_keys)
+
+    def _before_new_keys(self, keys: Any) -> None:
+        """Resets the rows that `set_weights` takes from their keys, so no later key inherits."""
+        variable, backend, table = self.table.keys, current_backend(), Table(self.layer)
+        is_held = backend.control.is_tracing(variable) or not backend.storage.is_current(variable)
+        if is_held or np.shape(keys) != variable.shape:
+            return
+        old, new = variable.numpy(), ops.convert_to_numpy(keys)
+        if not (rows := np.flatnonzero(old.any(axis=1) & (old != new).any(axis=1))).size:
+            return
+        # A stock optimizer can be found only by way of the model whose weights are being set.
+        callers = {id(each): each for each in keras_internals.callers("self")}.values()
+        optimizers = [m.optimizer for m in callers if isinstance(m, keras.Model) and m.compiled]
+        for state in table.states(list(filter(None, optimizers))):
+            # State that has just been restored is that of the new keys.
+            count = keras_internals.step_count(state.optimizer)
+            is_ours = isinstance(state, TableState)
+            is_stale = is_ours and getattr(state, "restored_at", None) != count
+            due = rows if is_stale else rows[~new[rows].any(axis=1)]
+            if due.size and (is_ours or stock.initial_values(state.optimizer, [""])):
+                table.reset_rows(due, [state])
+
+    # Look-ups
+
+    def check(self, ids: Any, size: int, is_pooled: bool) -> None:
+        is_tensor = hasattr(ids, "shape") and hasattr(ids, "dtype")
+        dtype, shape = dtype_name(ids), tuple(ids.shape) if is_tensor else ()
+        if dtype != "int32" or len(shape) < 2 + is_pooled or shape[-1] != 2:
+            received = f"{dtype} of shape {shape}" if is_tensor else f"a {type(ids).__name__}"
+        elif isinstance(ids, np.ndarray) and look_like_ids(ids.reshape(-1, 2)[:_SAMPLE]):
+            received = "pairs of plain ids"
+        else:
+            return
+        raise ValueError(
+            f"Expected keys: int32 of shape (batch, ..., {'bag, ' * is_pooled}2). Received: "
+            f"{received}. Pass the ids through `kso.keys`, and give the model a "
+            '`keras.Input(..., dtype="int32")`.'
+        )
+
+    def rows_of(self, ids: Tensor, training: Any) -> Tensor:
+        return laid_out_as(ids, Table(self.layer).beside(self._rows_of, ids, training))
+
+    def rows_of_each(self, lists: Sequence[Tensor], training: Any) -> Sequence[Tensor]:
+        return [self._rows_of(keys, training) for keys in lists]
+
+    def _rows_of(self, keys: Tensor, training: Any) -> Tensor:
+        backend, layer, keys = current_backend(), self.layer, ops.reshape(keys, (-1, 2))
+        if trains := bool(training and layer.trainable):
+            if backend.replicas.see_different_batches():
+                raise NotImplementedError(
+                    f"Expected one copy of `{type(layer).__name__}` '{layer.name}' in training. "
+                    "Received: several replicas, which would each admit other keys. Train it on "
+                    "one device or under JAX's `DataParallel`, or freeze it."
+                )
+            calls.check_runs_once(layer)
+        rows = self.table.rows_of(keys, trains, trains and self._is_first_in_its_pass())
+        return backend.bags.after_check(rows, keys[:_SAMPLE], self._plain_ids) if training else rows
+
+    def _is_first_in_its_pass(self) -> bool:
+        """Several features may share the layer."""
+        if (running := keras_internals.forward_pass()) is None:
+            return True
+        seen = vars(running).setdefault(_TICKED, [])
+        seen.append(id(self))
+        return seen.count(id(self)) == 1
+
+    def checked_result(self, result: Tensor, training: Any) -> Tensor:
+        if training is None and self.layer.trainable:
+            what = f"`{type(self.layer).__name__}` '{self.layer.name}'"
+            return calls.on_gradient(result, functools.partial(_refuse_gradient, what))
+        return result
+
+    # The keys that it holds
+
+    def row_arrays(self) -> list[Variable]:
+        return self.variables[:2]
+
+    def steps_seen(self) -> int:
+        return int(read_rows(self.table.totals)[0])
+
+    def used_rows(self) -> np.ndarray:
+        keys = read_rows(self.table.keys)
+        return np.flatnonzero(keys[:, 0] | keys[:, 1])
+
+    def usage(self) -> Usage:
+        steps, no_room = read_rows(self.table.totals).tolist()
+        if no_room:
+            self.table.alarm.warn()
+        return Usage(len(self.used_rows()), self.capacity, no_room, steps)
+
+    def items(self) -> tuple[np.ndarray, np.ndarray]:
+        rows = self.used_rows()
+        return read_rows(self.table.keys, rows).astype("int32"), Table(self.layer).export_rows(rows)
+
+    def idle_rows(self, idle_steps: int) -> np.ndarray:
+        """Returns the rows whose keys have missed at least that many steps."""
+        usage, rows = self.usage(), self.used_rows()
+        return rows[usage.steps - read_rows(self.table.last_used, rows) >= idle_steps]
+
+    def rows_from(self, old: "Keys") -> np.ndarray | None:
+        return self.table.rows_from(old.table)
+
+    # Saving
+
+    def entries(self) -> dict[str, np.ndarray]:
+        """A file that lacks `key_format` has hashed strings of digits."""
+        return {**super().entries(), "key_format": np.array(2)}
+
+    def note_old_file(self, model: keras.Layer) -> None:
+        if model not in _told_of_digits and may_be_hashes(read_rows(self.table.keys)):
+            _told_of_digits.add(model)
+            warnings.warn(
+                f"The keys of '{self.layer.name}' were saved by version 0.3, in which '7' and 7 "
+                "were two ids. If it was trained on strings of digits, get its keys from "
+                '`kso.keys(..., digits="text")`, or those ids will all count as new.',
+                stacklevel=2,
+            )
+
+
+def _refuse_gradient(layer: str) -> None:
+    raise ValueError(
+        f"Expected `training` for {layer}, which admits keys only in training. "
+        f"Received: a gradient through a call that had none. {calls.PASS_TRAINING} To train its "
+        "rows and admit no keys, pass `training=False`."
+    )

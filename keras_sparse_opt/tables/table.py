@@ -1,0 +1,169 @@
+"""An embedding layer's rows: the one way to read them, and all the arrays that go with them."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import xxhash
+from keras import initializers, ops
+
+from keras_sparse_opt.core import keras_internals, stock
+from keras_sparse_opt.core.gradients import Rows
+from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype, dtype_of, keeping_float64
+from keras_sparse_opt.deferred.table import deferred_table_of, reset_rows
+from keras_sparse_opt.optimizers.interface import RowOptimizer, state_in
+from keras_sparse_opt.runtime import dispatch
+from keras_sparse_opt.runtime.backend import current_backend
+from keras_sparse_opt.runtime.engine import forced_path
+from keras_sparse_opt.state.moving import read_rows, row_writer
+from keras_sparse_opt.state.rows import RowArrays
+from keras_sparse_opt.state.table import live_states
+
+# What Keras adds to an `Embedding` that is quantized or has LoRA, with an entry for each row.
+_KERAS_ARRAYS = "embeddings_scale", "embeddings_zero", "lora_embeddings_a"
+# These give each row what they would give it in a table of any size.
+_BY_ELEMENT = (
+    *(initializers.RandomUniform, initializers.RandomNormal, initializers.TruncatedNormal),
+    *(initializers.Zeros, initializers.Ones),
+)
+
+# The layers that keep arrays for the rows of their `table`, and list them in `_row_arrays()`.
+followers: "weakref.WeakSet[keras.Layer]" = weakref.WeakSet()
+
+
+class Table:
+    """A view of one built `Embedding`, Keras's or ours. Its readers catch up and dequantize.
+
+    Attributes:
+        variable: The weights as they are stored.
+        id_map: That of one of our layers, and otherwise `None`.
+    """
+
+    def __init__(self, layer: keras.layers.Embedding) -> None:
+        self.layer = layer
+        self.id_map: Any = getattr(layer, "_id_map", None)
+        self.variable: Variable = keras_internals.table_of(layer)
+
+    # In a step
+
+    def beside(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """Calls a function on the table's device, with the table's own precision."""
+        with keras_internals.no_autocast(), keeping_float64([self.variable]):
+            return current_backend().storage.call_on_device_of(self.variable, function, *arguments)
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """Returns the vectors of some rows, all of which are in the table."""
+        if self.layer.quantization_mode:
+            return self.beside(self.layer.quantized_call, rows)
+        return self.beside(lambda rows: ops.take(self.layer.embeddings, rows, axis=0), rows)
+
+    def scanner(self) -> Callable[[Any, Any], Tensor]:
+        """Returns a function from a first row and a count to those vectors, for use in a loop."""
+        if self.layer.quantization_mode:
+            return lambda first, count: self.gather(ops.arange(0, count, dtype="int32") + first)
+        matrix = ops.convert_to_tensor(current_backend().storage.tensor(self.layer.embeddings))
+        size, width = matrix.shape
+        return lambda first, count: (
+            matrix
+            if isinstance(count, int) and count == size
+            else ops.slice(matrix, (first, 0), (count, width))
+        )
+
+    def sums(self, rows: Rows) -> Tensor:
+        """Returns each bag's weighted sum of vectors. A row outside the table is left out."""
+        backend, variable = current_backend(), self.variable
+        assert rows.pooling
+        if self.layer.lora_enabled:
+            return backend.bags.plain_sums(self.layer.embeddings, rows, compute_dtype(variable))
+        deferred = deferred_table_of(variable)
+        if deferred and deferred.can_look_up(rows.ids, rows.pooling.weights):
+            return deferred.pool(rows)
+        read = functools.partial(dispatch.read_stored, backend, variable, forced_path())
+        return backend.bags.pool(variable, rows, read)
+
+    def full_sums(self, rows: Tensor) -> Tensor | None:
+        """Returns `sums` for a matrix of rows by the backend's short cut, if there is one."""
+        is_plain = not (self.layer.lora_enabled or deferred_table_of(self.variable))
+        return current_backend().bags.full_sums(self.variable, rows) if is_plain else None
+
+    # Between steps
+
+    def followers(self) -> list[keras.Layer]:
+        return [layer for layer in followers if layer.table is self.layer]
+
+    def arrays(self) -> list[Variable]:
+        """Returns the weights, and then each other variable of the model that has their rows."""
+        arrays = [getattr(self.layer, name, None) for name in _KERAS_ARRAYS]
+        arrays += self.id_map.row_arrays() if self.id_map else []
+        arrays += [array for layer in self.followers() for array in layer._row_arrays()]
+        return [self.variable, *(each for each in arrays if isinstance(each, keras.Variable))]
+
+    def states(self, optimizers: Sequence[Any]) -> list[RowArrays]:
+        """Returns the state for `arrays` of the given stock optimizers, and of all of ours."""
+        arrays, is_current = self.arrays(), current_backend().storage.is_current
+        leaves = [leaf for optimizer in optimizers for leaf in stock.leaves_of(optimizer)]
+        found: list[Any] = [s for s in live_states if any(s.variable is each for each in arrays)]
+        for leaf in (leaf for leaf in leaves if not isinstance(leaf, RowOptimizer)):
+            found += [state_in(leaf, array) for array in arrays]
+        return [s for s in found if s and is_current(keras_internals.step_variable(s.optimizer))]
+
+    def export_rows(self, rows: np.ndarray) -> np.ndarray:
+        """Returns a copy of some rows' vectors."""
+        if self.layer.lora_enabled:
+            return np.array(ops.convert_to_numpy(self.gather(rows.astype("int32"))))
+        return np.array(read_rows(self.variable, rows))
+
+    def import_rows(self, rows: np.ndarray, values: np.ndarray) -> None:
+        """Sets the weights of some distinct rows, and nothing else."""
+        row_writer(self.variable)(rows, values)
+
+    def rows_from(self, old: "Table", given: Any, by_place: np.ndarray | None) -> np.ndarray | None:
+        """Returns each row's id in an old table: as `given`, by the id maps, or by place."""
+        id_map = self.id_map
+        if id_map and id_map.variables and given is not None:
+            raise ValueError(
+                f"Expected no `rows` for '{self.variable.path}', whose rows follow their keys. "
+                "Received: some. Nothing was written. Give a dict that names the other tables."
+            )
+        is_mapped = id_map and (id_map.features or id_map.variables)
+        if given is not None or old.layer is self.layer or not is_mapped:
+            return by_place
+        return id_map.rows_from(old.id_map) if type(id_map) is type(old.id_map) else by_place
+
+    def follow_move(self, old: "Table | None", is_reordered: bool) -> None:
+        """Ends a warm start, once `arrays` have been copied from those of the old table."""
+        if old and self.id_map and self.id_map.variables:
+            self.id_map.table.take_counts(old.id_map.table)
+        for layer in self.followers() if is_reordered else ():
+            layer._sampler.follow_move()
+
+    def fresh_weights(self, rows: np.ndarray, steps: int) -> np.ndarray:
+        """Draws weights that follow from the rows and the step, so a resumed run draws the same."""
+        initializer, (count, width) = self.layer.embeddings_initializer, self.variable.shape
+        if isinstance(initializer, initializers.Initializer) and hasattr(initializer, "seed"):
+            config = initializer.get_config()
+            facts = f"{config.get('seed')} {steps}".encode() + rows.tobytes()
+            seed = xxhash.xxh32_intdigest(facts) >> 1
+            initializer = type(initializer).from_config({**config, "seed": seed})
+        is_constant = type(initializer) is initializers.Constant and np.ndim(initializer.value) < 2
+        if is_constant or type(initializer) in _BY_ELEMENT:
+            count, rows = 2 ** len(rows).bit_length(), np.arange(len(rows))  # few shapes to compile
+        return ops.convert_to_numpy(initializer((count, width), dtype_of(self.variable)))[rows]
+
+    def reset_rows(
+        self, rows: np.ndarray, states: Sequence[RowArrays], weights: np.ndarray | None = None
+    ) -> None:
+        """Gives rows their initial state. With `weights`, all the other `arrays` get zeros too."""
+        for array in self.arrays():
+            values = weights if weights is None or array is self.variable else 0
+            reset_rows(array, rows, [state for state in states if state.variable is array], values)
+
+
+def tables_in(model: keras.Layer) -> list[Table]:
+    layers = keras_internals.layers_in(model)
+    return [
+        Table(each) for each in layers if isinstance(each, keras.layers.Embedding) and each.built
+    ]
