@@ -40,7 +40,7 @@ class JaxRows(RowAccess):
     def sum_into(self, values: jax.Array, ids: jax.Array, size: int) -> jax.Array:
         return jax.ops.segment_sum(values, ids, size, mode="drop")
 
-    def divided(self, ids: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
+    def divided(self, ids: jax.Array, divisor: jax.Array | int) -> tuple[jax.Array, jax.Array]:
         """`//` and `%` both take a remainder, which ONNX's converter can't of a batch."""
         quotients = jax.lax.div(ids, jnp.asarray(divisor, ids.dtype))
         return quotients, ids - quotients * divisor

@@ -6,11 +6,13 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_sparse_opt.core import checks
 from keras_sparse_opt.core.tensors import Tensor
 from keras_sparse_opt.layers.base import TableLayer
 from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.tables import pooling
-from keras_sparse_opt.tables.keys import Keys, Usage
+from keras_sparse_opt.tables.id_maps import Features
+from keras_sparse_opt.tables.keys import MOST_KEYS, Keys, Usage
 
 
 @keras.saving.register_keras_serializable("keras_sparse_opt")
@@ -51,10 +53,10 @@ class DynamicEmbedding(TableLayer):
         mask_zero: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            keys := Keys(capacity, min_count), output_dim, combiner, mask_zero, **kwargs
-        )
-        self.capacity, self.min_count = keys.capacity, keys.min_count
+        capacity = checks.at_least(1, MOST_KEYS)("capacity", capacity)
+        keys = Keys(Features.of([capacity], ()), min_count, is_stacked=False)
+        super().__init__(keys, output_dim, combiner, mask_zero, **kwargs)
+        self.capacity, self.min_count = capacity, keys.min_count
         self.supports_masking = mask_zero and not combiner
 
     def call(
@@ -94,12 +96,12 @@ class DynamicEmbedding(TableLayer):
     def usage(self) -> Usage:
         """Returns how full the table is. Scans every key."""
         self.build()
-        return self._id_map.usage()
+        return self._id_map.usage(0)
 
     def items(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the keys that have a row, as `kso.keys` gives them, and their vectors."""
         self.build()
-        return self._id_map.items()
+        return self._id_map.items(0)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "capacity": self.capacity, "min_count": self.min_count}

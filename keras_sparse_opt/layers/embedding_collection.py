@@ -7,12 +7,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_sparse_opt.core import keras_internals
+from keras_sparse_opt.core import checks, keras_internals
 from keras_sparse_opt.core.tensors import Tensor, dtype_of, is_tensor_or_variable
 from keras_sparse_opt.layers.base import TableLayer
 from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.tables import pooling
 from keras_sparse_opt.tables.id_maps import Feature, Features, Offsets
+from keras_sparse_opt.tables.keys import Keys, Usage
 from keras_sparse_opt.tables.table import Table
 
 
@@ -29,11 +30,15 @@ class EmbeddingCollection(TableLayer):
         combiner: `None` for one id a feature, or that of `EmbeddingBag` for bags.
         mask_zero: Each feature's id 0 is left out too.
         shared: Groups of features that have one table, such as `[["item", "history"]]`.
+        raw_ids: It takes keys from `kso.keys`, and `input_dims` are the features' capacities. Each
+            feature then admits ids of its own, as a `DynamicEmbedding` does.
+        min_count: With `raw_ids`, how often a key must be seen in training to get a row.
         **kwargs: `Embedding`'s other arguments. They apply to the whole variable.
 
     Call arguments:
         ids: Integers of shape `(batch, features)`, or `(batch, features, bag)`. Or a list or dict
             that has for each feature a vector, or a padded, ragged or sparse matrix of bags.
+            Keys have one more axis, of 2.
         weights: With a combiner, one number for each id, in the same form. A dict may lack some.
 
     Example:
@@ -53,33 +58,58 @@ class EmbeddingCollection(TableLayer):
         combiner: str | None = None,
         mask_zero: bool = False,
         shared: Sequence[Sequence[Feature]] = (),
+        raw_ids: bool = False,
+        min_count: int = 1,
         **kwargs: Any,
     ) -> None:
-        features = Features.of(input_dims, shared)
-        super().__init__(Offsets(features, mask_zero), output_dim, combiner, mask_zero, **kwargs)
-        self._features = features
+        features = Features.of(input_dims, shared, raw_ids := checks.flag("raw_ids", raw_ids))
+        if mask_zero if raw_ids else min_count != 1:
+            raise ValueError(
+                "Expected `min_count` only with `raw_ids`, and `mask_zero` only without. Received: "
+                f"{raw_ids=}, {min_count=}, {mask_zero=}. To leave out a raw id of 0, pass "
+                "`padding=0` to `kso.keys`."
+            )
+        id_map = Keys(features, min_count, True) if raw_ids else Offsets(features, mask_zero)
+        super().__init__(id_map, output_dim, combiner, mask_zero, **kwargs)
+        self._features, self.raw_ids, self.min_count = features, raw_ids, int(min_count)
 
     def rows_of(self, feature: Feature) -> range:
-        """The rows of `embeddings` that hold a feature's table, as `frozen_rows` takes them."""
-        return self._features.rows_of(feature)
+        """Returns the rows of `embeddings` that hold a feature's table, as for `frozen_rows`."""
+        rows = self._features.rows_of(feature)
+        return range(rows.start, rows.stop + self.raw_ids)  # with the fallback row
+
+    def usage(self, feature: Feature) -> Usage:
+        """Returns how full a feature's table of raw ids is. Scans its keys."""
+        return self._built_map("usage", True).usage(feature)
+
+    def items(self, feature: Feature) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a feature's keys that have a row, as `kso.keys` gives them, and their vectors."""
+        return self._built_map("items", True).items(feature)
 
     def get_table(self, feature: Feature) -> np.ndarray:
-        """A copy of one feature's table."""
-        rows = self.rows_of(feature)
-        self.build()
+        """Returns a copy of one feature's table."""
+        rows = self._built_map("get_table", False).features.rows_of(feature)
         return Table(self).export_rows(np.arange(rows.start, rows.stop))
 
     def set_table(self, feature: Feature, values: Any) -> None:
         """Sets one feature's table. The optimizer's state for it stays as it is."""
-        rows = self.rows_of(feature)
+        rows = self._built_map("set_table", False).features.rows_of(feature)
         if (shape := tuple(np.shape(values))) != (len(rows), self.output_dim):
             raise ValueError(
                 f"Expected values of shape {len(rows), self.output_dim} for feature {feature!r}. "
                 f"Received: shape {shape}. Nothing was written."
             )
-        self.build()
         values = ops.convert_to_numpy(values) if is_tensor_or_variable(values) else values
         Table(self).import_rows(np.arange(rows.start, rows.stop), values)
+
+    def _built_map(self, method: str, needs_keys: bool) -> Any:
+        if self.raw_ids != needs_keys:
+            raise ValueError(
+                f"Expected raw_ids={needs_keys} for `{method}`. Received: '{self.name}', with "
+                f"raw_ids={self.raw_ids}. Read it by `{'items' if self.raw_ids else 'get_table'}`."
+            )
+        self.build()
+        return self._id_map
 
     # Look-ups
 
@@ -94,14 +124,14 @@ class EmbeddingCollection(TableLayer):
         layout, bags = (-1, len(self._features.names), self.output_dim), current_backend().bags
         ids, weights = self._checked(ids, weights)
         if isinstance(ids, list):
-            ids, weights = _as_matrices(ids), _as_matrices(weights)
+            ids, weights = _as_matrices(ids, self.raw_ids), _as_matrices(weights)
             lengths = {None if bags.entries(each) else each.shape[1] for each in ids}
             is_weighted = {each is not None for each in weights}
             if None in lengths or len(lengths) > 1 or len(is_weighted) > 1:
                 return ops.reshape(self._joined(ids, weights, training), layout)
             ids = _stacked(ids)
             weights = ops.stack(weights, axis=1) if True in is_weighted else None
-        if len(ids.shape) == 2:
+        if len(ids.shape) == 2 + self.raw_ids:
             ids, weights = ids[:, :, None], None if weights is None else weights[..., None]
         rows = self._id_map.rows_of(ids, training)
         shape = -1, rows.shape[2]
@@ -112,8 +142,9 @@ class EmbeddingCollection(TableLayer):
         return ops.reshape(sums, layout)
 
     def _checked(self, ids: Any, weights: Any) -> tuple[Any, Any]:
-        """Two tensors, or two lists with an entry for each feature. They may be symbolic."""
+        """Returns two tensors, or two lists with an entry for each feature, symbolic or not."""
         features, nests = self._features, Mapping | list | tuple
+        rank, key = (-1, ", 2") if self.raw_ids else (None, "")
         if weights is not None and (
             not self.combiner or isinstance(ids, nests) != isinstance(weights, nests)
         ):
@@ -122,25 +153,26 @@ class EmbeddingCollection(TableLayer):
                 f"Received: combiner={self.combiner!r}, and weights in a {type(weights).__name__}."
             )
         if not isinstance(ids, nests):
-            shape, count = tuple(ids.shape), len(features.names)
+            shape, count = tuple(ids.shape)[:rank], len(features.names)
             is_padded = not (getattr(ids, "ragged", False) or getattr(ids, "sparse", False) is True)
             if not isinstance(ids, keras.KerasTensor):
                 is_padded &= not current_backend().bags.entries(ids)
             if not (is_padded and 2 <= len(shape) <= 2 + bool(self.combiner) and shape[1] == count):
                 raise ValueError(
-                    f"Expected padded ids of shape (batch, {count}), or (batch, {count}, bag) "
-                    f"with a `combiner`. Received: shape {shape}. Give other bags in a list."
+                    f"Expected padded ids of shape (batch, {count}{key}), or (batch, {count}, "
+                    f"bag{key}) with a `combiner`. Received: shape {tuple(ids.shape)}. Give other "
+                    "bags in a list."
                 )
             pooling.check_shapes(shape, weights)
             return ids, weights
         ids = features.in_order("ids", ids)
         weights = features.in_order("weights", {} if weights is None else weights, is_optional=True)
         for name, bags, factors in zip(features.names, ids, weights, strict=True):
-            shape = tuple(getattr(bags, "shape", ()))
+            shape = (given := tuple(getattr(bags, "shape", ())))[:rank]
             if not (len(shape) == 1 or (len(shape) == 2 and (self.combiner or shape[1] == 1))):
                 raise ValueError(
-                    f"Expected ids of shape (batch,), or (batch, bag) with a `combiner`, for "
-                    f"feature {name!r}. Received: shape {shape}."
+                    f"Expected ids of shape (batch{key or ','}), or (batch, bag{key}) with a "
+                    f"`combiner`, for feature {name!r}. Received: shape {given}."
                 )
             if factors is not None:
                 pooling.check_shapes((*shape, 1)[:2], *_as_matrices([factors]))
@@ -162,6 +194,7 @@ class EmbeddingCollection(TableLayer):
         config, features = super().get_config(), self._features
         names = {"names": list(features.names)} if features.is_named else {}  # in their order
         shared = [group for group in features.groups if group[1:]]
+        config |= {"raw_ids": True, "min_count": self.min_count} if self.raw_ids else {}
         return {**config, "input_dims": list(features.sizes), "shared": shared, **names}
 
     @classmethod
@@ -172,8 +205,8 @@ class EmbeddingCollection(TableLayer):
         return super().from_config(config)
 
 
-def _as_matrices(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
-    return [each if each is None or len(each.shape) > 1 else each[:, None] for each in tensors]
+def _as_matrices(tensors: Sequence[Tensor | None], are_keys: bool = False) -> list[Tensor | None]:
+    return [t if t is None or len(t.shape) > 1 + are_keys else t[:, None] for t in tensors]
 
 
 def _stacked(matrices: Sequence[Tensor]) -> Tensor:

@@ -1,9 +1,11 @@
 """A softmax over many classes, whose training step costs the batch."""
 
+import functools
 import warnings
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_sparse_opt.core import checks, keras_internals, pooled
@@ -12,8 +14,10 @@ from keras_sparse_opt.layers import samplers
 from keras_sparse_opt.layers.all_classes import LOWEST, AllClasses, scores_of
 from keras_sparse_opt.layers.dynamic_embedding import DynamicEmbedding
 from keras_sparse_opt.runtime.backend import current_backend
+from keras_sparse_opt.runtime.row_access import is_inside
 from keras_sparse_opt.tables import calls, pooling
-from keras_sparse_opt.tables.id_maps import check_precision
+from keras_sparse_opt.tables.id_maps import IdMap
+from keras_sparse_opt.tables.key_table import without_sign
 from keras_sparse_opt.tables.table import Table, followers
 
 register = keras.saving.register_keras_serializable("keras_sparse_opt")
@@ -36,9 +40,10 @@ class SampledSoftmax(keras.Layer):
     the true distribution for any number of negatives.
 
     Args:
-        num_classes: The number of classes.
+        num_classes: The number of classes. With a `table`, it may be left out.
         num_sampled: The negatives that a step draws, with replacement. At most 2**24.
         table: An `Embedding` whose rows are the classes' vectors. By default it has its own.
+            With a `DynamicEmbedding`, the labels are keys, and the classes are its rows in use.
         sampler: "uniform"; "log_uniform", for classes that are numbered from the commonest;
             "in_batch", for the batch's own labels; or an array with a count for each class.
         use_bias: Each class has a bias.
@@ -47,7 +52,8 @@ class SampledSoftmax(keras.Layer):
 
     Call arguments:
         hidden: Vectors of shape `(batch, ..., width)`. A Keras mask on them is followed.
-        labels: Integers of shape `(batch, ...)`. One outside the classes is masked.
+        labels: Integers of shape `(batch, ...)`. One outside the classes is masked. Keys have one
+            more axis, and the padding key is masked.
         mask: Booleans of that shape, for the examples that count.
 
     Example:
@@ -66,8 +72,8 @@ class SampledSoftmax(keras.Layer):
 
     def __init__(
         self,
-        num_classes: int,
-        num_sampled: int,
+        num_classes: int | None = None,
+        num_sampled: int | None = None,
         table: keras.layers.Embedding | None = None,
         sampler: Any = "uniform",
         use_bias: bool = True,
@@ -75,16 +81,12 @@ class SampledSoftmax(keras.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.num_classes = size = checks.at_least(1, 2**31 - 1)("num_classes", num_classes)
-        self.sampler = samplers.checked(sampler, size)
+        size = self._rows = _checked_size(num_classes, table)
+        self._has_keys = isinstance(table, DynamicEmbedding)
+        self.num_classes = size - self._has_keys  # the fallback row is no class of the user's
+        self.sampler = samplers.checked(sampler, size, self._has_keys)
         most = 2**63 if self.sampler == "in_batch" else _MOST_SAMPLED  # the batch bounds those
         self.num_sampled = checks.at_least(1, most)("num_sampled", num_sampled)
-        is_table = isinstance(table, keras.layers.Embedding) and table.input_dim == size
-        if table is not None and (not is_table or isinstance(table, DynamicEmbedding)):
-            raise ValueError(
-                f"`table` must be an `Embedding` that has a row for each of the {size} classes. "
-                f"Received: table={table!r}, with input_dim={getattr(table, 'input_dim', None)}"
-            )
         self.table, self._is_tied = table, table is not None
         self.use_bias, self.seed = checks.flag("use_bias", use_bias), seed
         self.seed_generator = keras.random.SeedGenerator(seed)
@@ -93,10 +95,10 @@ class SampledSoftmax(keras.Layer):
         self.autocast = False  # a mixed policy would round labels that come as floats
 
     def build(self, hidden_shape: tuple[Any, ...]) -> None:
-        size, width = self.num_classes, hidden_shape[-1]
+        width = hidden_shape[-1]
         if self.table is None:
             self.table = self._new_table("classes", width, "uniform")
-        self._check_shapes(hidden_shape, None)
+        self._check_shapes(hidden_shape)
         # As an `Embedding`, the bias is a table to every optimizer.
         self.bias = None
         if self.use_bias:
@@ -104,27 +106,47 @@ class SampledSoftmax(keras.Layer):
         for layer in (self.table, self.bias):
             if layer is not None and not layer.built:
                 layer.build()
-        self._sampler = samplers.BY_NAME[self.sampler](self, size, self.num_sampled)
+        self._sampler = samplers.BY_NAME[self.sampler](self, self.num_sampled, self._ids)
         followers.add(self)
 
     def _new_table(self, name: str, width: int, initializer: str) -> keras.layers.Embedding:
         options = {"name": name, "dtype": self.dtype_policy}
         options |= keras.saving.deserialize_keras_object(dict(self._quantized.get(name, {})))
-        return keras.layers.Embedding(self.num_classes, width, initializer, **options)
+        return keras.layers.Embedding(self._rows, width, initializer, **options)
+
+    @property
+    def _ids(self) -> IdMap:
+        """The map from labels to rows."""
+        return Table(self.table).id_map if self._has_keys else IdMap(self._rows)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The scores of all classes, in one more axis in place of the width."""
+        """Returns the scores of all classes, in an axis in place of the width."""
         return self(hidden)
 
-    def top_k(self, hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The `k` highest scores, falling, and their classes. It holds few scores at a time."""
+    def top_k(self, hidden: Tensor, k: int, exclude: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Returns the `k` highest scores, falling, and their classes or keys.
+
+        It holds few scores at a time. If fewer classes are left than `k`, the rest are padding,
+        with a score of -inf.
+
+        Args:
+            hidden: Vectors of shape `(batch, ..., width)`.
+            k: How many to return for each vector.
+            exclude: For each vector, a padded list of labels that it must not get, such as the
+                items that its user has seen.
+        """
+        given = {} if exclude is None else {"exclude": _as_array(exclude)}
         # Keras lets a layer have only one number of outputs, so floats carry the classes' halves.
-        packed = self(hidden, top_k=checks.at_least(1, self.num_classes)("k", k))
-        scores, high, low = ops.unstack(packed, 3, axis=-1)
-        return scores, ops.cast(high, "int32") * _HALF + ops.cast(low, "int32")
+        packed = self(hidden, top_k=checks.at_least(1, self.num_classes)("k", k), **given)
+        scores, *halves = ops.unstack(packed, packed.shape[-1], axis=-1)
+        halves = [ops.cast(each, "int32") for each in halves]
+        ids = [high * _HALF + low for high, low in zip(halves[::2], halves[1::2], strict=True)]
+        return scores, ops.stack(ids, axis=-1) if self._has_keys else ids[0]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        check_precision(args[1] if args[1:] else kwargs.get("labels"), self.num_classes)
+        for ids in (args[1] if args[1:] else kwargs.get("labels"), kwargs.get("exclude")):
+            if ids is not None:
+                self._ids.check(ids, self._rows, False)
         calls.check_metrics(output_as_loss)
         return super().__call__(*args, **kwargs)
 
@@ -140,33 +162,51 @@ class SampledSoftmax(keras.Layer):
         top_k: int | None = None,
         training: bool | None = None,
         hidden_mask: Tensor | None = None,
+        exclude: Tensor | None = None,
     ) -> Any:
-        self._check_shapes(hidden.shape, None if labels is None else labels.shape)
-        flat = current_backend().storage.tensor(hidden, self.compute_dtype)
+        self._check_shapes(hidden.shape, labels, exclude)
+        backend = current_backend()
+        flat = backend.storage.tensor(hidden, self.compute_dtype)
         flat = ops.reshape(flat, (-1, hidden.shape[-1]))
         with keras_internals.no_autocast(), keeping_float64([flat]):
             if labels is None and not top_k:
-                return pooling.laid_out_as(hidden, self._all(flat).scores(), self.num_classes)
+                return pooling.laid_out_as(hidden, self._all(flat).scores(), self._rows)
             if labels is None and top_k:
-                scores, ids = self._all(flat).top_k(top_k)
-                halves = current_backend().rows.divided(ids, _HALF)
-                parts = [ops.cast(each, self._score_dtype) for each in (scores, *halves)]
-                return pooling.laid_out_as(hidden, ops.stack(parts, axis=-1), top_k, 3)
-            given = ops.reshape(pooling.as_integers(labels), (-1,))
-            counts = (given >= 0) & (given < self.num_classes)
-            for each in (mask, hidden_mask):
-                if each is not None:
-                    counts &= ops.reshape(ops.cast(each, "bool"), (-1,))
-            ids = ops.where(counts, ops.cast(given, "int32"), -1)
+                packed = self._top_k(flat, top_k, exclude)
+                return pooling.laid_out_as(hidden, packed, top_k, packed.shape[-1])
+            masks = [m for m in (mask, hidden_mask) if m is not None]
+            given, ids = backend.control.uncompiled(self._rows_of, labels, masks, training)
             if training:
-                losses = current_backend().control.uncompiled(self._sampled, flat, ids, given)
+                losses = backend.control.uncompiled(self._sampled, flat, ids, given)
             else:
                 losses = self._exact(flat, ids)
             if training is None:
                 losses = calls.on_gradient(losses, _warn_of_exact_gradient)
-            losses = pooling.laid_out_as(hidden, ops.where(counts, losses, 0.0))
-        keras_internals.set_mask(losses, pooling.laid_out_as(hidden, counts))
+            losses = self._ids.checked_result(losses, training)
+            losses = pooling.laid_out_as(hidden, ops.where(ids >= 0, losses, 0.0))
+        keras_internals.set_mask(losses, pooling.laid_out_as(hidden, ids >= 0))
         return losses
+
+    def _rows_of(self, labels: Tensor, masks: list[Tensor], training: Any) -> tuple[Tensor, Tensor]:
+        """Returns the labels' rows in a vector, and the same with -1 for any that doesn't count."""
+        labels = ops.reshape(pooling.as_integers(labels), (-1, *self._ids.id_shape))
+        masks = [ops.reshape(ops.cast(each, "bool"), (-1,)) for each in masks]
+        for each in masks if self._has_keys else ():  # so that they aren't admitted
+            labels = ops.where(each[:, None], labels, 0)
+        rows = self._ids.rows_of(labels, training)
+        counts = functools.reduce(ops.logical_and, masks, is_inside(rows, self._rows))
+        return rows, ops.where(counts, ops.cast(rows, "int32"), -1)
+
+    def _top_k(self, hidden: Tensor, k: int, exclude: Tensor | None) -> Tensor:
+        """Returns each score, and then the two halves of each int32 of its class or key."""
+        backend, left_out = current_backend(), None
+        if exclude is not None and exclude.shape[-1 - self._has_keys] != 0:
+            left_out = backend.control.uncompiled(self._rows_of, exclude, [], False)[1]
+            left_out = ops.reshape(left_out, (-1, ops.shape(exclude)[-1 - self._has_keys]))
+        scores, rows = self._all(hidden).top_k(k, self.num_classes, left_out)
+        ids = ops.reshape(self._ids.ids_of(ops.reshape(rows, (-1,))), (-1, k, 1 + self._has_keys))
+        halves = [half for each in ops.unstack(ids, ids.shape[-1], -1) for half in _halves(each)]
+        return ops.stack([scores, *(ops.cast(each, self._score_dtype) for each in halves)], axis=-1)
 
     @property
     def _score_dtype(self) -> str:
@@ -174,7 +214,7 @@ class SampledSoftmax(keras.Layer):
 
     def _all(self, hidden: Tensor) -> AllClasses:
         bias = None if self.bias is None else Table(self.bias)
-        return AllClasses(hidden, Table(self.table), bias, self._score_dtype)
+        return AllClasses(hidden, Table(self.table), bias, self._ids, self._score_dtype)
 
     def _row_arrays(self) -> list[Any]:
         """Returns the variables that follow the table's rows: the bias and the sampler's."""
@@ -217,22 +257,29 @@ class SampledSoftmax(keras.Layer):
         total = ops.exp(label_scores - top) + ops.sum(ops.exp(others - top[:, None]), axis=1)
         return ops.log(total) + (top - label_scores)
 
-    def _check_shapes(self, hidden: Any, labels: Any) -> None:
+    def _check_shapes(self, hidden: Any, labels: Any = None, exclude: Any = None) -> None:
         hidden, width = tuple(hidden), getattr(self.table, "output_dim", None)
         if len(hidden) < 2 or hidden[-1] != (width or hidden[-1]):
             raise ValueError(
                 f"Expected `hidden` of shape (batch, ..., {width}), as wide as the table. "
                 f"Received: shape {hidden}. Put a `Dense({width})` before this layer."
             )
-        shape = hidden[:-1] if labels is None else tuple(labels)
+        rank = -1 if self._has_keys else None
+        shape = hidden[:-1] if labels is None else tuple(labels.shape)[:rank]
         shape = shape[:-1] if len(shape) == len(hidden) and shape[-1] == 1 else shape
-        sizes = zip(shape, hidden, strict=False)
-        if len(shape) != len(hidden) - 1 or any(
-            type(a) is type(b) is int and a != b for a, b in sizes
-        ):
+        if not pooling.are_alike(shape, hidden[:-1]):
             raise ValueError(
                 f"Expected one label for each vector, in shape {hidden[:-1]}. Received: shape "
-                f"{tuple(labels)}. Give class numbers, and not one-hot rows."
+                f"{tuple(labels.shape)}. Give class numbers or keys, and not one-hot rows."
+            )
+        is_padded = isinstance(exclude, keras.KerasTensor | None) or not (
+            current_backend().bags.entries(exclude)
+        )
+        lists = hidden[:-1] if exclude is None else tuple(exclude.shape)[:rank][:-1]
+        if not (is_padded and pooling.are_alike(lists, hidden[:-1])):
+            raise ValueError(
+                f"Expected in `exclude` a padded list for each of the {hidden[:-1]} vectors. "
+                f"Received: a {type(exclude).__name__} of shape {tuple(exclude.shape)}."
             )
 
     def compute_mask(self, hidden: Any, mask: Any = None) -> Any:
@@ -241,8 +288,9 @@ class SampledSoftmax(keras.Layer):
     def compute_output_spec(
         self, hidden: Any, labels: Any = None, top_k: int | None = None, **others: Any
     ) -> Any:
-        self._check_shapes(hidden.shape, None if labels is None else labels.shape)
-        last = () if labels is not None else (top_k, 3) if top_k else (self.num_classes,)
+        self._check_shapes(hidden.shape, labels, others.get("exclude"))
+        packed = top_k, 3 + 2 * self._has_keys
+        last = () if labels is not None else packed if top_k else (self._rows,)
         return keras.KerasTensor((*hidden.shape[:-1], *last), self._score_dtype)
 
     def get_config(self) -> dict[str, Any]:
@@ -275,6 +323,38 @@ class SampledSoftmax(keras.Layer):
         quantized = arguments.pop("quantized", {})
         (layer := cls(**arguments))._quantized = quantized
         return layer
+
+
+def _checked_size(num_classes: Any, table: Any) -> int:
+    """Returns the rows that the classes take."""
+    if table is None:
+        return checks.at_least(1, 2**31 - 1)("num_classes", num_classes)
+    is_table = isinstance(table, keras.layers.Embedding) and not getattr(table, "raw_ids", False)
+    size = getattr(table, "capacity", table.input_dim) if is_table else None
+    if not is_table or num_classes not in (None, size):
+        raise ValueError(
+            f"`table` must be an `Embedding` or a `DynamicEmbedding` that has a row for each of "
+            f"the {num_classes} classes. Received: table={table!r}, with {size} rows"
+        )
+    return table.input_dim
+
+
+def _as_array(lists: Any) -> Tensor:
+    if hasattr(lists, "shape"):
+        return lists
+    try:
+        return np.array(lists, None if np.size(lists) else "int32")
+    except ValueError as error:
+        raise ValueError(
+            "Expected in `exclude` lists of one length. Received: several. Pad them with -1."
+        ) from error
+
+
+def _halves(words: Tensor) -> tuple[Tensor, Tensor]:
+    """Splits int32s into their upper 16 bits, with the sign, and their lower ones."""
+    rest, is_negative = without_sign(words)
+    high, low = current_backend().rows.divided(rest, _HALF)
+    return high - _HALF // 2 * is_negative, low
 
 
 def _check_scores(labels: Any, negatives: Any) -> None:

@@ -14,9 +14,11 @@ from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, is_tensor_or_variable
 from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.state.moving import copy_rows, read_rows
+from keras_sparse_opt.tables.id_maps import IdMap
 
 _BINS = 1024
 _MOST_UNSEEN = 256
+_TRIES = 32
 _NAMES = "kept", "aliases", "log_counts"
 
 
@@ -35,10 +37,11 @@ class Negatives(NamedTuple):
 
 
 class Sampler(abc.ABC):
-    """Draws `count` of `size` classes, with replacement. `variables` have an entry a class."""
+    """Draws `count` of the id map's rows, with replacement. `variables` have an entry a class."""
 
-    def __init__(self, layer: keras.Layer, size: int, count: int) -> None:
-        self.size, self.count, self.variables = size, count, list[keras.Variable]()
+    def __init__(self, layer: keras.Layer, count: int, id_map: IdMap) -> None:
+        self.size, self.count, self.id_map = id_map.size, count, id_map
+        self.variables: list[keras.Variable] = []
 
     def follow_move(self) -> None:
         """Follows a move of the entries of `variables` to other classes."""
@@ -61,7 +64,13 @@ class Sampler(abc.ABC):
 
 class Uniform(Sampler):
     def draw(self, labels: Tensor, seed: keras.random.SeedGenerator) -> Negatives:
-        return Negatives(self._integers(self.size, seed))
+        if not self.id_map.id_shape:
+            return Negatives(self._integers(self.size, seed))
+        # Each draw tries several rows, and takes the first that is in use, if any is.
+        tried = keras.random.randint((self.count * _TRIES,), 0, self.size, "int32", seed)
+        rows = ops.reshape(ops.where(self.id_map.is_in_use(tried), tried, -1), (-1, _TRIES))
+        first = ops.argmax(ops.cast(rows >= 0, "int32"), axis=1)
+        return Negatives(ops.take_along_axis(rows, first[:, None], axis=1)[:, 0])
 
 
 class LogUniform(Sampler):
@@ -107,9 +116,9 @@ class Counts(str):
 class ByCounts(Sampler):
     """Walker's alias method: a class is drawn uniformly, and then kept or swapped for its alias."""
 
-    def __init__(self, layer: keras.Layer, size: int, count: int) -> None:
-        super().__init__(layer, size, count)
-        arrays = layer.sampler.arrays or _arrays_for(np.ones(size))
+    def __init__(self, layer: keras.Layer, count: int, id_map: IdMap) -> None:
+        super().__init__(layer, count, id_map)
+        arrays = layer.sampler.arrays or _arrays_for(np.ones(self.size))
         dtypes = "float32", current_backend().storage.narrow_integer, "float32"
         self.variables = layer.sampler.arrays = [
             _vector(layer, name, ops.convert_to_numpy(values).astype(dtype))
@@ -137,9 +146,9 @@ class InBatch(Sampler):
     Those would never push down a class that has been no label, so it adds a few of such classes.
     """
 
-    def __init__(self, layer: keras.Layer, size: int, count: int) -> None:
-        super().__init__(layer, size, count)
-        self.seen = _vector(layer, "label_counts", np.zeros(size, "float32"))
+    def __init__(self, layer: keras.Layer, count: int, id_map: IdMap) -> None:
+        super().__init__(layer, count, id_map)
+        self.seen = _vector(layer, "label_counts", np.zeros(self.size, "float32"))
         self.variables = [self.seen]
 
     def draw(self, labels: Tensor, seed: keras.random.SeedGenerator) -> Negatives:
@@ -156,6 +165,8 @@ class InBatch(Sampler):
         # A class is drawn among the others as often as one with this many labels is in the batch.
         labels_worth = ops.sum(counts) / ops.maximum(ops.sum(ops.cast(labels >= 0, "float32")), 1.0)
         log_factors = ops.zeros_like(counts) + ops.log(ops.maximum(labels_worth, 1.0))
+        if self.id_map.id_shape:
+            others = ops.where(self.id_map.is_in_use(others), others, -1)
         return Negatives(
             ops.concatenate([labels, ops.where(counts > 0, -1, others)]),
             ops.concatenate([places, -ops.ones_like(others)]),
@@ -174,8 +185,13 @@ BY_NAME: dict[str, type[Sampler]] = {
 }
 
 
-def checked(sampler: Any, size: int) -> str:
+def checked(sampler: Any, size: int, has_keys: bool) -> str:
     """Returns the sampler's name, which for an array is a `Counts`."""
+    if has_keys and not (isinstance(sampler, str) and sampler in ("uniform", "in_batch")):
+        raise ValueError(
+            '`sampler` must be "uniform" or "in_batch" for a `DynamicEmbedding`, whose rows have '
+            f"no order and change their keys. Received: sampler={sampler!r}"
+        )
     if isinstance(sampler, Counts):
         return Counts(sampler.arrays)
     if isinstance(sampler, str) and sampler in BY_NAME.keys() - {"counts"}:

@@ -12,13 +12,14 @@ from keras_sparse_opt.tables.table import Table
 def evict(
     model: keras.Layer, idle_steps: int, optimizer: keras.optimizers.Optimizer | None = None
 ) -> int:
-    """Frees the rows of each `DynamicEmbedding` that training hasn't used for that many steps.
+    """Frees the rows of raw ids that training hasn't used for that many steps.
 
     A freed row gets new weights from the layer's initializer, and the optimizer's initial state.
     Its key starts again as one that was never seen.
 
     Args:
-        model: A model that has such layers, at any depth. A frozen one is left as it is.
+        model: A model that has a `DynamicEmbedding`, or a collection with `raw_ids`, at any depth.
+            A frozen layer is left as it is.
         idle_steps: The training steps that a row must have missed. 0 frees all.
         optimizer: The one that trains them, ours or stock, if that isn't the model's own.
 
@@ -53,7 +54,8 @@ def evictable(
     layers = [layer for layer in inner if isinstance(getattr(layer, "_id_map", None), Keys)]
     if not layers:
         raise ValueError(
-            f"Expected a model that has a `kso.layers.DynamicEmbedding`. Received: {model!r}"
+            "Expected a model that has a `kso.layers.DynamicEmbedding`, or a collection with "
+            f"`raw_ids=True`. Received: {model!r}"
         )
     if (optimizer := optimizer or getattr(model, "optimizer", None)) is None:
         raise ValueError(

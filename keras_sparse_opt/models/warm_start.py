@@ -51,7 +51,7 @@ def warm_start(
         rows: For each row of a new table, its id in the old one, or -1 if it is fresh. One list for
             all tables, or a dict from patterns of their paths to lists. By default rows keep their
             places, and any beyond the old table are fresh. In an `EmbeddingCollection` that holds
-            for each feature's table, and in a `DynamicEmbedding` rows follow their keys. A
+            for each feature's table, and the rows of raw ids follow their keys. A
             softmax's bias and counts follow its table.
         allow_new: Layers whose names the source lacks start fresh, and its others are left out.
 

@@ -14,7 +14,7 @@ _FRAMEWORKS = {"tensorflow": "tensorflow", "torch": "torch", "jax": "jax", "jaxl
 
 
 def keys(values: Any, padding: int | str | None = None, digits: str = "integer") -> Any:
-    """Turns integers of up to 64 bits, or strings, into keys for `kso.layers.DynamicEmbedding`.
+    """Turns integers of up to 64 bits, or strings, into keys for the layers that take raw ids.
 
     A key is a pair of int32s, in one more axis. It is the same in every process, and however the
     id was stored. A missing value gives the padding key, which is two zeros.

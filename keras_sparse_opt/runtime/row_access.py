@@ -94,7 +94,7 @@ class RowAccess:
         values, places = ops.top_k(matrix, k)
         return values, places if ids is None else ops.take_along_axis(ids, places, axis=1)
 
-    def divided(self, ids: Tensor, divisor: int) -> tuple[Tensor, Tensor]:
+    def divided(self, ids: Tensor, divisor: Tensor | int) -> tuple[Tensor, Tensor]:
         """`divmod` of integers that aren't negative."""
         return ids // divisor, ids % divisor
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import keras
@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops
 
 from keras_sparse_opt.core import checks
+from keras_sparse_opt.core.key_format import BUCKET
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_name
 from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.tables.pooling import as_integers
@@ -36,7 +37,8 @@ class Features:
     starts: tuple[int, ...]
 
     @classmethod
-    def of(cls, input_dims: Any, shared: Sequence[Sequence[Feature]]) -> "Features":
+    def of(cls, input_dims: Any, shared: Any, has_keys: bool = False) -> "Features":
+        """With `has_keys`, a fallback row follows each table, and the next begins a bucket."""
         is_named = isinstance(input_dims, Mapping) and all(isinstance(n, str) for n in input_dims)
         is_listed = not isinstance(input_dims, Mapping | str) and np.ndim(input_dims) == 1
         if not ((is_named or is_listed) and len(input_dims)):
@@ -51,7 +53,7 @@ class Features:
         for name, size in sizes.items():
             if name not in starts:
                 starts.update(dict.fromkeys(groups.get(name, [name]), total))
-                total += size
+                total += (size // BUCKET + 1) * BUCKET if has_keys else size
         if total >= 2**31:
             raise ValueError(
                 f"Expected fewer than 2**31 rows in all. Received: {total}. Split the features "
@@ -95,27 +97,21 @@ class Features:
             )
         return [entries.get(n) for n in self.names] if isinstance(given, Mapping) else list(given)
 
-    def rows_from(self, old: "Features") -> np.ndarray:
-        """Returns each row's place among `old`'s rows, by its feature and id, or -1."""
+    def sources_in(self, old: "Features") -> Iterator[tuple[range, range]]:
+        """Yields the rows of each table whose features `old` has, with their rows there."""
         if self.is_named != old.is_named:
             raise ValueError(
                 "Expected features that are named in both models or in neither. Received: "
                 f"{list(self.names)} and {list(old.names)}. Nothing was written."
             )
-        rows = np.full(self.total, -1, "int32")
         for group in self.groups:
             sources = {old.rows_of(name) for name in group if name in old.names}
             if len(sources) > 1:
                 raise ValueError(
                     f"Expected one source for the table that {group} share. Received: "
-                    f"{len(sources)} tables. Nothing was written. Give `rows` for this layer."
+                    f"{len(sources)} tables. Nothing was written. Keep them apart, or give `rows`."
                 )
-            new = self.rows_of(group[0])
-            for source in sources:
-                rows[new.start : new.start + min(len(new), len(source))] = np.arange(
-                    source.start, source.stop
-                )[: len(new)]
-        return rows
+            yield from ((self.rows_of(group[0]), source) for source in sources)
 
 
 def _groups(sizes: Mapping[Feature, int], shared: Any) -> dict[Feature, tuple[Feature, ...]]:
@@ -160,9 +156,20 @@ class IdMap:
         """Takes one list of ids for each feature."""
         return lists
 
+    def is_in_use(self, rows: Tensor) -> Tensor:
+        """Returns whether any id can reach each of a vector of rows."""
+        return rows >= 0
+
+    def ids_of(self, rows: Tensor) -> Tensor:
+        """Returns the id that has each row, and padding for -1."""
+        return rows
+
     def checked_result(self, result: Tensor, training: Any) -> Tensor:
         """Returns a result of the rows, perhaps with a check on any gradient through it."""
         return result
+
+    def follow_move(self, old: Any) -> None:
+        """Ends a warm start from another map of this class, once the rows have been moved."""
 
     def row_arrays(self) -> list[Variable]:
         """Returns those of `variables` that are aligned with the table's rows."""
@@ -170,7 +177,7 @@ class IdMap:
 
     def rows_from(self, old: Any) -> np.ndarray | None:
         """Returns each row's place under another map of this class, or `None` for the same."""
-        return self.features.rows_from(old.features) if self.features else None
+        return None
 
     def entries(self) -> dict[str, np.ndarray]:
         """Returns what a saved file holds beside the variables, to tell this map from others."""
@@ -218,6 +225,13 @@ class Offsets(IdMap):
         triples = zip(lists, self.features.starts, self.features.sizes, strict=True)
         rows = [self._shifted(ops.reshape(ids, (-1, 1, 1)), (at,), (n,)) for ids, at, n in triples]
         return [ops.cast(current_backend().bags.flat(each), "int32") for each in rows]
+
+    def rows_from(self, old: "Offsets") -> np.ndarray:
+        rows = np.full(self.size, -1, "int32")
+        for new, source in self.features.sources_in(old.features):
+            kept = source[: len(new)]
+            rows[new.start : new.start + len(kept)] = np.arange(kept.start, kept.stop)
+        return rows
 
     def _shifted(self, ids: Tensor, starts: tuple[int, ...], sizes: tuple[int, ...]) -> Tensor:
         backend = current_backend()

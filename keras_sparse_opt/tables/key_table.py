@@ -1,9 +1,11 @@
 """Gives keys their rows. This is the form in tensor ops, and `cpu/key_kernel.py` the quicker one.
 
-A key may stand in either of two buckets, and its place among all is its row.
+The table has a *part* for each feature, or group of shared ones, with a fallback row after it. A
+key may stand in either of two buckets of its part, and its place among all is its row.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
@@ -17,48 +19,60 @@ from keras_sparse_opt.cpu.engine import CpuEngine
 from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.runtime.bags import Alarm
 from keras_sparse_opt.runtime.engine import forced_path
-from keras_sparse_opt.state.moving import copy_rows, read_rows, slices_of
+from keras_sparse_opt.state.moving import copy_rows, read_rows, row_writer, slices_of
+from keras_sparse_opt.tables.id_maps import Features
 
 _SMALLEST_FOR_THE_KERNEL = 2**12
 _LEAST_COUNTS = 2**10
 _MOST = 2**31 - 1
 
 
-def shapes_for(capacity: int, min_count: int) -> dict[str, tuple[int, ...]]:
+def parts_for(features: Features, min_count: int) -> np.ndarray:
+    """Returns `KeyTable.parts`. A row has 1.5 to 3 counts, or under 1 without a `min_count`."""
+    starts, sizes = zip(
+        *dict(zip(features.starts, features.sizes, strict=True)).items(), strict=True
+    )
+    wanted = [max(3 * size if min_count > 1 else size // 4, _LEAST_COUNTS) for size in sizes]
+    counts = np.array([2 ** (each.bit_length() - 1) for each in wanted])
+    return np.stack([starts, sizes, counts.cumsum() - counts, counts], axis=1)
+
+
+def shapes_for(parts: np.ndarray) -> dict[str, tuple[int, ...]]:
     """Returns the shapes of the key table's four variables."""
-    counts = 2 ** ((3 * capacity if min_count > 1 else capacity // 4).bit_length() - 1)
+    rows, counts = parts[-1].reshape(2, 2).sum(axis=1).tolist()
+    keys = -(-rows // BUCKET) * BUCKET
     return {
-        "keys": (-(-capacity // BUCKET) * BUCKET, 2),
-        "last_used": (capacity,),
-        "counts": (int(max(counts, _LEAST_COUNTS)),),
-        "totals": (2,),
+        "keys": (keys, 2),
+        "last_used": (rows,),
+        "counts": (counts,),
+        "totals": (1 + len(parts),),
     }
 
 
 class KeyTable(NamedTuple):
     """A layer's variables of integers, with its arguments.
 
+    In its methods, `owners` has the part of each key. It is `None` if there is just one.
+
     Attributes:
         keys: Each row's, or zeros if it is free.
         last_used: For each row, the step that last looked it up.
-        counts: Those of keys that have no row. One in a full bucket may give way to another.
-        totals: The training steps so far, and the keys that have found no room.
-        alarm: For the second of those.
+        counts: The sights of keys that have no row. One in a full bucket may give way to another.
+        totals: The training steps so far, and then each part's keys that have found no room.
+        parts: For each, its first row, its capacity, its first count and its number of counts.
+        alarm: For the first key that finds no room.
     """
 
     keys: Variable
     last_used: Variable
     counts: Variable
     totals: Variable
+    parts: np.ndarray
     min_count: int
     alarm: Alarm
 
-    @property
-    def capacity(self) -> int:
-        return self.last_used.shape[0]
-
-    def rows_of(self, keys: Tensor, trains: bool, ticks: bool) -> Tensor:
-        """Returns each key's row: -1 for padding, and `capacity` for one that has none.
+    def rows_of(self, keys: Tensor, owners: Tensor | None, trains: bool, ticks: bool) -> Tensor:
+        """Returns each key's row: -1 for padding, and its part's fallback row if it has none.
 
         Args:
             ticks: It is the first call in its training step.
@@ -67,34 +81,51 @@ class KeyTable(NamedTuple):
         if engine := self._kernel_for(variables, keys, trains):
             from keras_sparse_opt.cpu.key_kernel import KeyCall
 
-            call = KeyCall(self.capacity, self.min_count, ticks, self.alarm.warn)
-            result = Result(ops.shape(keys)[:1], "int32")
-            return engine.call(call, Operands(variables, [keys], [], []), result, trains)
+            call = KeyCall(self.parts, self.min_count, ticks, self.alarm.warn)
+            operands = Operands(variables, [keys] if owners is None else [keys, owners], [], [])
+            return engine.call(call, operands, Result(ops.shape(keys)[:1], "int32"), trains)
         if not trains:
-            return self._or_shared(keys, self._find(keys))
-        clock, no_room = ops.unstack(self._read(self.totals))
-        clock = clock + int(ticks)
+            return self._or_fallback(keys, owners, self._find(keys, owners))
+        totals = self._read(self.totals)
+        clock, no_room = totals[0] + int(ticks), totals[1:]
         if keys.shape[0] != 0:
-            no_room = no_room + ops.minimum(self._admit(keys, clock), _MOST - no_room)
-        rows = self._find(keys)
+            no_room = no_room + ops.minimum(self._admit(keys, owners, clock), _MOST - no_room)
+        rows = self._find(keys, owners)
         self._write(self.last_used, rows, rows >= 0, ops.broadcast_to(clock, ops.shape(rows)))
-        self.totals.assign(ops.stack([clock, no_room]))
-        return backend.bags.after_check(self._or_shared(keys, rows), no_room, self.alarm)
+        self.totals.assign(ops.concatenate([ops.reshape(clock, (1,)), no_room]))
+        rows = self._or_fallback(keys, owners, rows)
+        return backend.bags.after_check(rows, ops.max(no_room), self.alarm)
+
+    def keys_at(self, rows: Tensor) -> Tensor:
+        """Returns the keys of a vector of rows: zeros for a free row, and for one outside."""
+        backend, inside = current_backend(), ops.clip(rows, 0, self.keys.shape[0] - 1)
+        keys = ops.cast(backend.rows.take(backend.storage.read(self.keys), inside), "int32")
+        return ops.where(ops.equal(rows, inside)[:, None], keys, 0)
 
     def _kernel_for(
         self, variables: list[Variable], keys: Tensor, trains: bool
     ) -> CpuEngine | None:
         backend, forced = current_backend(), forced_path()
         is_wanted = forced == "fused" or (
-            forced in ("auto", "dense") and self.capacity >= _SMALLEST_FOR_THE_KERNEL
+            forced in ("auto", "dense") and self.last_used.shape[0] >= _SMALLEST_FOR_THE_KERNEL
         )
         if not is_wanted or dtype_of(self.keys) != "int32" or backend.bags.needs_plain_ops():
             return None
         engines = [engine for engine in backend.engines if isinstance(engine, CpuEngine)]
         return next((e for e in engines if not e.out_of_reach(variables, keys, trains)), None)
 
-    def _or_shared(self, keys: Tensor, rows: Tensor) -> Tensor:
-        return ops.where(_is_padding(keys), -1, ops.where(rows < 0, self.capacity, rows))
+    def _each(self, values: np.ndarray, owners: Tensor | None) -> Any:
+        """Returns each key's value, from one for each part."""
+        if owners is None:
+            return int(values[0])
+        return current_backend().rows.take(ops.convert_to_tensor(values.astype("int32")), owners)
+
+    def _ends(self, owners: Tensor | None) -> Any:
+        """Returns the end of each key's part, which is its fallback row."""
+        return self._each(self.parts[:, 0] + self.parts[:, 1], owners)
+
+    def _or_fallback(self, keys: Tensor, owners: Tensor | None, rows: Tensor) -> Tensor:
+        return ops.where(is_padding(keys), -1, ops.where(rows < 0, self._ends(owners), rows))
 
     def _read(self, variable: Variable) -> Tensor:
         return ops.cast(current_backend().storage.read(variable), "int32")
@@ -109,48 +140,54 @@ class KeyTable(NamedTuple):
         whole = ops.reshape(whole, (-1, BUCKET, *variable.shape[1:]))
         return ops.cast(current_backend().rows.take(whole, buckets), "int32")
 
-    def _places(self, keys: Tensor) -> tuple[Tensor, Tensor]:
+    def _places(self, keys: Tensor, owners: Tensor | None) -> tuple[Tensor, Tensor]:
         """Returns the 2 x 16 rows where each key may stand, and the keys that stand there."""
-        hashes, count = _hashes(keys), self.keys.shape[0] // BUCKET
-        divided = current_backend().rows.divided
-        first, step = divided(hashes[:, 0], count)[1], divided(hashes[:, 1], count - 1 or 1)[1]
-        buckets = ops.stack([first, divided(first + 1 + step, count)[1]], axis=1)
+        hashes, divided = _hashes(keys), current_backend().rows.divided
+        counts = -(-self.parts[:, 1] // BUCKET)
+        start, count, others = (
+            self._each(each, owners)
+            for each in (self.parts[:, 0] // BUCKET, counts, np.maximum(counts - 1, 1))
+        )
+        first, step = divided(hashes[:, 0], count)[1], divided(hashes[:, 1], others)[1]
+        buckets = ops.stack([start + first, start + divided(first + 1 + step, count)[1]], axis=1)
         rows = ops.expand_dims(buckets * BUCKET, -1) + ops.arange(0, BUCKET, dtype="int32")
         return rows, self._buckets(self.keys, buckets)
 
-    def _find(self, keys: Tensor) -> Tensor:
+    def _find(self, keys: Tensor, owners: Tensor | None) -> Tensor:
         """Returns each key's row, or -1."""
         if keys.shape[0] == 0:
             return keys[:, 0]
-        rows, found = self._places(keys)
+        rows, found = self._places(keys, owners)
         low, high = (ops.reshape(keys[:, half], (-1, 1, 1)) for half in (0, 1))
-        is_own = ops.logical_and(ops.equal(found[..., 0], low), ops.equal(found[..., 1], high))
-        return ops.where(_is_padding(keys), -1, ops.max(ops.where(is_own, rows, -1), axis=(1, 2)))
+        is_match = ops.logical_and(ops.equal(found[..., 0], low), ops.equal(found[..., 1], high))
+        return ops.where(is_padding(keys), -1, ops.max(ops.where(is_match, rows, -1), axis=(1, 2)))
 
-    def _admit(self, keys: Tensor, clock: Tensor) -> Tensor:
+    def _admit(self, keys: Tensor, owners: Tensor | None, clock: Tensor) -> Tensor:
         """Counts the keys that have no row, and admits those that are due. Returns the refusals."""
-        for half in (0, 1):
-            keys = ops.take(keys, ops.argsort(keys[:, half]), axis=0)
+        keys = keys if owners is None else ops.concatenate([keys, owners[:, None]], axis=1)
+        for column in range(keys.shape[1]):
+            keys = ops.take(keys, ops.argsort(keys[:, column]), axis=0)
         is_first = ops.any(ops.not_equal(keys, ops.roll(keys, 1, axis=0)), axis=1)
+        keys, owners = keys[:, :2], None if owners is None else keys[:, 2]
         is_first = is_first | ops.equal(pooled.positions(keys), 0)
         sights = _sum_over_run(is_first, ops.ones_like(keys[:, 0]))
-        is_new = is_first & ~_is_padding(keys) & (self._find(keys) < 0)
+        is_new = is_first & ~is_padding(keys) & (self._find(keys, owners) < 0)
 
         hashes, places = _hashes(keys), ops.arange(BUCKET, dtype="int32")
-        bucket = hashes[:, 2] % (self.counts.shape[0] // BUCKET)
-        fingerprint = hashes[:, 3] % FINGERPRINTS
+        first, buckets = (self._each(each // BUCKET, owners) for each in self.parts.T[2:])
+        bucket, fingerprint = first + hashes[:, 2] % buckets, hashes[:, 3] % FINGERPRINTS
         entries = self._buckets(self.counts, bucket)
-        is_own = ops.equal(entries // COUNTS, fingerprint[:, None]) & (entries > 0)
-        before = ops.max(ops.where(is_own, entries % COUNTS, 0), axis=1)
+        is_match = ops.equal(entries // COUNTS, fingerprint[:, None]) & (entries > 0)
+        before = ops.max(ops.where(is_match, entries % COUNTS, 0), axis=1)
         is_due = is_refused = is_new & (before + sights >= self.min_count)
         for _ in range(2):  # a key that the others leave no place for then tries its other bucket
-            is_refused = self._claim(keys, is_refused)
+            is_refused = self._claim(keys, owners, is_refused)
 
         is_counted = is_refused | (is_new & ~is_due)
         rank = _ranks(bucket, is_counted & ops.equal(before, 0))
         free = _nth(ops.equal(entries, 0), places, rank)
         place = ops.where(free < 0, (fingerprint + clock % BUCKET) % BUCKET, free)
-        place = ops.where(before > 0, ops.max(ops.where(is_own, places, 0), axis=1), place)
+        place = ops.where(before > 0, ops.max(ops.where(is_match, places, 0), axis=1), place)
         count = fingerprint * COUNTS + ops.where(
             is_refused, REFUSED, ops.minimum(before + sights, REFUSED)
         )
@@ -158,12 +195,15 @@ class KeyTable(NamedTuple):
         self._write(
             self.counts, bucket * BUCKET + place, is_written, ops.where(is_counted, count, 0)
         )
-        return ops.sum(ops.cast(is_refused & (before < REFUSED), "int32"))
+        refusals = ops.cast(is_refused & (before < REFUSED), "int32")
+        if owners is None:
+            return ops.sum(refusals)
+        return current_backend().rows.sum_into(refusals, owners, len(self.parts))
 
-    def _claim(self, keys: Tensor, is_due: Tensor) -> Tensor:
+    def _claim(self, keys: Tensor, owners: Tensor | None, is_due: Tensor) -> Tensor:
         """Distinct keys take the free places of their emptier buckets in turn. Returns the rest."""
-        rows, found = self._places(keys)
-        is_free = _is_padding(found) & (rows < self.capacity)
+        rows, found = self._places(keys, owners)
+        is_free = is_padding(found) & (rows < ops.reshape(self._ends(owners), (-1, 1, 1)))
         room = ops.sum(ops.cast(is_free, "int32"), axis=2)
         is_second = room[:, 1:] > room[:, :1]
         rows, is_free = (ops.where(is_second, each[:, 1], each[:, 0]) for each in (rows, is_free))
@@ -171,50 +211,63 @@ class KeyTable(NamedTuple):
         self._write(self.keys, row, is_due & (row >= 0), keys)
         return is_due & (row < 0)
 
-    def rows_from(self, old: "KeyTable") -> np.ndarray | None:
-        """Returns each row's place in the old table or -1, such that this one finds those keys."""
+    def rehashed(self, rows: range, capacity: int) -> np.ndarray:
+        """Returns each row's place among a part's `rows` or -1, for a part of another capacity."""
         from keras_sparse_opt.cpu.key_kernel import KeyCall
 
-        if self.capacity == old.capacity:
-            return None
-        scratch = [np.zeros(variable.shape, "int32") for variable in self[:4]]
-        sources = np.full(self.capacity + 1, -1, "int32")
-        call, lost, count = KeyCall(self.capacity, 1, False, lambda: None), 0, 0
-        for part in slices_of(old.capacity, 8):
-            keys = np.array(read_rows(old.keys, part), "int32")
+        parts = parts_for(Features.of([capacity], ()), 1)
+        scratch = [np.zeros(shape, "int32") for shape in shapes_for(parts).values()]
+        sources = np.full(capacity + 1, -1, "int32")
+        call, lost, count = KeyCall(parts, 1, False, lambda: None), 0, 0
+        for some in (rows[each] for each in slices_of(len(rows), 8)):
+            keys = np.array(read_rows(self.keys, slice(some.start, some.stop)), "int32")
             used = np.flatnonzero(keys.any(axis=1))
-            call.on_arrays([*scratch, keys[used], rows := np.empty(len(used), "int32")])
-            sources[rows] = used + part.start
-            lost, count = lost + int((rows == self.capacity).sum()), count + len(used)
+            call.on_arrays([*scratch, keys[used], places := np.empty(len(used), "int32")])
+            sources[places] = used + some.start
+            lost, count = lost + int((places == capacity).sum()), count + len(used)
         if lost:
             raise ValueError(
                 f"Expected room for the source's {count:,} keys. Received: a capacity of "
-                f"{self.capacity:,}, which leaves out {lost:,}. Nothing was written. Give it a "
+                f"{capacity:,}, which leaves out {lost:,}. Nothing was written. Give it a "
                 "quarter more rows than there are keys, or evict some first."
             )
-        sources[-1] = old.capacity
-        return sources
+        return sources[:-1]
 
-    def take_counts(self, old: "KeyTable") -> None:
-        """Takes over the steps so far, and the counts of the keys that have no row."""
-        copy_rows(old.totals, self.totals)
-        # A hash's bucket among more has the same remainder, so the counts are just repeated.
-        copy_rows(np.resize(read_rows(old.counts), self.counts.shape), self.counts)
+    def part_at(self, rows: range) -> int:
+        return self.parts[:, 0].tolist().index(rows.start)
+
+    def take_counts(self, old: "KeyTable", sources: Mapping[int, int]) -> None:
+        """Takes over the steps so far, and each part's counts from its source, if it has one."""
+        write, before = row_writer(self.counts), [*read_rows(old.totals).tolist(), 0]
+        for part, (first, size) in enumerate(self.parts[:, 2:].tolist()):
+            start, length = old.parts[sources.get(part, 0), 2:].tolist()
+            for some in slices_of(size, 4):
+                # A hash's bucket among more has the same remainder, so the counts just repeat.
+                places = np.arange(some.start, some.stop)
+                counts = read_rows(old.counts, start + places % length) if part in sources else 0
+                write(first + places, counts)
+        no_room = [before[sources.get(part, -2) + 1] for part in range(len(self.parts))]
+        copy_rows(np.array([before[0], *no_room]), self.totals)
 
 
-def _is_padding(keys: Tensor) -> Tensor:
+def is_padding(keys: Tensor) -> Tensor:
     return ops.logical_and(ops.equal(keys[..., 0], 0), ops.equal(keys[..., 1], 0))
 
 
+def without_sign(words: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns int32s' lower 31 bits, and the sign bit. Runtimes divide negative numbers unalike."""
+    is_negative = words < 0
+    rest = ops.where(is_negative, ops.minimum(words, -1) + _MOST + 1, words)
+    return rest, ops.cast(is_negative, "int32")
+
+
 def _hashes(keys: Tensor) -> Tensor:
-    """Runtimes differ on how they divide a negative number, so the sign bit is taken off first."""
-    is_negative = keys < 0
-    rest = ops.where(is_negative, ops.minimum(keys, -1) + _MOST + 1, keys)
+    rest, sign = without_sign(keys)
     parts = []
     for _ in range(3):
         rest, byte = current_backend().rows.divided(rest, 256)
         parts.append(byte)
-    parts.append(rest + 128 * ops.cast(is_negative, "int32"))
+    parts.append(rest + 128 * sign)
     places = ops.reshape(ops.stack(parts, axis=2), (-1, 8)) + 256 * ops.arange(0, 8, dtype="int32")
     return ops.sum(current_backend().rows.take(ops.convert_to_tensor(TABULATION), places), axis=1)
 

@@ -1,6 +1,7 @@
 """The id map for raw ids, which keeps a key for each row that is in use."""
 
 import functools
+import itertools
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -19,18 +20,19 @@ from keras_sparse_opt.runtime.patches import Patches, before_assign
 from keras_sparse_opt.state.moving import read_rows
 from keras_sparse_opt.state.table import TableState
 from keras_sparse_opt.tables import calls
-from keras_sparse_opt.tables.id_maps import IdMap
-from keras_sparse_opt.tables.key_table import KeyTable, shapes_for
+from keras_sparse_opt.tables.id_maps import Feature, Features, IdMap
+from keras_sparse_opt.tables.key_table import KeyTable, is_padding, parts_for, shapes_for
 from keras_sparse_opt.tables.pooling import laid_out_as
 from keras_sparse_opt.tables.table import Table
 
+MOST_KEYS = 2**29
 _TICKED = "_keras_sparse_opt_ticked"
 _SAMPLE = 16  # the keys of a batch that tell whether it has plain ids
 _told_of_digits: "weakref.WeakSet[keras.Layer]" = weakref.WeakSet()
 
 
 class Usage(NamedTuple):
-    """How full a `DynamicEmbedding` is.
+    """How full a table for raw ids is, or one feature's part of it.
 
     Attributes:
         used: The rows that have a key.
@@ -45,19 +47,30 @@ class Usage(NamedTuple):
 
 
 class Keys(IdMap):
-    """Finds each key's row, and in training admits new keys. Others get one more, shared row."""
+    """Finds each key's row, and in training admits new keys. Others get a fallback row.
+
+    Attributes:
+        layout: The features' parts of the table. A layer for one feature has one, whose name is 0.
+    """
 
     id_shape = (2,)
 
-    def __init__(self, capacity: int, min_count: int) -> None:
-        self.capacity = checks.at_least(1, 2**29)("capacity", capacity)
-        self.min_count = checks.at_least(1, REFUSED - 1)("min_count", min_count)
-        super().__init__(self.capacity + 1)
+    def __init__(self, layout: Features, min_count: int, is_stacked: bool) -> None:
+        self.layout, self.min_count = (
+            layout,
+            checks.at_least(1, REFUSED - 1)("min_count", min_count),
+        )
+        if sum(dict(zip(layout.starts, layout.sizes, strict=True)).values()) > MOST_KEYS:
+            raise ValueError(
+                f"Expected capacities of at most 2**29 in all. Received: {list(layout.sizes)}. "
+                "Split the features between two layers."
+            )
+        super().__init__(layout.total + 1, layout if is_stacked else None)
 
     def build(self, layer: keras.Layer) -> None:
         dtype, self.layer = current_backend().storage.narrow_integer, layer
         options = {"initializer": "zeros", "dtype": dtype, "trainable": False}
-        for name, shape in shapes_for(self.capacity, self.min_count).items():
+        for name, shape in shapes_for(parts := parts_for(self.layout, self.min_count)).items():
             self.variables.append(layer.add_weight(shape=shape, name=name, **options))
         no_room = Alarm(
             f"A key has found no room in `{type(layer).__name__}` '{layer.name}', and uses the "
@@ -70,7 +83,8 @@ class Keys(IdMap):
             look_like_ids,
         )
         keys, last_used, counts, totals = self.variables
-        self.table = KeyTable(keys, last_used, counts, totals, self.min_count, no_room)
+        self.table = KeyTable(keys, last_used, counts, totals, parts, self.min_count, no_room)
+        self._owners = tuple(map(self.table.part_at, map(self.layout.rows_of, self.layout.names)))
         before_assign(Patches(), keys, self._before_new_keys)
 
     def _before_new_keys(self, keys: Any) -> None:
@@ -112,12 +126,29 @@ class Keys(IdMap):
         )
 
     def rows_of(self, ids: Tensor, training: Any) -> Tensor:
-        return laid_out_as(ids, Table(self.layer).beside(self._rows_of, ids, training))
+        def rows_of(ids: Tensor) -> Tensor:
+            return self._rows_of(ids, self._owners_like(ids[..., 0], self._owners), training)
+
+        return laid_out_as(ids, Table(self.layer).beside(rows_of, ids))
 
     def rows_of_each(self, lists: Sequence[Tensor], training: Any) -> Sequence[Tensor]:
-        return [self._rows_of(keys, training) for keys in lists]
+        """Looks all the features up in one call, so that those which are shared count together."""
+        pairs = zip(lists, self._owners, strict=True)
+        owners = [self._owners_like(keys[:, :1], (owner,)) for keys, owner in pairs]
+        joined = None if owners[0] is None else ops.concatenate(owners)
+        rows = self._rows_of(ops.concatenate(lists), joined, training)
+        ends = itertools.accumulate((ops.shape(keys)[0] for keys in lists), initial=0)
+        return [rows[start:end] for start, end in itertools.pairwise(ends)] if lists[1:] else [rows]
 
-    def _rows_of(self, keys: Tensor, training: Any) -> Tensor:
+    def _owners_like(self, ids: Tensor, owners: tuple[int, ...]) -> Tensor | None:
+        """Returns each id's part in a vector, from the part of each place in their second axis."""
+        if len(self.table.parts) == 1:
+            return None
+        backend = current_backend()
+        column = backend.storage.like(owners, ids).reshape(-1, *[1] * (len(ids.shape) - 2))
+        return backend.bags.flat(ops.zeros_like(ids) + column)
+
+    def _rows_of(self, keys: Tensor, owners: Tensor | None, training: Any) -> Tensor:
         backend, layer, keys = current_backend(), self.layer, ops.reshape(keys, (-1, 2))
         if trains := bool(training and layer.trainable):
             if backend.replicas.see_different_batches():
@@ -127,7 +158,7 @@ class Keys(IdMap):
                     "one device or under JAX's `DataParallel`, or freeze it."
                 )
             calls.check_runs_once(layer)
-        rows = self.table.rows_of(keys, trains, trains and self._is_first_in_its_pass())
+        rows = self.table.rows_of(keys, owners, trains, trains and self._is_first_in_its_pass())
         return backend.bags.after_check(rows, keys[:_SAMPLE], self._plain_ids) if training else rows
 
     def _is_first_in_its_pass(self) -> bool:
@@ -137,6 +168,12 @@ class Keys(IdMap):
         seen = vars(running).setdefault(_TICKED, [])
         seen.append(id(self))
         return seen.count(id(self)) == 1
+
+    def is_in_use(self, rows: Tensor) -> Tensor:
+        return ~is_padding(self.table.keys_at(rows)) | ops.equal(rows, self.size - 1)
+
+    def ids_of(self, rows: Tensor) -> Tensor:
+        return self.table.keys_at(rows)
 
     def checked_result(self, result: Tensor, training: Any) -> Tensor:
         if training is None and self.layer.trainable:
@@ -152,27 +189,48 @@ class Keys(IdMap):
     def steps_seen(self) -> int:
         return int(read_rows(self.table.totals)[0])
 
-    def used_rows(self) -> np.ndarray:
-        keys = read_rows(self.table.keys)
-        return np.flatnonzero(keys[:, 0] | keys[:, 1])
+    def used_rows(self, feature: Feature | None = None) -> np.ndarray:
+        rows = range(self.size - 1) if feature is None else self.layout.rows_of(feature)
+        keys = read_rows(self.table.keys, slice(rows.start, rows.stop))
+        return np.flatnonzero(keys[:, 0] | keys[:, 1]) + rows.start
 
-    def usage(self) -> Usage:
-        steps, no_room = read_rows(self.table.totals).tolist()
-        if no_room:
+    def _totals(self) -> list[int]:
+        """Returns `KeyTable.totals`, and gives any warning that a step couldn't."""
+        if any((totals := read_rows(self.table.totals).tolist())[1:]):
             self.table.alarm.warn()
-        return Usage(len(self.used_rows()), self.capacity, no_room, steps)
+        return totals
 
-    def items(self) -> tuple[np.ndarray, np.ndarray]:
-        rows = self.used_rows()
+    def usage(self, feature: Feature) -> Usage:
+        rows, (steps, *no_room) = self.layout.rows_of(feature), self._totals()
+        used = len(self.used_rows(feature))
+        return Usage(used, len(rows), no_room[self.table.part_at(rows)], steps)
+
+    def items(self, feature: Feature) -> tuple[np.ndarray, np.ndarray]:
+        rows = self.used_rows(feature)
         return read_rows(self.table.keys, rows).astype("int32"), Table(self.layer).export_rows(rows)
 
     def idle_rows(self, idle_steps: int) -> np.ndarray:
         """Returns the rows whose keys have missed at least that many steps."""
-        usage, rows = self.usage(), self.used_rows()
-        return rows[usage.steps - read_rows(self.table.last_used, rows) >= idle_steps]
+        rows = self.used_rows()
+        return rows[self._totals()[0] - read_rows(self.table.last_used, rows) >= idle_steps]
 
     def rows_from(self, old: "Keys") -> np.ndarray | None:
-        return self.table.rows_from(old.table)
+        if self.layout == old.layout:
+            return None
+        rows = np.full(self.size, -1, "int32")
+        for new, source in self.layout.sources_in(old.layout):
+            rows[new.start : new.stop] = (
+                np.arange(source.start, source.stop)
+                if len(new) == len(source)
+                else old.table.rehashed(source, len(new))
+            )
+            rows[new.stop] = source.stop
+        return rows
+
+    def follow_move(self, old: "Keys") -> None:
+        pairs = self.layout.sources_in(old.layout)
+        sources = {self.table.part_at(new): old.table.part_at(source) for new, source in pairs}
+        self.table.take_counts(old.table, sources)
 
     # Saving
 

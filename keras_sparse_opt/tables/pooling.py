@@ -103,6 +103,12 @@ def check_batches(sizes: Sequence[Any]) -> None:
         raise ValueError(f"Expected one batch size for all features. Received: {known}")
 
 
+def are_alike(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
+    """Whether two shapes may be the same, as far as their sizes are known."""
+    differ = (type(a) is type(b) is int and a != b for a, b in zip(first, second, strict=False))
+    return len(first) == len(second) and not any(differ)
+
+
 def check_shapes(shape: tuple[Any, ...], weights: Any) -> None:
     """Checks the shape of some bags against their weights, which may be symbolic."""
     if len(shape) < 2:
@@ -110,10 +116,7 @@ def check_shapes(shape: tuple[Any, ...], weights: Any) -> None:
             f"Expected ids of shape (batch, ..., bag). Received: shape {shape}. For bags of one "
             "id, add an axis with `ids[:, None]`."
         )
-    if weights is None:
-        return
-    sizes = zip(shape, given := tuple(weights.shape), strict=False)
-    if len(given) != len(shape) or any(type(a) is type(b) is int and a != b for a, b in sizes):
+    if weights is not None and not are_alike(shape, given := tuple(weights.shape)):
         raise ValueError(
             f"Expected one weight for each id, in shape {shape}. Received: shape {given}. Reshape "
             "or broadcast the weights."

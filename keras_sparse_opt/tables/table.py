@@ -122,21 +122,26 @@ class Table:
 
     def rows_from(self, old: "Table", given: Any, by_place: np.ndarray | None) -> np.ndarray | None:
         """Returns each row's id in an old table: as `given`, by the id maps, or by place."""
-        id_map = self.id_map
-        if id_map and id_map.variables and given is not None:
+        has_keys, had_keys = (bool(t.id_map and t.id_map.id_shape) for t in (self, old))
+        if has_keys != had_keys:
+            raise ValueError(
+                f"Expected raw ids in both or neither of '{self.variable.path}' and its source. "
+                "Received: in one. Nothing was written. Rename it, and pass `allow_new=True`."
+            )
+        if has_keys and given is not None:
             raise ValueError(
                 f"Expected no `rows` for '{self.variable.path}', whose rows follow their keys. "
                 "Received: some. Nothing was written. Give a dict that names the other tables."
             )
-        is_mapped = id_map and (id_map.features or id_map.variables)
+        is_mapped = has_keys or all(t.id_map and t.id_map.features for t in (self, old))
         if given is not None or old.layer is self.layer or not is_mapped:
             return by_place
-        return id_map.rows_from(old.id_map) if type(id_map) is type(old.id_map) else by_place
+        return self.id_map.rows_from(old.id_map)
 
     def follow_move(self, old: "Table | None", is_reordered: bool) -> None:
         """Ends a warm start, once `arrays` have been copied from those of the old table."""
-        if old and self.id_map and self.id_map.variables:
-            self.id_map.table.take_counts(old.id_map.table)
+        if old and self.id_map and old.layer is not self.layer:
+            self.id_map.follow_move(old.id_map)
         for layer in self.followers() if is_reordered else ():
             layer._sampler.follow_move()
 

@@ -151,6 +151,24 @@ def test_a_sampled_softmax_serves_its_best_classes_and_its_exact_loss(form, tmp_
     assert_close(exported(model, form, served, tmp_path), expected, 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("form", FORMATS)
+def test_many_features_of_raw_ids_retrieve_keys_that_were_not_seen(form, tmp_path):
+    keys, weights = keras.Input((3, 2), dtype="int32", name="a"), keras.Input((3,), name="b")
+    features = kso.layers.EmbeddingCollection([9, 40, 17], 2, raw_ids=True)
+    items = kso.layers.DynamicEmbedding(40, 2)
+    head = kso.layers.SampledSoftmax(num_sampled=4, table=items)
+    ids = kso.keys([["hat", 2**63 + 5, -7], [3, None, "hat"], ["hat", "new", 4], [2**40, 3, None]])
+    features(ids[:3], training=True), items(ids[[0, 1, 3]], training=True)
+    hidden = keras.ops.sum(features(keys) * weights[:, :, None], axis=1)
+    scores, best = head.top_k(hidden, 2, exclude=keys)
+    parts = [scores, keras.ops.cast(keras.ops.reshape(best, (-1, 4)), "float32")]
+    model = keras.Model([keys, weights], keras.ops.concatenate(parts, axis=1))
+    expected = model.predict_on_batch(served := [ids, WEIGHTS[:4]])
+    assert len(np.unique(expected[:, 2:])) > 3
+    np.testing.assert_allclose(exported(model, form, served, tmp_path), expected, 1e-4)
+
+
 @pytest.mark.only("tensorflow")
 @pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag"])
 def test_litert_from_a_concrete_function(kind, expected, tmp_path):
