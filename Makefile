@@ -46,7 +46,7 @@ lint: $(READY)
 demo: $(READY)
 	$(if $(filter newest,$(STACK)),KERAS_BACKEND=jax) $(BIN)/python tutorials/demo.py
 
-bench: $(READY)
+bench: $(READY) .venv-torchrec/ready
 	$(BIN)/python -m benchmarks $(ONLY)
 
 # In the caller's own environment, which has the frameworks' CUDA builds.
@@ -115,12 +115,21 @@ check-stack: test
 	touch $@
 
 # These see .venv's packages behind their own, so their pins don't reach the other tests.
-.venv-exports/ready .venv-libraries/ready: .venv-%/ready: .venv/ready tests/%/requirements.txt
+define install_beside
 	.venv/bin/python -m venv --clear --without-pip $(@D)
 	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/*/site-packages)')" \
 		> $$(echo $(@D)/lib/*/site-packages)/main.pth
-	$(@D)/bin/python -m pip install --quiet --no-compile torch==2.13.0 \
-		--requirement tests/$*/requirements.txt
+	$(@D)/bin/python -m pip install --quiet --no-compile torch==2.13.0 $(1)
+endef
+
+.venv-exports/ready .venv-libraries/ready: .venv-%/ready: .venv/ready tests/%/requirements.txt
+	$(call install_beside,--requirement tests/$*/requirements.txt)
+	touch $@
+
+# TorchRec is a rival in the benchmarks. By itself it would bring FBGEMM's build for CUDA.
+.venv-torchrec/ready: .venv/ready
+	$(call install_beside,tensordict torchmetrics==1.0.3 pyre-extensions tqdm)
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps torchrec==1.8.0
 	touch $@
 
 # XLA's compiler needs NVIDIA's assembler, but none of the CUDA libraries.

@@ -276,7 +276,7 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "rules": lambda: ratios("rules", "Step / `kso.Adagrad`'s"),
     "options": lambda: ratios("options", "Step / a plain one, 2M rows"),
     "replicas": replicas,
-    **{f.__name__: f for f in (daily.raw_ids, daily.softmax, daily.checkpoints)},
+    **{f.__name__: f for f in (daily.raw_ids, daily.features, daily.softmax, daily.checkpoints)},
 }
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from benchmarks.publish import ROOT
 from benchmarks.results import BACKENDS, Results, by_backend, ratio
 from benchmarks.timing import HEAP_KEPT, measure
 
@@ -24,6 +25,20 @@ def raw_ids() -> str:
         "`kso.keys`, strings a second": lambda r: f"{r['strings']:.1f}M",
     }
     return by_backend("`DynamicEmbedding`, 1M x 64", results, rows)
+
+
+def features() -> str:
+    python = str(ROOT / ".venv-torchrec" / "bin" / "python")
+    results = [
+        measure(name, "raw_ids", "features", python=python, **HEAP_KEPT) for name in BACKENDS
+    ]
+    rows: Rows = {
+        "**A step with `raw_ids` / the plain collection's**": ratio("keys", "plain"),
+        "The same with `min_count=2`": ratio("counted", "plain"),
+        "The first, with hidden layers of 256 and 64": ratio("deep keys", "deep plain"),
+        "Ours / TorchRec's managed collisions": ratio("keys", "torchrec"),
+    }
+    return by_backend("`EmbeddingCollection`, 26 x 100k x 16", results, rows)
 
 
 def softmax() -> str:

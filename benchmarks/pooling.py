@@ -32,7 +32,8 @@ def _loop(shape: Shape, look_up: Callable[[Any], Any], tables: list[Any], arrang
     return repeating(step, lambda: arrange(torch.from_numpy(shape.draw(shape.batch)).long()))
 
 
-def _fbgemm(rule: str, shape: Shape) -> Runner:
+def fbgemm(rule: str, shape: Shape, arrange: Any = torch.flatten, remap: Any = None) -> Runner:
+    """`remap` turns what `arrange` gave into rows, inside the clock."""
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
     from fbgemm_gpu.split_embedding_configs import EmbOptimType
 
@@ -41,7 +42,7 @@ def _fbgemm(rule: str, shape: Shape) -> Runner:
         [table] * shape.tables, optimizer=EmbOptimType[rule], learning_rate=0.001
     )
     offsets = torch.arange(shape.tables * shape.batch + 1) * shape.bag
-    return _loop(shape, lambda ids: tables(ids, offsets), [], torch.flatten)
+    return _loop(shape, lambda ids: tables(remap(ids) if remap else ids, offsets), [], arrange)
 
 
 def _torch_optim(shape: Shape) -> Runner:
@@ -59,9 +60,9 @@ def whole_steps(index: int) -> dict[str, float]:
     shape = SHAPES[index]
     runners = {
         "ours row-wise": pooled(kso.RowwiseAdagrad(), shape),
-        "fbgemm row-wise": _fbgemm("EXACT_ROWWISE_ADAGRAD", shape),
+        "fbgemm row-wise": fbgemm("EXACT_ROWWISE_ADAGRAD", shape),
         "ours": pooled(kso.Adagrad(), shape),
-        "fbgemm": _fbgemm("EXACT_ADAGRAD", shape),
+        "fbgemm": fbgemm("EXACT_ADAGRAD", shape),
         "torch": _torch_optim(shape),
         "stock layers": pooled(kso.RowwiseAdagrad(), shape, "stock"),
         "empty": pooled(keras.optimizers.SGD(), shape, "none"),

@@ -1,20 +1,21 @@
-"""`DynamicEmbedding` beside a plain table, and `kso.keys`."""
+"""Tables of raw ids beside plain ones and TorchRec's, and `kso.keys`."""
 
 import gc
 import math
 import warnings
+from collections.abc import Callable
 
 import keras
 import numpy as np
 from keras import layers
 
 import keras_sparse_opt as kso
-from benchmarks.ids import draw_ids
-from benchmarks.timing import race, repeating, serve
-from benchmarks.workloads import Fit, bags
+from benchmarks.ids import SHAPES, Shape, draw_ids
+from benchmarks.timing import Runner, race, repeating, serve
+from benchmarks.workloads import Fit, bags, collected, head
 from keras_sparse_opt.cpu.key_kernel import KeyCall
 
-RANDOM = np.random.default_rng(0)
+RANDOM, HIDDEN = np.random.default_rng(0), (256, 64)
 
 
 def _new_keys(count: int) -> np.ndarray:
@@ -25,14 +26,20 @@ def _on_keys(layer: layers.Layer, *others: layers.Layer) -> keras.Model:
     return keras.Sequential([keras.Input((8, 2), dtype="int32"), layer, *others, layers.Dense(1)])
 
 
+def _fill(layer: layers.Layer, *inputs: np.ndarray) -> None:
+    """Admits keys in one call of the kernel, where a step would also look their rows up."""
+    arrays = [np.zeros(each.shape, "int32") for each in layer.non_trainable_weights]
+    call = KeyCall(layer._id_map.table.parts, 1, True, print)
+    call.on_arrays([*arrays, *inputs, np.empty(len(inputs[0]), "int32")])
+    layer.non_trainable_weights[0].assign(arrays[0])
+
+
 def _dynamic(capacity: int, combiner: str | None = None) -> Fit:
     """The reference workload, on a table that is 80% full. One id in a hundred is new."""
     layer = kso.layers.DynamicEmbedding(capacity, 64, combiner=combiner)
     model = _on_keys(layer, *([] if combiner else [layers.GlobalAveragePooling1D()]))
     known = _new_keys(capacity * 4 // 5)
-    arrays = [np.zeros(each.shape, "int32") for each in layer.non_trainable_weights]
-    KeyCall(capacity, 1, True, print).on_arrays([*arrays, known, np.empty(len(known), "int32")])
-    layer.non_trainable_weights[0].assign(arrays[0])
+    _fill(layer, known)
 
     def draw(count: int) -> np.ndarray:
         keys = known[draw_ids(len(known), count * 8)]
@@ -54,6 +61,73 @@ def steps() -> dict[str, float]:
         "10M": _dynamic(10**7),
     }
     return race(runners, rounds=8, steps=50)
+
+
+def _click_log(shape: Shape) -> tuple[np.ndarray, Callable[[int], np.ndarray]]:
+    """The ids that fill 80% of each table, and a source of Zipf ids of which 1% are new."""
+    known = RANDOM.integers(2**62, size=(shape.rows * 4 // 5, shape.tables))
+
+    def draw(count: int) -> np.ndarray:
+        ranks = draw_ids(len(known), (count, shape.tables), zipf=True)
+        ids = np.take_along_axis(known, ranks, 0)
+        return np.where(
+            RANDOM.random(ids.shape) < 0.01, RANDOM.integers(2**62, size=ids.shape), ids
+        )
+
+    return known, draw
+
+
+def _collection(shape: Shape, min_count: int, hidden: tuple[int, ...] = ()) -> Fit:
+    known, draw = _click_log(shape)
+    options = {"raw_ids": True, "min_count": min_count}
+    layer = kso.layers.EmbeddingCollection([shape.rows] * shape.tables, shape.width, **options)
+    keys = keras.Input((shape.tables, 2), dtype="int32")
+    model = keras.Model(keys, head(layer(keys), hidden))
+    owners = np.arange(known.size, dtype="int32") % shape.tables
+    _fill(layer, kso.keys(known.ravel()), owners)
+    return Fit(model, kso.RowwiseAdagrad(), shape.batch, lambda count: kso.keys(draw(count)))
+
+
+def _torchrec(shape: Shape) -> Runner:
+    """Its managed collisions remap the ids, for FBGEMM's fused tables in a plain torch loop."""
+    import torch
+    import torchrec
+    from torchrec.modules import mc_modules
+
+    from benchmarks.pooling import fbgemm
+
+    def module() -> torch.nn.Module:
+        policy, device = mc_modules.LRU_EvictionPolicy(), torch.device("cpu")
+        return mc_modules.MCHManagedCollisionModule(shape.rows, device, policy, 10)
+
+    names, (known, draw) = [f"f{place}" for place in range(shape.tables)], _click_log(shape)
+    configs = [
+        torchrec.EmbeddingBagConfig(shape.rows, shape.width, n, feature_names=[n]) for n in names
+    ]
+    remap = mc_modules.ManagedCollisionCollection({name: module() for name in names}, configs)
+
+    def jagged(ids: np.ndarray) -> torchrec.KeyedJaggedTensor:
+        values, lengths = torch.from_numpy(ids.T.ravel()), torch.ones(ids.size, dtype=torch.int32)
+        return torchrec.KeyedJaggedTensor(names, values, lengths=lengths)
+
+    for ids in np.array_split(known, 40):
+        remap(jagged(ids))
+    rule, batch = "EXACT_ROWWISE_ADAGRAD", lambda _: jagged(draw(shape.batch))
+    return fbgemm(rule, shape, batch, lambda ids: remap(ids).values())
+
+
+def features() -> dict[str, float]:
+    """A click model's 26 features."""
+    shape = SHAPES[3]
+    runners = {
+        "plain": collected(kso.RowwiseAdagrad(), shape),
+        "keys": _collection(shape, 1),
+        "counted": _collection(shape, 2),
+        "torchrec": _torchrec(shape),
+        "deep plain": collected(kso.RowwiseAdagrad(), shape, HIDDEN),
+        "deep keys": _collection(shape, 1, HIDDEN),
+    }
+    return race(runners, rounds=12, steps=30)
 
 
 def filling() -> dict[str, float]:

@@ -72,11 +72,16 @@ def serve(sections: Mapping[str, Any]) -> None:
 
 
 def measure(
-    backend: str, module: str, *arguments: object, timeout: float | None = None, **environment: str
+    backend: str,
+    module: str,
+    *arguments: object,
+    timeout: float | None = None,
+    python: str = sys.executable,
+    **environment: str,
 ) -> dict[str, float]:
     """Runs a section in a process of its own, since Keras has one backend a process."""
     print(f"{backend}: {module}", *arguments, file=sys.stderr, flush=True)
-    command = [sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)]
+    command = [python, "-m", f"benchmarks.{module}", *map(str, arguments)]
     environment = {**os.environ, "KERAS_BACKEND": backend, **environment}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
     if done.returncode:

@@ -132,12 +132,19 @@ def dlrm(optimizer: Any) -> Fit:
     return Fit(keras.Model([ids, numbers], layers.Dense(1)(top)), optimizer, 2048, draw)
 
 
-def collected(optimizer: Any, shape: Shape) -> Fit:
+def head(vectors: Any, hidden: tuple[int, ...]) -> Any:
+    vectors = layers.Flatten()(vectors)
+    for width in hidden:
+        vectors = layers.Dense(width, "relu")(vectors)
+    return layers.Dense(1)(vectors)
+
+
+def collected(optimizer: Any, shape: Shape, hidden: tuple[int, ...] = ()) -> Fit:
     """The model of `pooled`, with one input and one `EmbeddingCollection`."""
     bag, combiner = ((shape.bag,), "sum") if shape.bag > 1 else ((), None)
     ids = keras.Input((shape.tables, *bag), dtype="int32")
     tables = kso.layers.EmbeddingCollection([shape.rows] * shape.tables, shape.width, combiner)
-    model = keras.Model(ids, layers.Dense(1)(layers.Flatten()(tables(ids))))
+    model = keras.Model(ids, head(tables(ids), hidden))
 
     def draw(count: int) -> np.ndarray:
         return np.ascontiguousarray(shape.draw(count).swapaxes(0, 1).reshape(count, *ids.shape[1:]))

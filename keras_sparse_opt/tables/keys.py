@@ -126,27 +126,27 @@ class Keys(IdMap):
         )
 
     def rows_of(self, ids: Tensor, training: Any) -> Tensor:
-        def rows_of(ids: Tensor) -> Tensor:
-            return self._rows_of(ids, self._owners_like(ids[..., 0], self._owners), training)
+        def rows_of(keys: Tensor) -> Tensor:
+            return self._rows_of(keys, self._owners_of(keys, self._owners), training)
 
         return laid_out_as(ids, Table(self.layer).beside(rows_of, ids))
 
     def rows_of_each(self, lists: Sequence[Tensor], training: Any) -> Sequence[Tensor]:
         """Looks all the features up in one call, so that those which are shared count together."""
         pairs = zip(lists, self._owners, strict=True)
-        owners = [self._owners_like(keys[:, :1], (owner,)) for keys, owner in pairs]
+        owners = [self._owners_of(keys, (owner,)) for keys, owner in pairs]
         joined = None if owners[0] is None else ops.concatenate(owners)
         rows = self._rows_of(ops.concatenate(lists), joined, training)
         ends = itertools.accumulate((ops.shape(keys)[0] for keys in lists), initial=0)
         return [rows[start:end] for start, end in itertools.pairwise(ends)] if lists[1:] else [rows]
 
-    def _owners_like(self, ids: Tensor, owners: tuple[int, ...]) -> Tensor | None:
-        """Returns each id's part in a vector, from the part of each place in their second axis."""
+    def _owners_of(self, keys: Tensor, owners: tuple[int, ...]) -> Tensor | None:
+        """Returns each key's part in a vector, from one for all or for each place of axis 1."""
         if len(self.table.parts) == 1:
             return None
-        backend = current_backend()
-        column = backend.storage.like(owners, ids).reshape(-1, *[1] * (len(ids.shape) - 2))
-        return backend.bags.flat(ops.zeros_like(ids) + column)
+        backend, shape = current_backend(), ops.shape(keys)[:-1]
+        column = backend.storage.like(owners, keys).reshape(-1, *[1] * (len(shape) - 2))
+        return backend.bags.flat(ops.broadcast_to(column, shape))
 
     def _rows_of(self, keys: Tensor, owners: Tensor | None, training: Any) -> Tensor:
         backend, layer, keys = current_backend(), self.layer, ops.reshape(keys, (-1, 2))

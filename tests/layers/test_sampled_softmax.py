@@ -25,6 +25,7 @@ from helpers import (
     start_python,
 )
 from keras_sparse_opt.layers import SampledSoftmax, samplers
+from keras_sparse_opt.tables.id_maps import IdMap
 from twins import adamw
 
 pytestmark = pytest.mark.shared_out
@@ -140,7 +141,7 @@ def test_in_batch_weighs_a_class_that_has_been_no_label_by_its_own_chance():
 
 
 def test_log_uniform_reaches_the_last_bits_of_a_large_class():
-    sampler = samplers.LogUniform(None, 10**8, 60_000)
+    sampler = samplers.LogUniform(None, 60_000, IdMap(10**8))
     ids = ops.convert_to_numpy(sampler.draw(None, keras.random.SeedGenerator(0)).ids)
     assert scipy.stats.chisquare(np.bincount(ids[ids > 3e7] % 16)).pvalue > 1e-3
     assert (
