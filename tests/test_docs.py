@@ -59,3 +59,12 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+@pytest.mark.only("torch")
+def test_the_files_that_the_docs_name_exist():
+    files = [path.as_posix() for path in ROOT.glob("[!.]*/**/*.py")]
+    for page in ("architecture.md", "private-apis.md"):
+        names = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / page).read_text())
+        assert len(names) > 20
+        assert [name for name in names if not any(f.endswith(f"/{name}") for f in files)] == []

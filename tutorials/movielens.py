@@ -91,13 +91,25 @@ def load_bags(history: int = 100) -> Ratings:
 
 def load_sequences(length: int = 8) -> Ratings:
     """The movies that a user rated last, and the next. Each user's last tenth is held out."""
+    x, frame, parts = _sequences(length)
+    return Ratings(*(each[own].astype("int32") for own in parts for each in (x, frame.id.values)))
+
+
+def load_seen(length: int = 8) -> np.ndarray:
+    """For each held-out sequence, all the movies that its user had rated, padded with -1."""
+    _, frame, (_, is_held_out) = _sequences(length)
+    ids, counts = frame.id.to_numpy("int32"), frame.groupby("userId").cumcount().to_numpy()
+    lists = [ids[end - counts[end] : end] for end in np.flatnonzero(is_held_out)]
+    return keras.utils.pad_sequences(lists, value=-1)
+
+
+def _sequences(length: int) -> tuple[np.ndarray, pd.DataFrame, tuple[np.ndarray, np.ndarray]]:
     frame = _shuffled().sort_values(["userId", "timestamp"], kind="stable")
     frame["id"] = pd.factorize(frame.movieId)[0]
     users = frame.groupby("userId").id
     x = pd.concat([users.shift(back) for back in range(length, 0, -1)], axis=1).to_numpy()
     is_whole, is_late = ~np.isnan(x[:, 0]), users.cumcount() >= 0.9 * users.transform("size")
-    parts = (is_whole & ~is_late.to_numpy(), is_whole & is_late.to_numpy())
-    return Ratings(*(each[own].astype("int32") for own in parts for each in (x, frame.id.values)))
+    return x, frame, (is_whole & ~is_late.to_numpy(), is_whole & is_late.to_numpy())
 
 
 def _shuffled() -> pd.DataFrame:

@@ -96,10 +96,9 @@ class AllClasses:
 
 def _less(scores: Tensor, columns: Tensor) -> Tensor:
     """Lowers each row's scores at its own columns, so that they count for nothing."""
-    count, length = ops.shape(scores)
-    places = columns + ops.arange(0, count, dtype="int32")[:, None] * length
-    places = ops.reshape(ops.where(is_inside(columns, length), places, -1), (-1,))
-    terms = ops.zeros_like(places, dtype_of(scores)) + LOWEST
-    return scores + ops.reshape(
-        current_backend().rows.sum_into(terms, places, count * length), (-1, length)
-    )
+    rows, length = ops.cumsum(ops.ones_like(columns), axis=0) - 1, ops.shape(scores)[1]
+    # One more column takes those outside. LiteRT has no scatter that adds.
+    places = ops.stack([rows, ops.where(is_inside(columns, length), columns, length)], axis=-1)
+    lowest = ops.reshape(ops.zeros_like(columns, dtype_of(scores)) + LOWEST, (-1,))
+    padded = ops.pad(scores, [(0, 0), (0, 1)])
+    return ops.scatter_update(padded, ops.reshape(places, (-1, 2)), lowest)[:, :-1]

@@ -164,7 +164,7 @@ def test_many_features_of_raw_ids_retrieve_keys_that_were_not_seen(form, tmp_pat
     scores, best = head.top_k(hidden, 2, exclude=keys)
     parts = [scores, keras.ops.cast(keras.ops.reshape(best, (-1, 4)), "float32")]
     model = keras.Model([keys, weights], keras.ops.concatenate(parts, axis=1))
-    expected = model.predict_on_batch(served := [ids, WEIGHTS[:4]])
+    expected = keras.ops.convert_to_numpy(model(served := [ids, WEIGHTS[:4]]))
     assert len(np.unique(expected[:, 2:])) > 3
     np.testing.assert_allclose(exported(model, form, served, tmp_path), expected, 1e-4)
 
