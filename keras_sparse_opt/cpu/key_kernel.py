@@ -17,7 +17,7 @@ from keras_sparse_opt.cpu.call import Call, Team
 from keras_sparse_opt.cpu.skeleton import compiled, increment, on_words, pointer, prefetch
 
 _TASK = 2**8  # keys, whose buckets stay in the first cache between a prefetch and its use
-_KEYS_PER_THREAD = 2**12
+_KEYS_PER_THREAD = 2**13
 _NONE = -2  # in place of a row, until a key's last chance of one has gone
 # A key's four hashes as two words, so that one sum gives the two of its buckets or of its count.
 _PAIRED = np.ascontiguousarray(TABULATION.view("<i8").T)
