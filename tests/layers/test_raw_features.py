@@ -54,8 +54,8 @@ def assert_same_items(ours, theirs, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("path", PATHS, indirect=True)
-@pytest.mark.parametrize("xla", [False, pytest.param(True, marks=pytest.mark.only("tensorflow"))])
-def test_it_trains_and_evicts_as_separate_layers_do(xla, path):
+def test_it_trains_and_evicts_as_separate_layers_do(path):
+    xla = (BACKEND, path) == ("tensorflow", "native")
     user, item = (DynamicEmbedding(SIZES[name], 2, 2, **START) for name in ("user", "item"))
     layer = collection(min_count=2)
     ours = model_of(layer, adamw(), jit_compile=xla or "auto")

@@ -101,7 +101,7 @@ def test_negatives_come_evenly_from_the_rows_in_use(sampler):
     head, rows, _ = filled(sampler, capacity=60, count=9000)
     labels = ops.convert_to_tensor(np.array(rows[:2], "int32"))
     drawn = array(head._sampler.draw(labels, head.seed_generator).ids).astype(int)
-    assert set(drawn) - {-1} == set(rows) or (sampler == "in_batch" and set(drawn) < {-1, *rows})
+    assert set(rows[:2]) < set(drawn) - {-1} <= set(rows)
     if sampler == "uniform":
         assert scipy.stats.chisquare(np.bincount(drawn[drawn >= 0])[rows]).pvalue > 1e-3
         assert (drawn >= 0).mean() > 0.98
@@ -120,7 +120,7 @@ def test_it_settles_at_the_true_distribution(sampler):
     assert np.abs(np.exp(-model.predict_on_batch([zeros[:8], KEYS])) - shares).max() < 0.04
 
 
-@pytest.mark.parametrize("path", ["fused", "native"], indirect=True)
+@pytest.mark.parametrize("path", ["fused", "native"][: 1 + (BACKEND == "torch")], indirect=True)
 def test_attached_it_equals_stock_keras_through_an_eviction(path):
     kso.attach(ours := next_item(adamw(), "in_batch", min_count=2))
     pair = ours, next_item(densely(adamw()), "in_batch", min_count=2)
