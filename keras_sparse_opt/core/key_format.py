@@ -34,6 +34,8 @@ def look_like_ids(pairs: Tensor) -> Tensor:
     this small less than once in 2**32 batches.
     """
     module = np if isinstance(pairs, np.ndarray) else ops
+    if module is np and pairs[:, 1].min(initial=0) < -1:  # as in nearly every batch of keys
+        return False
     low, high, places = pairs[:, 0], pairs[:, 1], module.cumsum(module.ones_like(pairs[:, 0]))
     is_same = module.equal(low[:, None], low) & module.equal(high[:, None], high)
     is_new = ~module.any(is_same & (places < places[:, None]), axis=1) & (high > 0)

@@ -56,10 +56,11 @@ class KeyCall(Call):
         if sizes[first:-1] != (8 * count, 4 * count)[: len(inputs)] or sizes[0] != self.slot_bytes:
             raise ValueError(f"Expected keys of two int32s each. Received: memory of {sizes} bytes")
         pages.enlarge(zip(variables, sizes, strict=False))
-        scratch = np.empty(3 * count + count // _TASK + 1, "int32")
-        memory = [*[*variables, 0, 0, 0][:4], *[*inputs, 0][:2], addresses[-1]]
-        memory += [scratch.ctypes.data, scratch[2 * count :].ctypes.data]
-        fields = np.array([0, 0, count, *self.numbers, *memory], "int64")
+        scratch = np.empty(3 * count + count // _TASK + 1, "int32")  # the starts and the lists
+        fields = np.zeros(_LISTS + 1, "int64")
+        fields[_KEY_COUNT:_SLOTS] = count, *self.numbers
+        fields[_SLOTS:][: len(variables)], fields[_KEYS:][: len(inputs)] = variables, inputs
+        fields[_ROWS:] = addresses[-1], (starts := scratch.ctypes.data), starts + 8 * count
         if (helpers := min(count // _KEYS_PER_THREAD, team.size)) > 1:
             team.run(_search.address, fields.ctypes.data, helpers)
         _look_up.ctypes(fields.ctypes.data)

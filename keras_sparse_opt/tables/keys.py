@@ -56,10 +56,8 @@ class Keys(IdMap):
     id_shape = (2,)
 
     def __init__(self, layout: Features, min_count: int, is_stacked: bool) -> None:
-        self.layout, self.min_count = (
-            layout,
-            checks.at_least(1, REFUSED - 1)("min_count", min_count),
-        )
+        self.layout = layout
+        self.min_count = checks.at_least(1, REFUSED - 1)("min_count", min_count)
         if sum(dict(zip(layout.starts, layout.sizes, strict=True)).values()) > MOST_KEYS:
             raise ValueError(
                 f"Expected capacities of at most 2**29 in all. Received: {list(layout.sizes)}. "
