@@ -396,7 +396,7 @@ def test_the_exact_loss_and_top_k_hold_a_small_part_of_the_scores():
         (lambda: SampledSoftmax(9, 2, sampler=[1, 2]), "9 counts"),
         (lambda: SampledSoftmax(2, 2, sampler=[1, -2]), "0 or more"),
         (lambda: SampledSoftmax(2, 2, sampler=[1, np.nan]), "finite"),
-        (lambda: SampledSoftmax(9, 2, layers.Embedding(8, 4)), "input_dim=8"),
+        (lambda: SampledSoftmax(9, 2, layers.Embedding(8, 4)), "9 classes.*with 8 rows"),
         (lambda: SampledSoftmax(9, 2, layers.Embedding(9, 3))(HIDDEN, LABELS), r"Dense\(3\)"),
         (lambda: head_of()(HIDDEN, np.eye(SIZE)[LABELS]), "one-hot"),
         (lambda: head_of()(HIDDEN, LABELS[:3]), "one label for each"),
