@@ -266,7 +266,20 @@ def replicas() -> str:
         r = measure(backend, "replicas", section)
         sizes = [f"{r['bytes'] / 1e6:.1f} MB", f"{dense / 1e6:,.0f} MB"]
         rows.append([label, ratio("5000000", "500000")(r), *sizes])
-    return table(["Two devices", "5M rows / 500k rows", "Rows exchanged", "Dense, at 5M"], rows)
+    return table(["Two devices", "5M rows / 500k rows", "Gradient held", "Dense, at 5M"], rows)
+
+
+def traffic() -> str:
+    counts = 2, 4, 8
+    results = [measure("jax", "replicas", "traffic", count) for count in counts]
+    labels = {
+        "stock False": "`Embedding`, `kso.Adagrad`",
+        "stock True": "`Embedding`, AdamW attached",
+        "bag False": "`EmbeddingBag`, `kso.Adagrad`",
+        "bag True": "`EmbeddingBag`, AdamW attached",
+    }
+    rows = [[label, *(f"{r[key] / 1e6:.2f} MB" for r in results)] for key, label in labels.items()]
+    return table(["1M x 64, 1,024 x 8 ids", *(f"{count} devices" for count in counts)], rows)
 
 
 SECTIONS: dict[str, Callable[[], str]] = {
@@ -276,6 +289,7 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "rules": lambda: ratios("rules", "Step / `kso.Adagrad`'s"),
     "options": lambda: ratios("options", "Step / a plain one, 2M rows"),
     "replicas": replicas,
+    "traffic": traffic,
     **{f.__name__: f for f in (daily.raw_ids, daily.features, daily.softmax, daily.checkpoints)},
 }
 

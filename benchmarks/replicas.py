@@ -1,8 +1,11 @@
 """The reference step on two CPU devices, at two table sizes, and the bytes that they exchange."""
 
 import contextlib
+import functools
+import itertools
 import math
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,14 +15,15 @@ from unittest import mock
 import keras
 
 import keras_sparse_opt as kso
-from benchmarks.ids import draw_ids
+from benchmarks.ids import SHAPES, draw_ids
 from benchmarks.timing import race, serve
-from benchmarks.workloads import Fit, bag_model
+from benchmarks.workloads import Fit, bag_model, pooled
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import ITEM_BYTES, dtype_of
 from keras_sparse_opt.runtime.backend import current_backend
 
 SIZES = (500_000, 5_000_000)
+_COLLECTIVES = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
 
 
 def _measure(scope: Any = contextlib.nullcontext, batch: int = 1024, **eagerly: Any) -> dict:
@@ -53,14 +57,47 @@ def jax_data() -> dict:
     return _measure()
 
 
-def jax_rows() -> dict:
+def _shard_rows(devices: int) -> None:
     import jax
 
-    jax.config.update("jax_num_cpu_devices", 2)
-    layouts = keras.distribution.LayoutMap(keras.distribution.DeviceMesh((1, 2), ["batch", "rows"]))
+    jax.config.update("jax_num_cpu_devices", devices)
+    mesh = keras.distribution.DeviceMesh((1, devices), ["batch", "rows"])
+    layouts = keras.distribution.LayoutMap(mesh)
     layouts[".*embeddings"] = ("rows", None)
     keras.distribution.set_distribution(keras.distribution.ModelParallel(layout_map=layouts))
+
+
+def jax_rows() -> dict:
+    _shard_rows(2)
     return _measure()
+
+
+def traffic(devices: int) -> dict[str, float]:
+    """The bytes that the collectives of the compiled step give each device."""
+    _shard_rows(devices)
+    results, shape = {}, SHAPES[2]
+    for layer, is_attached in itertools.product(("stock", "bag"), (False, True)):
+        fit = pooled(keras.optimizers.AdamW() if is_attached else kso.Adagrad(), shape, layer)
+        if is_attached:
+            kso.attach(fit.model)
+        programs = _programs_of(functools.partial(fit, 1))
+        shapes = re.findall(rf"= (\(.*?\)|\S+) (?:{_COLLECTIVES})\(", max(programs, key=len))
+        arrays = re.findall(r"(\d+)\[([\d,]*)\]", " ".join(shapes))
+        results[f"{layer} {is_attached}"] = sum(
+            int(bits) // 8 * math.prod(map(int, filter(None, sizes.split(","))))
+            for bits, sizes in arrays
+        )
+    return results
+
+
+def _programs_of(function: Any) -> list[str]:
+    """The optimised programs that XLA compiles for a call."""
+    from jax.extend.backend import get_backend
+
+    before = get_backend().live_executables()
+    function()
+    new = [each for each in get_backend().live_executables() if each not in before]
+    return [module.to_string() for each in new for module in each.hlo_modules()]
 
 
 def mirrored() -> dict:

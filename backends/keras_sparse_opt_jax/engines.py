@@ -13,6 +13,7 @@ from keras_sparse_opt.cpu.call import Call, Operands, Result
 from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine
 from keras_sparse_opt.runtime.engine import Job, Read, Runner, Update
 from keras_sparse_opt.runtime.tensor_engines import NativeEngine
+from keras_sparse_opt_jax import shards
 from keras_sparse_opt_jax.control import run_on
 from keras_sparse_opt_jax.storage import is_exporting, is_traced, mesh_of
 
@@ -35,10 +36,19 @@ _BFLOAT16 = Cause(
 
 
 class JaxEngine(NativeEngine):
+    def step(self, update: Update) -> None:
+        if sharding := shards.by_rows(update):
+            return shards.step(self.rows.storage, update, sharding)
+        super().step(update)
+
     def read(self, work: Read) -> jax.Array:
         """Reads in one call that takes the table, so that capture finds the state's reads too."""
         table, read = work.variables[0].value, super().read
-        return jax.jit(lambda table: read(work))(table) if is_traced(table) else read(work)
+        if work.kind != "square" and (sharding := shards.by_rows(work)):
+            read = functools.partial(shards.read, self.rows.storage, sharding=sharding)
+        # A plain look-up that this replaces is an operand too, or the update would wait for it.
+        call = jax.jit(lambda table, stored: read(work))
+        return call(table, work.batch.values) if is_traced(table) else read(work)
 
     def copy_cause(self, update: Update) -> Cause | None:
         table = update.variables[0]

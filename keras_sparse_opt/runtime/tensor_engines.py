@@ -34,7 +34,10 @@ class NativeEngine(Engine):
 
     def run(self, updates: Sequence[Update], forced: str) -> None:
         for update in updates:
-            step(self.rows, self._summed(update, forced))
+            self.step(self._summed(update, forced))
+
+    def step(self, update: Update) -> None:
+        step(self.rows, update)
 
     def read(self, work: Read) -> Tensor:
         return read(self.rows, work)
@@ -80,7 +83,7 @@ def step(access: RowAccess, update: Update) -> None:
 def read(access: RowAccess, work: Read) -> Tensor:
     formula, table, rows = work.formula, work.variables[0], work.batch
     if work.kind == "look_up":
-        return _caught_up(access, work, rows.ids, rows.values)
+        return caught_up(access, work, rows.ids, rows.values)
     if work.kind == "square":
         return ops.sum(ops.square(access.merge(rows, table.shape[0]).values), axis=1)
     assert rows.pooling
@@ -88,17 +91,23 @@ def read(access: RowAccess, work: Read) -> Tensor:
         return access.pool(access.storage.read(table), rows.ids, rows.pooling, formula.dtype)
     ids = ops.clip(rows.ids, 0, table.shape[0] - 1)
     found = ops.take(access.storage.read(table), ids, axis=0)
-    found = _caught_up(access, work, ids, found) if formula.deferred else found
+    return reduced(access, work, caught_up(access, work, ids, found) if formula.deferred else found)
+
+
+def reduced(access: RowAccess, work: Read, found: Tensor) -> Tensor:
+    """Returns the result of a "sum" or a "dot", from the table's row for each id."""
+    formula, table, rows = work.formula, work.variables[0], work.batch
+    assert rows.pooling
     inside, found = is_inside(rows.ids, table.shape[0]), ops.cast(found, formula.dtype)
     if work.kind == "sum":
-        places = ops.where(inside, pooled.positions(ids), -1)
+        places = ops.where(inside, pooled.positions(rows.ids), -1)
         return access.pool(found, places, rows.pooling, formula.dtype)
     gradients = pooled.expanded(rows.ids, rows.values, rows.pooling._replace(weights=None))
     return ops.where(inside, ops.sum(found * gradients, axis=1), 0.0)
 
 
-def _caught_up(access: RowAccess, work: Read, ids: Tensor, stored: Tensor) -> Tensor:
-    """The rows with their pending steps. What the framework gave for an id outside stays."""
+def caught_up(access: RowAccess, work: Read, ids: Tensor, stored: Tensor) -> Tensor:
+    """Returns the rows with their pending steps. What was stored for an id outside stays."""
     table, *state = work.variables
     rows = Rows(ops.where(ids < 0, ids + table.shape[0], ids), stored)
     old = [stored, *(access.gather(variable, rows) for variable in state)]

@@ -42,10 +42,19 @@ def large_results(text, elements, skip_loops=False):
     return list(walk(entry))
 
 
-def collective_sizes(text):
-    """The elements in the result of each collective."""
+def _collectives(text):
     names = ("all-reduce", "all-gather", "all-to-all", "collective-permute", "reduce-scatter")
-    return [_elements(shape) for shape, op, _ in _INSTRUCTION.findall(text) if op.startswith(names)]
+    return [shape for shape, op, _ in _INSTRUCTION.findall(text) if op.startswith(names)]
+
+
+def collective_sizes(text):
+    """The elements in the largest result of each collective."""
+    return list(map(_elements, _collectives(text)))
+
+
+def floats_sent(text):
+    """The floats in all results of all collectives."""
+    return sum(map(_elements, re.findall(r"f\d+\[[\d,]*\]", " ".join(_collectives(text)))))
 
 
 def executed(text):
