@@ -270,16 +270,50 @@ def replicas() -> str:
 
 
 def traffic() -> str:
-    counts = 2, 4, 8
-    results = [measure("jax", "replicas", "traffic", count) for count in counts]
+    counts, rows = (2, 4, 8), []
     labels = {
-        "stock False": "`Embedding`, `kso.Adagrad`",
-        "stock True": "`Embedding`, AdamW attached",
-        "bag False": "`EmbeddingBag`, `kso.Adagrad`",
-        "bag True": "`EmbeddingBag`, AdamW attached",
+        ("torch", "shards", "traffic"): {
+            "bag": "torch, `sharded=True`",
+            "large": "The same with 10M rows",
+            "zipf": "The same with Zipf ids",
+            "keys": "The same with raw ids",
+        },
+        ("jax", "replicas", "traffic"): {
+            "sharded": "JAX, `sharded=True`",
+            "bag": "JAX `ModelParallel`, `EmbeddingBag`",
+            "stock": "JAX `ModelParallel`, `Embedding`",
+        },
     }
-    rows = [[label, *(f"{r[key] / 1e6:.2f} MB" for r in results)] for key, label in labels.items()]
-    return table(["1M x 64, 1,024 x 8 ids", *(f"{count} devices" for count in counts)], rows)
+    for section, names in labels.items():
+        results = [measure(*section, count) for count in counts]
+        rows += [
+            [name, *(f"{r[key] / 1e6:.2f} MB" for r in results)] for key, name in names.items()
+        ]
+    return table(["Bytes of one shard in a step", *(f"{count} shards" for count in counts)], rows)
+
+
+def shards() -> str:
+    rows = []
+    for place, shape in enumerate(("1M x 64, bags of 8", "26 x 100k x 16")):
+        r = measure("torch", "shards", "speed", 2, place, python=daily.TORCHREC, **HEAP_KEPT)
+        time, plan = min((t, name) for name, t in r.items() if name.endswith("wise"))
+        own = r["ours"] - r["empty"]
+        cells = (
+            f"{r['ours']:.1f} - {r['empty']:.1f}",
+            f"{time:.1f}, {plan}",
+            f"**{own / time:.2f}x**",
+        )
+        rows.append([shape, *cells])
+    return table(["Two ranks, ms", "Ours less the empty step", "TorchRec's best", "Ratio"], rows)
+
+
+def shard_memory() -> str:
+    one, four = (measure("torch", "shards", "memory", count) for count in (1, 4))
+    rows = [
+        [stage, *(f"{r[stage] / 1e9:.2f} GB" for r in (one, four)), f"{four[stage] / most:.0%}"]
+        for stage, most in one.items()
+    ]
+    return table(["The most gained, after", "One process", "Any of 4 ranks", "Share"], rows)
 
 
 SECTIONS: dict[str, Callable[[], str]] = {
@@ -289,7 +323,7 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "rules": lambda: ratios("rules", "Step / `kso.Adagrad`'s"),
     "options": lambda: ratios("options", "Step / a plain one, 2M rows"),
     "replicas": replicas,
-    "traffic": traffic,
+    **{f.__name__: f for f in (traffic, shards, shard_memory)},
     **{f.__name__: f for f in (daily.raw_ids, daily.features, daily.softmax, daily.checkpoints)},
 }
 

@@ -8,6 +8,8 @@ from benchmarks.timing import HEAP_KEPT, measure
 
 Rows = dict[str, Callable[[Results], str]]
 
+TORCHREC = str(ROOT / ".venv-torchrec" / "bin" / "python")
+
 
 def raw_ids() -> str:
     results = [
@@ -28,9 +30,8 @@ def raw_ids() -> str:
 
 
 def features() -> str:
-    python = str(ROOT / ".venv-torchrec" / "bin" / "python")
     results = [
-        measure(name, "raw_ids", "features", python=python, **HEAP_KEPT) for name in BACKENDS
+        measure(name, "raw_ids", "features", python=TORCHREC, **HEAP_KEPT) for name in BACKENDS
     ]
     rows: Rows = {
         "**A step with `raw_ids` / the plain collection's**": ratio("keys", "plain"),

@@ -2,13 +2,8 @@
 
 import contextlib
 import functools
-import itertools
 import math
-import os
 import re
-import subprocess
-import sys
-import tempfile
 from typing import Any
 from unittest import mock
 
@@ -16,8 +11,9 @@ import keras
 
 import keras_sparse_opt as kso
 from benchmarks.ids import SHAPES, draw_ids
+from benchmarks.shards import ranks
 from benchmarks.timing import race, serve
-from benchmarks.workloads import Fit, bag_model, pooled
+from benchmarks.workloads import Fit, attaching, bag_model, pooled
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import ITEM_BYTES, dtype_of
 from keras_sparse_opt.runtime.backend import current_backend
@@ -75,15 +71,15 @@ def jax_rows() -> dict:
 def traffic(devices: int) -> dict[str, float]:
     """The bytes that the collectives of the compiled step give each device."""
     _shard_rows(devices)
-    results, shape = {}, SHAPES[2]
-    for layer, is_attached in itertools.product(("stock", "bag"), (False, True)):
-        fit = pooled(keras.optimizers.AdamW() if is_attached else kso.Adagrad(), shape, layer)
-        if is_attached:
-            kso.attach(fit.model)
+    results = {}
+    for layer in ("stock", "bag", "sharded"):
+        if layer == "sharded":
+            keras.distribution.set_distribution(keras.distribution.DataParallel())
+        fit = attaching(pooled(keras.optimizers.AdamW(), SHAPES[2], layer))
         programs = _programs_of(functools.partial(fit, 1))
         shapes = re.findall(rf"= (\(.*?\)|\S+) (?:{_COLLECTIVES})\(", max(programs, key=len))
         arrays = re.findall(r"(\d+)\[([\d,]*)\]", " ".join(shapes))
-        results[f"{layer} {is_attached}"] = sum(
+        results[layer] = sum(
             int(bits) // 8 * math.prod(map(int, filter(None, sizes.split(","))))
             for bits, sizes in arrays
         )
@@ -110,17 +106,7 @@ def mirrored() -> dict:
 
 
 def ddp() -> dict:
-    import torch
-    import torch.distributed as dist
-
-    with contextlib.ExitStack() as stack:
-        if not (rank := int("BENCHMARK_STORE" in os.environ)):
-            os.environ["BENCHMARK_STORE"] = stack.enter_context(tempfile.TemporaryDirectory())
-            stack.enter_context(subprocess.Popen(sys.orig_argv, stdout=subprocess.DEVNULL))
-        torch.set_num_threads(max(1, torch.get_num_threads() // 2))
-        store = f"file://{os.environ['BENCHMARK_STORE']}/store"
-        dist.init_process_group("gloo", store, rank=rank, world_size=2)
-        stack.callback(dist.destroy_process_group)
+    with ranks(2):
         return _measure(batch=512)
 
 

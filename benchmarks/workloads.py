@@ -83,6 +83,7 @@ def pooled(optimizer: Any, shape: Shape, layer: str = "bag") -> Fit:
     inputs = [keras.Input((shape.bag,), dtype="int32") for _ in range(shape.tables)]
     look_up = {
         "bag": lambda ids: kso.layers.EmbeddingBag(shape.rows, shape.width, "sum")(ids),
+        "sharded": lambda ids: kso.layers.EmbeddingBag(*shape[1:3], "sum", sharded=True)(ids),
         "stock": lambda ids: ops.sum(layers.Embedding(shape.rows, shape.width)(ids), axis=1),
         "none": lambda ids: _Nothing()(ids),
     }[layer]
@@ -139,11 +140,13 @@ def head(vectors: Any, hidden: tuple[int, ...]) -> Any:
     return layers.Dense(1)(vectors)
 
 
-def collected(optimizer: Any, shape: Shape, hidden: tuple[int, ...] = ()) -> Fit:
+def collected(optimizer: Any, shape: Shape, hidden: tuple[int, ...] = (), **layer: Any) -> Fit:
     """The model of `pooled`, with one input and one `EmbeddingCollection`."""
     bag, combiner = ((shape.bag,), "sum") if shape.bag > 1 else ((), None)
     ids = keras.Input((shape.tables, *bag), dtype="int32")
-    tables = kso.layers.EmbeddingCollection([shape.rows] * shape.tables, shape.width, combiner)
+    tables = kso.layers.EmbeddingCollection(
+        [shape.rows] * shape.tables, shape.width, combiner, **layer
+    )
     model = keras.Model(ids, head(tables(ids), hidden))
 
     def draw(count: int) -> np.ndarray:

@@ -1,12 +1,11 @@
 """Real replicas on the CPU. Each set-up is a script, since devices are fixed at start-up."""
 
 import pickle
-import socket
 
 import pytest
 
 import scenarios
-from helpers import BACKEND, ROOT, finish, start_python
+from helpers import BACKEND, ROOT, finish, free_ports, start_python
 
 TRAINED, BY_HAND = list(scenarios.SCENARIOS), list(scenarios.STEPS)
 
@@ -21,14 +20,6 @@ SETUPS = {
     "tensorflow": {"mirrored": (1, TRAINED + BY_HAND), "two workers": (2, TRAINED[:3] + BY_HAND)},
     "torch": {"ddp": (2, TRAINED + BY_HAND), "exchange": (2, TRAINED + BY_HAND)},
 }[BACKEND]
-
-
-def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [str(each.getsockname()[1]) for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
 
 
 @pytest.fixture(scope="module")

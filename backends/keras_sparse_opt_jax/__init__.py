@@ -6,6 +6,7 @@ from keras_sparse_opt_jax.capture import JaxCapture
 from keras_sparse_opt_jax.control import JaxControl
 from keras_sparse_opt_jax.engines import JaxCpuEngine, JaxEngine
 from keras_sparse_opt_jax.guard import JaxGuard
+from keras_sparse_opt_jax.placement import JaxShards
 from keras_sparse_opt_jax.replicas import JaxReplicas
 from keras_sparse_opt_jax.rows import JaxRows
 from keras_sparse_opt_jax.steps import JaxSteps
@@ -17,4 +18,4 @@ def create() -> Backend:
     native = JaxEngine(rows)
     engines, guard = [JaxCpuEngine(native), native], JaxGuard()
     parts = JaxCapture(), rows, JaxControl(), JaxReplicas()
-    return Backend(*parts, engines, guard, JaxSteps(), JaxBags(rows))
+    return Backend(*parts, engines, guard, JaxSteps(), JaxBags(rows), JaxShards())

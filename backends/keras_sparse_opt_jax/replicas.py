@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from keras_sparse_opt.core.gradients import Gradient, Rows
 from keras_sparse_opt.core.keras_internals import stored_value
-from keras_sparse_opt.core.tensors import Variable, path_of
+from keras_sparse_opt.core.tensors import Variable
 from keras_sparse_opt.runtime.interface import Replicas
 from keras_sparse_opt_jax.storage import is_traced, mesh_of
 
@@ -30,15 +30,6 @@ class JaxReplicas(Replicas):
     def wait_for_all(self, variable: Variable) -> None:
         if self.spans_processes(variable):
             multihost_utils.sync_global_devices("keras_sparse_opt")
-
-    def check_whole(self, variable: Variable) -> None:
-        value = stored_value(variable)
-        local = {str(shard.index) for shard in value.addressable_shards}
-        if local != {str(shard.index) for shard in value.global_shards}:
-            raise NotImplementedError(
-                f"Expected each process to have all of '{path_of(variable)}', as one writes a "
-                "checkpoint. Received: shards in several processes. Save that model with Orbax."
-            )
 
 
 def _replicated(gradient: Gradient | None, variable: Variable) -> Gradient | None:

@@ -7,7 +7,7 @@ from keras_sparse_opt_tensorflow.bridge import TensorFlowCpuEngine
 from keras_sparse_opt_tensorflow.capture import TensorFlowCapture
 from keras_sparse_opt_tensorflow.control import TensorFlowControl
 from keras_sparse_opt_tensorflow.guard import TensorFlowGuard
-from keras_sparse_opt_tensorflow.replicas import TensorFlowReplicas
+from keras_sparse_opt_tensorflow.replicas import TensorFlowReplicas, TensorFlowShards
 from keras_sparse_opt_tensorflow.rows import TensorFlowRows
 from keras_sparse_opt_tensorflow.steps import TensorFlowSteps
 from keras_sparse_opt_tensorflow.storage import TensorFlowStorage
@@ -17,4 +17,5 @@ def create() -> Backend:
     rows = TensorFlowRows(TensorFlowStorage())
     engines = [TensorFlowCpuEngine(), NativeEngine(rows)]
     parts = TensorFlowCapture(), rows, TensorFlowControl(), TensorFlowReplicas(rows)
-    return Backend(*parts, engines, TensorFlowGuard(), TensorFlowSteps(), TensorFlowBags(rows))
+    others = TensorFlowGuard(), TensorFlowSteps(), TensorFlowBags(rows), TensorFlowShards()
+    return Backend(*parts, engines, *others)

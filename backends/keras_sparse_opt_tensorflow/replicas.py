@@ -13,7 +13,18 @@ from keras_sparse_opt.core.gradients import Dense, Gradient, Rows, with_values
 from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.runtime.interface import Control, Replicas
 from keras_sparse_opt.runtime.row_access import RowAccess
+from keras_sparse_opt.runtime.shards import Shards
 from keras_sparse_opt_tensorflow.storage import is_mirrored, tf_variable
+
+
+class TensorFlowShards(Shards):
+    def placement(self, size: int, block: int) -> None:
+        if tf.distribute.has_strategy():
+            raise NotImplementedError(
+                "Expected `sharded=True` on torch or JAX. Received: a `tf.distribute` strategy, "
+                "and those that Keras's `fit` works with keep a whole copy of each variable. Use "
+                "one of those backends, or leave `sharded` out."
+            )
 
 
 class TensorFlowReplicas(Replicas):

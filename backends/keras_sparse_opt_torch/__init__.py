@@ -10,6 +10,7 @@ from keras_sparse_opt_torch.engines.native import TorchEngine
 from keras_sparse_opt_torch.guard import TorchGuard, TorchSteps
 from keras_sparse_opt_torch.replicas import TorchReplicas
 from keras_sparse_opt_torch.rows import TorchRows
+from keras_sparse_opt_torch.shards import TorchShards
 from keras_sparse_opt_torch.storage import TorchStorage
 
 
@@ -18,4 +19,4 @@ def create() -> Backend:
     native = TorchEngine(rows)
     engines = [TorchGpuEngine(native), TorchCpuEngine(rows.storage), native]
     parts = TorchCapture(), rows, TorchControl(), TorchReplicas(rows)
-    return Backend(*parts, engines, TorchGuard(), TorchSteps(), TorchBags(rows))
+    return Backend(*parts, engines, TorchGuard(), TorchSteps(), TorchBags(rows), TorchShards(rows))

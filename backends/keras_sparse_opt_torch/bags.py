@@ -55,7 +55,7 @@ class TorchBags(Bags):
             return None
         if not (matrix.dtype in _FLOATS and len(flat) and are_inside(flat.numpy(), len(matrix))):
             return None
-        sums = _in_equal_runs(matrix, flat, ids.shape[1])
+        sums = in_equal_runs(matrix, flat, ids.shape[1])
         if node := sums.grad_fn:
             node.metadata[_SHAPE] = ids.shape
         return sums
@@ -71,7 +71,7 @@ class TorchBags(Bags):
         return _Pool.apply(matrix, weights, _Parts(self.rows, table, rows, read_rows, is_padded))
 
 
-def _in_equal_runs(
+def in_equal_runs(
     matrix: torch.Tensor, ids: torch.Tensor, length: int, weights: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Sums equal runs of ids. It prefetches, so it beats `torch.embedding` even for single ids."""
@@ -105,7 +105,7 @@ class _Pool(torch.autograd.Function):
         ctx.save_for_backward(ids, weights, matrix if ctx.needs_input_grad[1] else None)
         if not (parts.is_padded and pooling and len(ids)):
             return parts.read("sum", parts.rows)
-        return _in_equal_runs(matrix.detach(), ids, len(ids) // pooling.size, weights)
+        return in_equal_runs(matrix.detach(), ids, len(ids) // pooling.size, weights)
 
     @staticmethod
     @torch.compiler.disable

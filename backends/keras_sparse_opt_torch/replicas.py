@@ -15,10 +15,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
+from keras_sparse_opt.core.shards import is_local
 from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype
 from keras_sparse_opt.runtime.interface import Control, Replicas
 from keras_sparse_opt.runtime.patches import Patches
 from keras_sparse_opt.runtime.row_access import RowAccess
+from keras_sparse_opt_torch.shards import IGNORED, is_distributed, named_parameters
 from keras_sparse_opt_torch.storage import read
 
 NOT_SET_UP = Cause(
@@ -26,7 +28,6 @@ NOT_SET_UP = Cause(
     "Call `kso.attach(model)` or `kso.exchange_rows(model)` after `compile`",
     "large",
 )
-_IGNORED = "_ddp_params_and_buffers_to_ignore"
 _NONE, _DENSE = -1, -2  # in place of a count of rows
 
 
@@ -75,7 +76,7 @@ class TorchReplicas(Replicas):
         function: Callable[[], None],
         variables: Sequence[Variable],
     ) -> Tensor:
-        flag = _on_all_ranks(flag, [read(variable) for variable in variables])
+        flag = _on_all_ranks(flag, variables)
         return super().run_if_all(control, flag, function, variables)
 
     def see_different_batches(self) -> bool:
@@ -97,11 +98,7 @@ class TorchReplicas(Replicas):
     def exchange_rows(
         self, model: keras.Model, tables: Sequence[Variable], patches: Patches
     ) -> None:
-        _set_up(model, [table.value for table in tables], patches)
-
-
-def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
+        _set_up(model, [table.value for table in tables if not is_local(table)], patches)
 
 
 def expect(parameter: torch.Tensor) -> bool:
@@ -127,14 +124,14 @@ def _set_up(model: keras.Model, tables: Sequence[torch.Tensor], patches: Patches
         member = _members[table] = _Member(group)
         patches.on_undo(_members.pop, table)
         patches.on_undo(table.register_hook(member.average_unwatched).remove)
-    named = list(model.named_parameters(remove_duplicate=False))
+    named = named_parameters(model).items()
     ignored = [name for name, parameter in named if parameter in _members]
-    patches.set(model, _IGNORED, [*getattr(model, _IGNORED, ()), *ignored])
+    patches.set(model, IGNORED, [*getattr(model, IGNORED, ()), *ignored])
     patches.on_undo(keras_internals.drop_ddp, model)  # it would go on ignoring the tables
     if not any(p.requires_grad and p not in _members for _, p in named):
         # DDP refuses a model with nothing left to exchange, so the model stands in for it.
         keras_internals.skip_ddp(model)
-        tables = [variable.value for variable in model.weights]
+        tables = [variable.value for variable in model.weights if not is_local(variable)]
     for table in tables:
         dist.broadcast(table.detach(), group=group, group_src=0)
 
@@ -147,12 +144,13 @@ def _members_among(parameters: Sequence[torch.Tensor]) -> dict[int, _Member]:
     return found
 
 
-def _on_all_ranks(flag: torch.Tensor, parameters: Sequence[torch.Tensor]) -> torch.Tensor:
+def _on_all_ranks(flag: torch.Tensor, variables: Sequence[Variable]) -> torch.Tensor:
     """DDP's own gradients are the same on all ranks. Only those that it ignores can differ."""
-    if not (members := list(_members_among(parameters).values())):
+    members = list(_members_among([read(variable) for variable in variables]).values())
+    if not (members or any(map(is_local, variables))):
         return flag
     agreed = flag.to(torch.int32)
-    dist.all_reduce(agreed, dist.ReduceOp.MIN, group=members[0].group)
+    dist.all_reduce(agreed, dist.ReduceOp.MIN, group=members[0].group if members else None)
     return agreed.bool()
 
 

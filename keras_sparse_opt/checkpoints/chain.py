@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_sparse_opt.checkpoints.changes import Link
-from keras_sparse_opt.checkpoints.directory import DamagedError, Directory, Name
+from keras_sparse_opt.checkpoints.directory import DamagedError, Directory, Name, chain_of
 from keras_sparse_opt.checkpoints.files import Blocks, File
 from keras_sparse_opt.state.moving import numpy_dtype, slices_of
 
@@ -31,6 +31,17 @@ class Chain:
                 raise DamagedError(f"'{name}' builds on '{file.manifest['parent']}', which is gone")
             self._files[name] = file
         return self._files[name]
+
+    def shards(self, only: int | None) -> dict[str, "Chain"]:
+        """Returns the chain of each process's shards by its folder, or that of one process."""
+        chains = {}
+        for number, file in enumerate(self.manifest.get("shards", ())):
+            if only in (None, number):
+                names = (folder := self.directory.shard(number)).names()
+                if str(name := names.get(self.names[-1].serial)) != file or name is None:
+                    raise DamagedError(f"'{folder.folder}/{file}' is missing")
+                chains[folder.folder] = Chain(folder, chain_of(name, names), self.is_copied)
+        return chains
 
     def close(self) -> None:
         self._files.clear()

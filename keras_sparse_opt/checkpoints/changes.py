@@ -12,7 +12,7 @@ import numpy as np
 from keras_sparse_opt.checkpoints.directory import Name
 from keras_sparse_opt.checkpoints.files import Blocks
 from keras_sparse_opt.core.tensors import Variable, dtype_of
-from keras_sparse_opt.state.moving import bytes_of, read_rows, slices_of
+from keras_sparse_opt.state.moving import Held, bytes_of, read_rows, slices_of
 
 _BLOCK_BYTES = 64  # the least that one fingerprint stands for
 
@@ -51,9 +51,13 @@ class Changes:
         self._is_changed[:] = False
 
 
-def form_of(variables: Mapping[str, Variable]) -> dict[str, dict[str, object]]:
+def form_of(variables: Mapping[str, Variable]) -> dict[str, Any]:
     """Returns each variable's shape and dtype, as a manifest lists them."""
-    return {name: {"shape": list(v.shape), "dtype": dtype_of(v)} for name, v in variables.items()}
+    forms = {name: {"shape": list(v.shape), "dtype": dtype_of(v)} for name, v in variables.items()}
+    for name, each in variables.items():
+        if isinstance(each, Held) and each.shard.shards > 1:
+            forms[name]["shard"] = list(each.shard)
+    return forms
 
 
 class Link(NamedTuple):
@@ -68,17 +72,28 @@ class Link(NamedTuple):
 
 
 @dataclasses.dataclass
-class Position:
-    """A model that has neither saved nor restored has an empty one.
+class Trail:
+    """What one folder has of the checkpoint that the model was last equal to.
 
     Attributes:
-        chain: The checkpoint's files, from its base on.
-        forms: The shape and dtype of each array that was equal to the checkpoint's.
-        changes: Those of each group of variables, by the name of its first.
+        chain: The files, from their base on.
+        forms: The shape and dtype of each array that was equal to theirs.
     """
 
     chain: list[Link] = dataclasses.field(default_factory=list)
     forms: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass
+class Position:
+    """A model that has neither saved nor restored has an empty one.
+
+    Attributes:
+        trails: By a shard's folder, or by "" for the directory itself.
+        changes: Those of each group of variables, by the name of its first.
+    """
+
+    trails: dict[str, Trail] = dataclasses.field(default_factory=dict)
     changes: dict[str, Changes] = dataclasses.field(default_factory=dict)
 
     def changes_of(self, group: Mapping[str, Variable]) -> Changes:

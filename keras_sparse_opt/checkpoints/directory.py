@@ -14,7 +14,7 @@ import xxhash
 
 _NAME = re.compile(r"kso-(\d{8})-step(\d+)-on(\d+)-([0-9a-f]{16})\.h5")
 _URL = re.compile(r"://|^[a-zA-Z][a-zA-Z0-9+.-]+:(/|$)")  # `Path` drops the second slash
-_PARTIAL, _LOCK = "kso-partial", "kso-lock"
+_PARTIAL, _LOCK, _SHARD = "kso-partial", "kso-lock", "kso-shard"
 
 _writers: "weakref.WeakValueDictionary[Path, Directory]" = weakref.WeakValueDictionary()
 
@@ -59,6 +59,7 @@ class Directory:
 
     Attributes:
         seen: The latest serial when this one last saved or restored.
+        folder: Its name if it is a shard's folder inside another, and else "".
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -68,6 +69,13 @@ class Directory:
             )
         self.path, self.seen = Path(path).expanduser().resolve(), 0
         self._writing: filelock.BaseFileLock | None = None
+        self.folder = ""
+
+    def shard(self, number: int) -> "Directory":
+        """Returns the folder for a process's shards. Its files have their checkpoints' serials."""
+        inner = Directory(self.path / (folder := f"{_SHARD}{number}"))
+        inner.folder = folder
+        return inner
 
     def names(self) -> dict[int, Name]:
         """Returns the files' names by their serial numbers, rising."""
@@ -113,29 +121,39 @@ class Directory:
             "another directory."
         )
 
-    def add(self, step: int, parent: int, write: Callable[[IO[bytes]], None]) -> Name:
-        """The file gets its name only once it is whole and on the disk."""
-        partial, serial = self.path / _PARTIAL, max(self.names(), default=0) + 1
+    def add(self, name: Name, write: Callable[[IO[bytes]], None]) -> Name:
+        """The file gets its name, with its checksum, only once it is whole and on the disk."""
+        partial = self.path / _PARTIAL
         try:
             with partial.open("w+b") as file:
                 write(file)
-                name = Name(serial, step, parent, checksum_of(file))
+                name = name._replace(checksum=checksum_of(file))
                 file.flush()
                 os.fsync(file.fileno())
             partial.rename(self.path / str(name))
         finally:
             partial.unlink(missing_ok=True)
-        self.seen, folder = serial, os.open(self.path, os.O_RDONLY)
+        self.seen, folder = name.serial, os.open(self.path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
         return name
 
+    def prepare(self, serial: int) -> None:
+        """Readies a shard's folder for a save, and removes any file of one that never ended."""
+        self.path.mkdir(exist_ok=True)
+        self._keep([each for each in self.names() if each < serial])
+
     def prune(self, keep: int) -> None:
+        self._keep(serials := list(self.names())[-keep:])
+        for path in self.path.glob(f"{_SHARD}*/"):
+            Directory(path)._keep(serials)
+
+    def _keep(self, serials: list[int]) -> None:
         """The newest go first, so that a crash here leaves no file without its parent."""
         names = self.names()
-        needed = {each for name in list(names.values())[-keep:] for each in chain_of(name, names)}
+        needed = {n for serial in names.keys() & serials for n in chain_of(names[serial], names)}
         for name in reversed(names.values()):
             if name not in needed:
                 (self.path / str(name)).unlink(missing_ok=True)

@@ -10,12 +10,15 @@ from keras_sparse_opt.checkpoints import run_state
 from keras_sparse_opt.checkpoints.holders import Holders
 from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core import stock
+from keras_sparse_opt.core.shards import whole_shape
 from keras_sparse_opt.core.tensors import Variable, path_of
 from keras_sparse_opt.optimizers.interface import RowOptimizer, make_ready, state_in, stores_in
+from keras_sparse_opt.runtime.backend import current_backend
+from keras_sparse_opt.runtime.shards import Shards
 from keras_sparse_opt.saving import matching
 from keras_sparse_opt.saving.layout import Layout
 from keras_sparse_opt.saving.store import Store
-from keras_sparse_opt.state.moving import bytes_of
+from keras_sparse_opt.state.moving import bytes_of, held, is_spread
 from keras_sparse_opt.tables.table import tables_in
 
 _SMALL = 2**12  # bytes of an array that is always saved whole
@@ -38,6 +41,9 @@ class Inventory:
 
     Attributes:
         variables: By name: the weights, and with an optimizer its state and the seeds.
+        held: The same, with a `Held` in place of each that is sharded.
+        spread: The shard of each of which other processes have a part.
+        shards: Reaches those processes, if there are any.
         holders: The layers and optimizers that have other state.
     """
 
@@ -58,18 +64,32 @@ class Inventory:
             state = enumerate(internals.own_variables(optimizer))
             self.variables |= {f"optimizers/{place}/{index}": each for index, each in state}
         self.names = {id(variable): name for name, variable in self.variables.items()}
+        self.held = {name: held(variable) for name, variable in self.variables.items()}
+        self.spread = {n: self.held[n].shard for n, v in self.variables.items() if is_spread(v)}
+        self.shards = current_backend().shards if self.spread else Shards()
         self.holders = Holders.of(model)
         run_state.note_starts(model)
 
     def groups(self) -> Iterator[dict[str, Variable]]:
         """The large variables. A table comes with its state, whose rows change with its own."""
-        large = {name: each for name, each in self.variables.items() if not is_small(each)}
+        large = {name: each for name, each in self.held.items() if not is_small(each)}
         while large:
-            first = large[next(iter(large))]
+            first = self.variables[name := next(iter(large))]
             state = state_in(self.optimizers[0], first) if self.optimizers else None
-            arrays = [first, *(state.arrays.values() if state else ())]
-            names = [self.names[id(each)] for each in arrays if each.shape[:1] == first.shape[:1]]
-            yield {name: large.pop(name) for name in names if name in large}
+            names = [name, *(self.names[id(v)] for v in (state.arrays.values() if state else ()))]
+            rows = large[name].shape[:1]
+            yield {n: large.pop(n) for n in names if n in large and large[n].shape[:1] == rows}
+
+    def split_forms(self) -> dict[str, dict[str, Any]]:
+        """Returns a manifest's `arrays` for those whose rows are in the shards' files."""
+        return {
+            name: {
+                "shape": list(whole_shape(self.variables[name])),
+                "dtype": self.held[name].dtype,
+                "split": [shard.block, shard.shards],
+            }
+            for name, shard in self.spread.items()
+        }
 
     def description(self) -> dict[str, Any]:
         """Returns the fields of a manifest that describe the model."""
@@ -111,10 +131,10 @@ class Inventory:
             yield f"{len(ours['weights'])} weights", str(len(saved["weights"]))
         pairs = list(zip(ours["weights"], saved["weights"], strict=True))
         sides = [[each["path"] for each in side["weights"]] for side in (ours, saved)]
-        swapped = self._misplaced(sides[0], sides[1], [tuple(v.shape) for v in self.model.weights])
+        swapped = self._misplaced(sides[0], sides[1], list(map(whole_shape, self.model.weights)))
         for index, (new, old) in enumerate(pairs):
             name, paths = f"weights/{index}", [each["path"] for each in (new, old)]
-            shapes = [tuple(self.variables[name].shape), tuple(saved["arrays"][name]["shape"])]
+            shapes = [whole_shape(self.variables[name]), tuple(saved["arrays"][name]["shape"])]
             names = [path.rpartition("/")[2] for path in paths]
             is_renamed = names[0] != names[1] and not names[0].startswith("variable")
             if shapes[0] != shapes[1] or is_renamed or index in swapped:
@@ -132,7 +152,7 @@ class Inventory:
             if fit.problem or fit.sources != {i: i for i in range(len(roles.arrays))}:
                 yield "the same options and trained weights", f"other state. {fit.problem}"[:-1]
         theirs = {n: tuple(a["shape"]) for n, a in saved["arrays"].items() if "pending" not in n}
-        shapes = {name: tuple(each.shape) for name, each in self.variables.items()}
+        shapes = {name: whole_shape(each) for name, each in self.variables.items()}
         for name in {**shapes, **theirs}:
             if shapes.get(name) != theirs.get(name):
                 yield f"'{name}' of shape {shapes.get(name)}", f"shape {theirs.get(name)}"

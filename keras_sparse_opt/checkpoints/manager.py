@@ -59,7 +59,8 @@ class Checkpoints:
         if not isinstance(model, keras.Model):
             raise ValueError(f"`model` must be a `keras.Model`. Received: model={model!r}")
         self.model, self.keep = model, checks.at_least(1)("keep", keep)
-        self._directory, self._position, self._copies = Directory(directory), Position(), Copies()
+        self._directory, self._position = Directory(directory), Position()
+        self._copies: dict[str, Copies] = {}
         self.metadata: dict[str, Any] = {}
         self._fit: tuple[int, Any] = 0, None  # the step and the `fit` of the checkpoint restored
         self._finished: list[str] = []  # the names of the `fit`s that have ended
@@ -69,8 +70,8 @@ class Checkpoints:
     def save(self, metadata: Mapping[str, Any] | None = None) -> int:
         """Adds a checkpoint, and returns its step. If it raises, the earlier ones are as they were.
 
-        It refuses a model that has NaN. Under distribution, call it in every process. One of them
-        writes.
+        It refuses a model that has NaN. Under distribution, call it in every process. Each writes
+        its own shards, and the first all else.
 
         Args:
             metadata: Up to 64 KiB that JSON can hold, such as the day. By default it is that of the
@@ -79,12 +80,11 @@ class Checkpoints:
         given = None if metadata is None else _checked_metadata(metadata)
         inventory, replicas = Inventory(self.model), current_backend().replicas
         step, first, directory = step_of(self.model), self.model.weights[0], self._directory
-        for variable in inventory.variables.values():
-            replicas.check_whole(variable)
         listed, others = holders.gathered(inventory.holders, inventory.names)
         try:
-            with pending.as_stored(inventory) as behind:
+            with pending.as_stored(inventory) as (behind, in_shards):
                 is_writer = self._claim(inventory)
+                serial = max(directory.names(), default=0) + 1
                 facts = {
                     "step": step,
                     "fit": self._fit_at(step),
@@ -92,16 +92,38 @@ class Checkpoints:
                     "metadata": _checked_metadata(self.metadata) if given is None else given,
                     "holders": listed,
                     "starts": run_state.starts_of(self.model, inventory.names),
+                    **inventory.description(),
                 }
-                if is_writer:
-                    self._position = writing.save(
-                        inventory, behind, directory, self._position, facts, others
-                    )
-                    directory.prune(self.keep)
+                if inventory.spread:
+                    facts["shards"] = self._save_shards(inventory, in_shards, serial, step)
+                with inventory.shards.together():
+                    if is_writer:
+                        where = directory, self._position, serial
+                        writing.save(inventory, behind, *where, facts, others)
+                        directory.prune(self.keep)
         finally:
-            replicas.wait_for_all(first)
+            if not inventory.spread:
+                replicas.wait_for_all(first)
         self._follow(facts)
         return step
+
+    def _save_shards(
+        self, inventory: Inventory, behind: pending.Pending, serial: int, step: int
+    ) -> list[str]:
+        """Returns the name of each process's file, once all are on the disk."""
+        shards = inventory.shards
+        views, number = shards.gathered((serial, step))
+        if len({step for _, step in views}) > 1:
+            raise RuntimeError(
+                f"Expected all processes at one step. Received: {[step for _, step in views]}. "
+                "Nothing was written. Give each the same number of batches."
+            )
+        with shards.together():
+            (folder := self._directory.shard(number)).prepare(serial := views[0][0])
+            name = writing.save(
+                inventory, behind, folder, self._position, serial, {"step": step}, {}
+            )
+        return shards.gathered(str(name))[0]
 
     def restore(self, step: int | None = None) -> int | None:
         """Loads the latest complete checkpoint, and warns of any that it skips.
@@ -133,9 +155,14 @@ class Checkpoints:
 
     def _claim(self, inventory: Inventory) -> bool:
         """Returns whether this process writes. It would in time remove another model's files."""
+        is_writer = current_backend().replicas.is_chief(self.model.weights[0])
+        with inventory.shards.together():
+            if is_writer:
+                self._claim_directory(inventory)
+        return is_writer
+
+    def _claim_directory(self, inventory: Inventory) -> None:
         directory = self._directory
-        if not current_backend().replicas.is_chief(self.model.weights[0]):
-            return False
         directory.claim()
         for name in reversed(directory.names().values()) if not directory.seen else ():
             try:
@@ -149,7 +176,6 @@ class Checkpoints:
             except ValueError:
                 directory.release()
                 raise
-        return True
 
     def _restore(
         self, step: int | None, is_wanted: Callable[[Mapping[str, Any]], bool] = lambda _: True
@@ -175,7 +201,7 @@ class Checkpoints:
 
     def _restore_again(self, step: int | None) -> Chain:
         """Writes over a half-written model, from copies of the files, which nobody can remove."""
-        self._position, self._copies = Position(), Copies()
+        self._position, self._copies = Position(), {}
         is_there = step in [name.step for name in self._directory.names().values()]
         chain, restore = self._find(step if is_there else None, lambda _: True, is_copied=True)
         if not (chain and restore):
@@ -192,7 +218,11 @@ class Checkpoints:
     ) -> tuple[Chain | None, Restore | None]:
         """Chooses the checkpoint, and checks all that can be checked before a write."""
         inventory, directory, skipped = Inventory(self.model), self._directory, list[str]()
-        names = directory.names()
+
+        def listed() -> Any:  # by the first process, so that all choose alike
+            return inventory.shards.gathered(directory.names())[0][0]
+
+        names = listed()
         wanted = [name for name in reversed(names.values()) if step in (None, name.step)]
         if step is not None and not wanted:
             steps = [name.step for name in names.values()]
@@ -201,17 +231,18 @@ class Checkpoints:
             )
         for name in wanted:
             try:
-                chain, restore = Chain(directory, chain_of(name, names), is_copied), None
-                if is_wanted(chain.manifest):
-                    restore = Restore(inventory, chain, self._position, self._copies)
-                else:
-                    inventory.check(chain.manifest, False, "Use another directory.")
+                with inventory.shards.together():
+                    chain, restore = Chain(directory, chain_of(name, names), is_copied), None
+                    if is_wanted(chain.manifest):
+                        restore = Restore(inventory, chain, self._position, self._copies)
+                    else:
+                        inventory.check(chain.manifest, False, "Use another directory.")
             except OSError as error:  # over NFS, a file that is removed fails its readers
                 if error.errno != errno.ESTALE or not tries:
                     raise
                 return self._find(step, is_wanted, is_copied, tries - 1)
             except DamagedError as error:
-                if directory.names() != names:  # the writer has removed it, and so has a newer one
+                if listed() != names:  # the writer has removed it, and so has a newer one
                     return self._find(step, is_wanted, is_copied, tries)
                 skipped.append(f"That of step {name.step} is damaged: {error}.")
                 continue

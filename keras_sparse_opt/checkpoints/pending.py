@@ -15,6 +15,7 @@ from keras_sparse_opt.core.tensors import Variable
 from keras_sparse_opt.deferred.table import DeferredTable, deferred_tables_of
 from keras_sparse_opt.program.nodes import Node, Op, Output, Program
 from keras_sparse_opt.program.trace import trace
+from keras_sparse_opt.state.moving import Held, held, is_spread
 
 
 class Pending(NamedTuple):
@@ -30,9 +31,12 @@ class Pending(NamedTuple):
 
 
 @contextlib.contextmanager
-def as_stored(inventory: Inventory) -> Iterator[Pending]:
-    """A scope in which the model's variables are read as they are stored, and take no step."""
-    pending, tables = Pending({}, []), deferred_tables_of(inventory.model)
+def as_stored(inventory: Inventory) -> Iterator[tuple[Pending, Pending]]:
+    """A scope in which the model's variables are read as they are stored, and take no step.
+
+    It gives what is pending in the tables that this process has whole, and in its shards.
+    """
+    pending, tables = (Pending({}, []), Pending({}, [])), deferred_tables_of(inventory.model)
     programs = {table: _program_of(table, inventory) for table in tables}
     with contextlib.ExitStack() as stack:
         for table in tables:
@@ -41,7 +45,7 @@ def as_stored(inventory: Inventory) -> Iterator[Pending]:
             if program is None:
                 table.catch_up()
             elif table.is_behind:
-                _add(pending, table, program, inventory)
+                _add(pending[is_spread(table.variable)], table, program, inventory)
         yield pending
 
 
@@ -59,13 +63,14 @@ def _add(pending: Pending, table: DeferredTable, program: Program, inventory: In
     stamps, entries = f"pending/{names[0]}/stamps", table.history.entries
     shared = (name for name, each in pending.variables.items() if each is entries)
     history = next(shared, f"pending/{names[0]}/history")
-    pending.variables.update({stamps: table.stamps, history: entries})
+    pending.variables.update({stamps: held(table.stamps), history: entries})
     pending.tables.append(
         {
             "arrays": [*names, stamps],
             "history": history,
             "scalars": table.catch_up_scalars(),
             "salt": table.state.plan.salt,
+            "first": Held(table.variable).first,
             "moves": table.history.steps.moves,
             "nodes": [[node.op.value, *node[1:]] for node in program.nodes],
             "outputs": [output.node for output in program.arrays],
@@ -90,6 +95,7 @@ class SavedSteps:
         from keras_sparse_opt.cpu.launch import run_on_slices
 
         scalars, salt = self.saved["scalars"], self.saved["salt"]
+        first += self.saved.get("first", 0)  # rounding noise goes by where a row was stored
         run_on_slices(self._step, arrays, first, scalars, salt, self.history)
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from keras_sparse_opt.checkpoints import files
-from keras_sparse_opt.checkpoints.changes import Link, Position, form_of
-from keras_sparse_opt.checkpoints.directory import Directory
+from keras_sparse_opt.checkpoints.changes import Link, Position, Trail, form_of
+from keras_sparse_opt.checkpoints.directory import Directory, Name
 from keras_sparse_opt.checkpoints.files import Blocks, Part
 from keras_sparse_opt.checkpoints.inventory import Inventory, is_small
 from keras_sparse_opt.checkpoints.pending import Pending
@@ -23,39 +23,42 @@ def save(
     inventory: Inventory,
     pending: Pending,
     directory: Directory,
-    old: Position,
+    position: Position,
+    serial: int,
     facts: Mapping[str, Any],
     others: Mapping[str, np.ndarray],
-) -> Position:
-    """Adds one file. If this raises, `old` still knows all that has changed.
+) -> Name:
+    """Adds one file. If this raises, the position still knows all that has changed.
 
     Args:
+        directory: A shard's folder gets this process's rows of the arrays that are spread over
+            processes, and the directory itself all else.
         facts: They go into the manifest.
         others: The arrays that are no variables.
     """
     for label, array in others.items():
         _checked(array, label, False)
-    variables = inventory.variables | pending.variables
-    groups = [*inventory.groups()]
+    folder, spread = directory.folder, inventory.spread
+    variables = {n: v for n, v in inventory.held.items() if (n in spread) == bool(folder)}
+    groups = [group for group in inventory.groups() if group.keys() <= variables.keys()]
     groups += [{name: each} for name, each in pending.variables.items() if not is_small(each)]
-    new = Position(old.chain, form_of(variables))
+    variables |= pending.variables
+    old, forms = position.trails.get(folder, Trail()), form_of(variables)
     blocks, owners, size = dict[str, Blocks](), dict[str, str](), 0
     for group in groups:
-        changes = new.changes[first := next(iter(group))] = old.changes_of(group)
+        changes, first = position.changes_of(group), next(iter(group))
         rows = changes.scan(group) * changes.length
-        is_in_parent = all(old.forms.get(name) == new.forms[name] for name in group)
-        if is_in_parent and 2 * rows < changes.size:
+        if all(old.forms.get(name) == forms[name] for name in group) and 2 * rows < changes.size:
             blocks[first], size = changes.blocks(), size + rows * changes.row_bytes
             owners |= dict.fromkeys(group, first)
     size += sum(bytes_of(each) for name, each in variables.items() if name not in owners)
-    if not (blocks and _can_extend(old.chain, size, directory)):
-        new.chain, blocks, owners = [], {}, {}
-    parent = new.chain[-1].name if new.chain else None
+    if not (chain := old.chain if blocks and _can_extend(old.chain, size, directory) else []):
+        blocks, owners = {}, {}
+    parent = chain[-1].name if chain else None
     manifest = {
         **facts,
-        **inventory.description(),
         "parent": parent and str(parent),
-        "arrays": new.forms,
+        "arrays": forms | ({} if folder else inventory.split_forms()),
         "pending": pending.tables,
     }
     parts = {
@@ -63,15 +66,17 @@ def save(
         for name, each in variables.items()
     }
     name = directory.add(
-        facts["step"],
-        parent.serial if parent else 0,
+        Name(serial, facts["step"], parent.serial if parent else 0, ""),
         lambda file: files.write(file, manifest, parts, blocks, others),
     )
-    new.chain = [*new.chain, Link(name, directory.stat(name))]
-    old.chain = []  # so that an interrupt from here on makes the next save whole
-    for changes in new.changes.values():
-        changes.clear()
-    return new
+    # An interrupt from here on makes the next save whole. No other trail of these arrays holds now.
+    position.trails = {
+        f: t for f, t in position.trails.items() if spread and bool(f) != bool(folder)
+    }
+    for group in groups:
+        position.changes_of(group).clear()
+    position.trails[folder] = Trail([*chain, Link(name, directory.stat(name))], forms)
+    return name
 
 
 def _can_extend(chain: list[Link], size: int, directory: Directory) -> bool:

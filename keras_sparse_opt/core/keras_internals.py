@@ -370,6 +370,16 @@ def ddp_model(model: keras.Model) -> Any:
     return getattr(model, "ddp_model", None)
 
 
+def size_of_averaged_batch() -> int | None:
+    """Returns the size of the batch in Keras's own `train_step`, if its losses are all means."""
+    steps = (f for f in frames() if f.f_code.co_name == "train_step")
+    names = next((f.f_locals for f in steps if f.f_globals["__name__"].startswith("keras.")), {})
+    losses = getattr(getattr(names.get("self"), "_compile_loss", None), "_flat_losses", None)
+    if not losses or any(each.loss.reduction in ("sum", "none", None) for each in losses):
+        return None
+    return next(each for each in keras.tree.flatten(names["x"]) if each is not None).shape[0]
+
+
 def skip_ddp(model: keras.Model) -> None:
     object.__setattr__(model, "ddp_model", model)
 

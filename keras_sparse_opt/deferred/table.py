@@ -14,6 +14,7 @@ from keras import ops
 from keras_sparse_opt.core import causes, interrupts, keras_internals
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Gradient, Rows
+from keras_sparse_opt.core.shards import own_places, set_shard, shard_of
 from keras_sparse_opt.core.tensors import ITEM_BYTES, Tensor, Variable, dtype_of, keeping_float64
 from keras_sparse_opt.deferred.history import History, Moment, new_bookkeeping
 from keras_sparse_opt.rules.formula import COUNT, FROZEN, NOW, CatchUp, CurrentWeight, Formula
@@ -59,6 +60,7 @@ class DeferredTable:
         self.lock, self.traces, self.clock = owner.lock, owner.traces, history.clock
         new = functools.partial(new_bookkeeping, self.backend.storage, self.variable)
         self.stamps = state.stamps = new("stamp", self._first_stamps, self.variable.shape[:1])
+        set_shard(self.stamps, shard_of(self.variable))
         self.flag = new("pending", lambda: 0, ())
         self.variables = state.variables_for(formulas.step)
         self.guarded = self.variables[:-1]
@@ -306,7 +308,7 @@ def reset_rows(
     Args:
         values: If given, the rows' new weights.
     """
-    deferred, places = deferred_table_of(table), padded(ids, table.shape[0])
+    deferred, places = deferred_table_of(table), padded(own_places(table, ids)[1], table.shape[0])
     with interrupts.held_back(), deferred.writing(places) if deferred else contextlib.nullcontext():
         if values is not None:
             row_writer(table)(ids, values)

@@ -1,17 +1,20 @@
 """Goes over the scores of all classes a slice at a time, so that few are held at once."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras import ops
 
+from keras_sparse_opt.core.shards import Shard, shard_of
 from keras_sparse_opt.core.tensors import Tensor, dtype_of
 from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.runtime.row_access import is_inside
 from keras_sparse_opt.tables.id_maps import IdMap
-from keras_sparse_opt.tables.table import Table
+from keras_sparse_opt.tables.key_table import is_padding
+from keras_sparse_opt.tables.table import Scanner, Table, scanner_of
 
 LOWEST = -1e30  # a score that counts for nothing, and unlike -inf makes no NaN
 _SCORES = 2**22  # in one slice
@@ -24,25 +27,41 @@ def scores_of(hidden: Tensor, rows: Tensor, offsets: Tensor | None, dtype: str) 
     return scores if offsets is None else scores + ops.cast(offsets, dtype)
 
 
+@dataclasses.dataclass
 class AllClasses:
-    """The scores of a matrix of hidden vectors. `bias` is a table of one column, or `None`."""
+    """The scores of a matrix of hidden vectors, against `size` classes.
 
-    def __init__(
-        self, hidden: Tensor, table: Table, bias: Table | None, id_map: IdMap, dtype: str
-    ) -> None:
-        self.hidden, self.size, self.id_map, self.dtype = hidden, id_map.size, id_map, dtype
-        self._vectors, self._biases = table.scanner(), bias and bias.scanner()
+    Attributes:
+        vectors: Takes a first class and a count, as `biases` does if there are any.
+        is_class: Takes a vector of rows, if some may be no class.
+    """
+
+    hidden: Tensor
+    vectors: Scanner
+    biases: Scanner | None
+    is_class: Callable[[Tensor], Tensor] | None
+    size: int
+    dtype: str
+
+    @classmethod
+    def of(cls, hidden: Tensor, table: Table, bias: Table | None, id_map: IdMap, dtype: str) -> Any:
+        """`bias` is a table of one column."""
+        if shard_of(table.variable):
+            return _InShards(hidden, table, bias, id_map, dtype)
+        is_class = id_map.is_in_use if id_map.id_shape else None
+        biases = bias.scanner() if bias else None
+        return cls(hidden, table.scanner(), biases, is_class, id_map.size, dtype)
 
     def scores(self, first: Any = 0, count: Any = None, offsets: Tensor | None = None) -> Tensor:
         """Returns the scores of `count` classes from `first` on, or by default of all."""
         count = self.size if count is None else count
-        if self.id_map.id_shape:  # a row that has no key is no class
-            is_used = self.id_map.is_in_use(ops.arange(0, count, dtype="int32") + first)
-            offsets = ops.where(is_used, 0.0 if offsets is None else offsets, LOWEST)
-        if self._biases:
-            biases = ops.cast(self._biases(first, count)[:, 0], self.dtype)
+        if self.is_class:
+            is_class = self.is_class(ops.arange(0, count, dtype="int32") + first)
+            offsets = ops.where(is_class, 0.0 if offsets is None else offsets, LOWEST)
+        if self.biases:
+            biases = ops.cast(self.biases(first, count)[:, 0], self.dtype)
             offsets = biases if offsets is None else ops.cast(offsets, self.dtype) + biases
-        return scores_of(self.hidden, self._vectors(first, count), offsets, self.dtype)
+        return scores_of(self.hidden, self.vectors(first, count), offsets, self.dtype)
 
     def log_normaliser(self) -> Tensor:
         def add(total: Tensor, scores: Tensor, first: Tensor) -> Tensor:
@@ -92,6 +111,66 @@ class AllClasses:
         if is_symbol:  # ONNX's converter takes no loop that reads the batch
             return functools.reduce(lambda state, index: step(index, state), range(slices), state)
         return ops.fori_loop(0, slices, current_backend().control.recomputed(step), state)
+
+
+@dataclasses.dataclass
+class _InShards:
+    """`AllClasses` for a sharded table. Each shard scores all the examples, which then merge."""
+
+    hidden: Tensor
+    table: Table
+    bias: Table | None
+    id_map: IdMap
+    dtype: str
+
+    def scores(self) -> Tensor:
+        def scores(classes: AllClasses, shard: Shard) -> list[Tensor]:
+            return [classes.scores()]
+
+        (each,), shard = self._on_each(scores, self.id_map.size), shard_of(self.table.variable)
+        assert shard
+        count, examples, length = each.shape
+        blocks = ops.reshape(each, (count, examples, length // shard.block, shard.block))
+        joined = ops.reshape(ops.transpose(blocks, (1, 2, 0, 3)), (examples, count * length))
+        return joined[:, : shard.size]
+
+    def log_normaliser(self) -> Tensor:
+        def log_normaliser(classes: AllClasses, shard: Shard) -> list[Tensor]:
+            return [classes.log_normaliser()]
+
+        return ops.logsumexp(self._on_each(log_normaliser, self.id_map.size)[0], axis=0)
+
+    def top_k(self, k: int, limit: int, left_out: Tensor | None) -> tuple[Tensor, Tensor]:
+        def top_k(classes: AllClasses, shard: Shard, rows: Tensor) -> list[Tensor]:
+            is_own = (rows >= 0) & ops.equal(shard.owners(rows), shard.number)
+            places = ops.where(is_own, shard.places(rows), -1)
+            scores, places = classes.top_k(min(k, classes.size), classes.size, places)
+            return [scores, ops.where(places < 0, -1, shard.rows(places))]
+
+        top_k.__name__ += f" {k}"
+        none = ops.full((self.hidden.shape[0], 1), -1, "int32")
+        each = self._on_each(top_k, limit, none if left_out is None else left_out)
+        scores, rows = (ops.concatenate(list(part), axis=1) for part in each)
+        return current_backend().rows.top_k(scores, k, rows)
+
+    def _on_each(self, function: Callable[..., Any], limit: int, *given: Tensor) -> Any:
+        """Stacks each shard's `function(classes, shard, *given)`, for the rows below `limit`."""
+        variables = [table.variable for table in (self.table, self.bias) if table]
+
+        @functools.wraps(function)
+        def on_shard(shard: Shard, arrays: Sequence[Tensor], hidden: Tensor, *rest: Tensor) -> Any:
+            def is_class(places: Tensor) -> Tensor:
+                rows, is_used = shard.rows(places), places >= 0
+                if self.id_map.id_shape:  # the last row is the fallback
+                    is_used = ~is_padding(current_backend().rows.take(arrays[-1], places))
+                return (rows < limit) & (is_used | ops.equal(rows, shard.size - 1))
+
+            biases = scanner_of(arrays[1]) if self.bias else None
+            own = hidden, scanner_of(arrays[0]), biases, is_class, len(arrays[0]), self.dtype
+            return function(AllClasses(*own), shard, *rest)
+
+        variables += self.id_map.row_arrays()[:1]
+        return current_backend().shards.on_each(on_shard, variables, self.hidden, *given)
 
 
 def _less(scores: Tensor, columns: Tensor) -> Tensor:

@@ -4,14 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_sparse_opt.core import checks, keras_internals
 from keras_sparse_opt.core.gradients import Rows
-from keras_sparse_opt.core.tensors import Tensor, compute_dtype
+from keras_sparse_opt.core.key_format import BUCKET
+from keras_sparse_opt.core.shards import shard_of, whole_shape
+from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype
 from keras_sparse_opt.runtime.backend import current_backend
-from keras_sparse_opt.tables import pooling
+from keras_sparse_opt.state.moving import savable
+from keras_sparse_opt.tables import pooling, sharding
 from keras_sparse_opt.tables.id_maps import IdMap
 from keras_sparse_opt.tables.table import Table
+from keras_sparse_opt.training.constraints import couples_rows
 
 COMBINERS = "sum", "mean", "sqrtn"
 
@@ -20,7 +25,13 @@ class TableLayer(keras.layers.Embedding):
     """An `Embedding` that maps its ids to rows, and pools those. A subclass lays out its inputs."""
 
     def __init__(
-        self, id_map: IdMap, output_dim: int, combiner: str | None, mask_zero: bool, **kwargs: Any
+        self,
+        id_map: IdMap,
+        output_dim: int,
+        combiner: str | None,
+        mask_zero: bool,
+        sharded: bool,
+        **kwargs: Any,
     ) -> None:
         checks.optional(checks.choice(*COMBINERS))("combiner", combiner)
         refused = [name for name in ("weights", "lora_rank") if kwargs.get(name) is not None]
@@ -34,6 +45,10 @@ class TableLayer(keras.layers.Embedding):
         if self.quantization_mode or kwargs.get("quantization_config"):
             TableLayer.quantize(self)  # Keras wraps the instance's method in checks of its own
         self.combiner, self.supports_masking, self._id_map = combiner, False, id_map
+        self.sharded, self._block = (
+            checks.flag("sharded", sharded),
+            BUCKET if id_map.id_shape else 1,
+        )
         skips_zero = mask_zero and type(id_map) is IdMap  # any other map sees to padding itself
         ids = "within each feature's `input_dims`" if id_map.features else f"in [0, {id_map.size})"
         expected = f"ids {ids} for `{type(self).__name__}` '{self.name}'"
@@ -47,6 +62,40 @@ class TableLayer(keras.layers.Embedding):
         if not self.built:
             self._id_map.build(self)
             super().build(input_shape)
+
+    def add_weight(self, *args: Any, **kwargs: Any) -> Variable:
+        """Shards the table and the arrays of its keys, where there are several devices."""
+        name, placement = kwargs.get("name"), None
+        if (
+            self.sharded
+            and not self.built
+            and name in ("embeddings", "keys", "last_used", "counts")
+        ):
+            size = kwargs["shape"][0] if name == "counts" else self.input_dim
+            placement = current_backend().shards.placement(size, self._block)
+        if placement is None:
+            return super().add_weight(*args, **kwargs)
+        if (
+            self.embeddings_regularizer
+            or self.lora_rank
+            or couples_rows(self.embeddings_constraint)
+        ):
+            raise ValueError(
+                f"Expected nothing that needs all the rows of the sharded '{self.name}'. Received: "
+                "a regularizer, LoRA, or a constraint that couples rows. Use the optimizer's "
+                "`table_l2` or `weight_decay`, and a constraint such as `MaxNorm(axis=1)`."
+            )
+        return sharding.add_sharded(super().add_weight, placement, **kwargs)
+
+    @property
+    def embeddings(self) -> Any:
+        if self.sharded and keras_internals.forward_pass() and shard_of(Table(self).variable):
+            raise ValueError(
+                f"Expected only look-ups of the sharded '{self.name}' in a model's `call`. "
+                "Received: a use of `embeddings`, which isn't the whole table. Call the layer, or "
+                "tie a `kso.layers.SampledSoftmax` to it."
+            )
+        return super().embeddings
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._check_given(args[0] if args else kwargs.get("ids", kwargs.get("keys")))
@@ -64,6 +113,10 @@ class TableLayer(keras.layers.Embedding):
     def call(
         self, ids: Tensor, weights: Tensor | None = None, training: bool | None = None
     ) -> Tensor:
+        if self.sharded:
+            current_backend().control.uncompiled(
+                sharding.check_step, Table(self).variable, training
+            )
         vectors = current_backend().control.uncompiled(self._look_up, ids, weights, training)
         return self._id_map.checked_result(vectors, training)
 
@@ -103,11 +156,16 @@ class TableLayer(keras.layers.Embedding):
                 f"Expected no LoRA on `{type(self).__name__}` '{self.name}', whose rows change "
                 "their keys."
             )
+        if self.built and shard_of(Table(self).variable):
+            raise NotImplementedError(f"Expected no LoRA on the sharded '{self.name}'.")
         super().enable_lora(*args, **kwargs)
 
     def save_own_variables(self, store: Any) -> None:
-        base = keras.Layer if self._id_map.variables else keras.layers.Embedding
-        base.save_own_variables(self, store)
+        if self._id_map.variables or any(map(shard_of, self.weights)):
+            for place, variable in enumerate(self.weights):
+                store[str(place)] = savable(variable)
+        else:
+            super().save_own_variables(store)
         for name, entry in self._id_map.entries().items():
             store[name] = entry
 
@@ -115,8 +173,9 @@ class TableLayer(keras.layers.Embedding):
         id_map, saved = self._id_map, {name: store[name] for name in sorted(store.keys())}
         arrays = {name: array for name, array in saved.items() if name.isdecimal()}
         problem, shapes = id_map.mismatch(saved), [tuple(each.shape) for each in arrays.values()]
-        if id_map.variables and not problem:
-            expected = [tuple(variable.shape) for variable in self.weights]
+        is_plain = not (id_map.variables or any(map(shard_of, self.weights)))
+        if not (is_plain or problem):
+            expected = list(map(whole_shape, self.weights))
             problem = (
                 f"Expected arrays of the shapes {expected} for '{self.name}'. Received: {shapes}."
             )
@@ -126,13 +185,16 @@ class TableLayer(keras.layers.Embedding):
             self._problem_of_file = problem
         if problem := getattr(self, "_problem_of_file", problem):
             raise ValueError(f"{problem} Load the model that was saved, and call `kso.warm_start`.")
-        base = keras.Layer if id_map.variables else keras.layers.Embedding
-        base.load_own_variables(self, arrays)
+        if is_plain:
+            super().load_own_variables(arrays)
+        elif arrays:
+            self.set_weights([np.asarray(array) for array in arrays.values()])
         if id_map.entries().keys() - saved.keys():
             id_map.note_old_file(keras_internals.model_in_transit() or self)
 
     def get_config(self) -> dict[str, Any]:
         config = {**super().get_config(), "combiner": self.combiner}
+        config |= {"sharded": True} if self.sharded else {}
         if type(self._id_map) is not IdMap:
             del config["input_dim"]
         return config

@@ -28,6 +28,7 @@ class DynamicEmbedding(TableLayer):
         min_count: How often a key must be seen in training to get a row.
         combiner: `None` for a vector for each key, or that of `EmbeddingBag` to pool the last axis.
         mask_zero: Without a combiner, it gives Keras a mask of the keys that aren't padding.
+        sharded: Under `DataParallel`, each process or device has a share of the rows.
         **kwargs: `Embedding`'s other arguments.
 
     Call arguments:
@@ -51,11 +52,12 @@ class DynamicEmbedding(TableLayer):
         min_count: int = 1,
         combiner: str | None = None,
         mask_zero: bool = False,
+        sharded: bool = False,
         **kwargs: Any,
     ) -> None:
         capacity = checks.at_least(1, MOST_KEYS)("capacity", capacity)
         keys = Keys(Features.of([capacity], ()), min_count, is_stacked=False)
-        super().__init__(keys, output_dim, combiner, mask_zero, **kwargs)
+        super().__init__(keys, output_dim, combiner, mask_zero, sharded, **kwargs)
         self.capacity, self.min_count = capacity, keys.min_count
         self.supports_masking = mask_zero and not combiner
 

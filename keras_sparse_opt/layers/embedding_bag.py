@@ -24,6 +24,7 @@ class EmbeddingBag(TableLayer):
         combiner: What the weighted sum of a bag's rows is divided by. "sum": nothing. "mean": the
             sum of the weights. "sqrtn": the root of the sum of their squares.
         mask_zero: Id 0 is left out too.
+        sharded: Under `DataParallel`, each process or device has a share of the rows.
         **kwargs: `Embedding`'s other arguments.
 
     Call arguments:
@@ -45,10 +46,11 @@ class EmbeddingBag(TableLayer):
         output_dim: int,
         combiner: str = "mean",
         mask_zero: bool = False,
+        sharded: bool = False,
         **kwargs: Any,
     ) -> None:
         checks.choice(*COMBINERS)("combiner", combiner)
-        super().__init__(IdMap(input_dim), output_dim, combiner, mask_zero, **kwargs)
+        super().__init__(IdMap(input_dim), output_dim, combiner, mask_zero, sharded, **kwargs)
 
     def compute_output_shape(self, input_shape: tuple[Any, ...]) -> tuple[Any, ...]:
         return (*input_shape[:-1], self.output_dim)

@@ -33,6 +33,7 @@ class EmbeddingCollection(TableLayer):
         raw_ids: It takes keys from `kso.keys`, and `input_dims` are the features' capacities. Each
             feature then admits ids of its own, as a `DynamicEmbedding` does.
         min_count: With `raw_ids`, how often a key must be seen in training to get a row.
+        sharded: Under `DataParallel`, each process or device has a share of the rows.
         **kwargs: `Embedding`'s other arguments. They apply to the whole variable.
 
     Call arguments:
@@ -60,6 +61,7 @@ class EmbeddingCollection(TableLayer):
         shared: Sequence[Sequence[Feature]] = (),
         raw_ids: bool = False,
         min_count: int = 1,
+        sharded: bool = False,
         **kwargs: Any,
     ) -> None:
         features = Features.of(input_dims, shared, raw_ids := checks.flag("raw_ids", raw_ids))
@@ -70,7 +72,7 @@ class EmbeddingCollection(TableLayer):
                 "`padding=0` to `kso.keys`."
             )
         id_map = Keys(features, min_count, True) if raw_ids else Offsets(features, mask_zero)
-        super().__init__(id_map, output_dim, combiner, mask_zero, **kwargs)
+        super().__init__(id_map, output_dim, combiner, mask_zero, sharded, **kwargs)
         self._features, self.raw_ids, self.min_count = features, raw_ids, int(min_count)
 
     def rows_of(self, feature: Feature) -> range:

@@ -9,15 +9,18 @@ import numpy as np
 from keras import ops
 
 from keras_sparse_opt.core import checks, keras_internals, pooled
+from keras_sparse_opt.core.shards import is_local, shard_of
 from keras_sparse_opt.core.tensors import Tensor, keeping_float64
 from keras_sparse_opt.layers import samplers
 from keras_sparse_opt.layers.all_classes import LOWEST, AllClasses, scores_of
 from keras_sparse_opt.layers.dynamic_embedding import DynamicEmbedding
+from keras_sparse_opt.layers.embedding_bag import EmbeddingBag
 from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.runtime.row_access import is_inside
 from keras_sparse_opt.tables import calls, pooling
 from keras_sparse_opt.tables.id_maps import IdMap
 from keras_sparse_opt.tables.key_table import without_sign
+from keras_sparse_opt.tables.sharding import check_step
 from keras_sparse_opt.tables.table import Table, followers
 
 register = keras.saving.register_keras_serializable("keras_sparse_opt")
@@ -99,20 +102,23 @@ class SampledSoftmax(keras.Layer):
         if self.table is None:
             self.table = self._new_table("classes", width, "uniform")
         self._check_shapes(hidden_shape)
+        if not self.table.built:
+            self.table.build()
         # As an `Embedding`, the bias is a table to every optimizer.
-        self.bias = None
-        if self.use_bias:
-            self.bias = self._new_table("bias", 1, "zeros")
-        for layer in (self.table, self.bias):
-            if layer is not None and not layer.built:
-                layer.build()
+        self.bias = self._new_table("bias", 1, "zeros") if self.use_bias else None
         self._sampler = samplers.BY_NAME[self.sampler](self, self.num_sampled, self._ids)
         followers.add(self)
 
     def _new_table(self, name: str, width: int, initializer: str) -> keras.layers.Embedding:
         options = {"name": name, "dtype": self.dtype_policy}
         options |= keras.saving.deserialize_keras_object(dict(self._quantized.get(name, {})))
-        return keras.layers.Embedding(self._rows, width, initializer, **options)
+        if self.table is None or not shard_of(Table(self.table).variable):
+            layer = keras.layers.Embedding(self._rows, width, initializer, **options)
+        else:
+            options |= {"embeddings_initializer": initializer, "sharded": True}
+            (layer := EmbeddingBag(self._rows, width, **options))._block = self.table._block
+        layer.build()
+        return layer
 
     @property
     def _ids(self) -> IdMap:
@@ -176,6 +182,8 @@ class SampledSoftmax(keras.Layer):
                 return pooling.laid_out_as(hidden, packed, top_k, packed.shape[-1])
             masks = [m for m in (mask, hidden_mask) if m is not None]
             given, ids = backend.control.uncompiled(self._rows_of, labels, masks, training)
+            if getattr(self.table, "sharded", False):
+                backend.control.uncompiled(check_step, Table(self.table).variable, training)
             if training:
                 losses = backend.control.uncompiled(self._sampled, flat, ids, given)
             else:
@@ -212,9 +220,9 @@ class SampledSoftmax(keras.Layer):
     def _score_dtype(self) -> str:
         return "float64" if self.compute_dtype == "float64" else "float32"
 
-    def _all(self, hidden: Tensor) -> AllClasses:
+    def _all(self, hidden: Tensor) -> Any:
         bias = None if self.bias is None else Table(self.bias)
-        return AllClasses(hidden, Table(self.table), bias, self._ids, self._score_dtype)
+        return AllClasses.of(hidden, Table(self.table), bias, self._ids, self._score_dtype)
 
     def _row_arrays(self) -> list[Any]:
         """Returns the variables that follow the table's rows: the bias and the sampler's."""
@@ -232,10 +240,14 @@ class SampledSoftmax(keras.Layer):
 
     def _sampled(self, hidden: Tensor, labels: Tensor, given: Tensor) -> Tensor:
         calls.check_runs_once(self)
-        if labels.shape[0] == 0:
+        backend, first = current_backend(), 0
+        is_shared = is_local(Table(self.table).variable)
+        if labels.shape[0] == 0 and not is_shared:
             return ops.cast(hidden[:, 0], self._score_dtype)
-        labels = current_backend().bags.after_check(labels, given, self._lost)
-        negatives, places, log_factors = self._sampler.draw(labels, self.seed_generator)
+        everyones = labels = backend.bags.after_check(labels, given, self._lost)
+        if is_shared and self.sampler == "in_batch":
+            everyones, first = backend.shards.stacked(labels)
+        negatives, places, log_factors = self._sampler.draw(everyones, self.seed_generator)
         dtype = self._score_dtype
         _check_scores(labels.shape[0], negatives.shape[0])
         ids, count = ops.concatenate([labels, negatives]), ops.shape(labels)[0]
@@ -252,7 +264,8 @@ class SampledSoftmax(keras.Layer):
         others = scores_of(hidden, rows[count:], offsets, dtype)
         # A negative that equals the label is a fair draw, unless it is that very example.
         if places is not None:
-            others = ops.where(ops.equal(pooled.positions(labels)[:, None], places), LOWEST, others)
+            is_itself = ops.equal(pooled.positions(labels)[:, None] + first, places)
+            others = ops.where(is_itself, LOWEST, others)
         top = ops.stop_gradient(ops.maximum(label_scores, ops.max(others, axis=1)))
         total = ops.exp(label_scores - top) + ops.sum(ops.exp(others - top[:, None]), axis=1)
         return ops.log(total) + (top - label_scores)

@@ -11,6 +11,7 @@ import keras
 
 from keras_sparse_opt.core import causes, checks, interrupts, per_table, stock
 from keras_sparse_opt.core import keras_internals as internals
+from keras_sparse_opt.core.shards import shard_of
 from keras_sparse_opt.core.tensors import Variable, path_of
 from keras_sparse_opt.deferred.lookups import watch_look_ups
 from keras_sparse_opt.deferred.table import deferred_tables_of
@@ -93,6 +94,11 @@ def detach(model: keras.Model) -> None:
     """
     optimizer = _optimizer_of(model, "detach")
     check_revertible(optimizer)
+    if sharded := [each.path for each in model.trainable_weights if shard_of(each)]:
+        raise ValueError(
+            f"Expected no sharded table, which only our optimizers train. Received: {sharded}. "
+            "Nothing was changed. Restore a checkpoint on one device, and detach there."
+        )
     make_ready(optimizer, model, "`detach`")
     for attachment in {each for s in stores_in(optimizer) for each in s.optimizer._attachments}:
         attachment.detach()

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_sparse_opt.core import keras_internals as internals
+from keras_sparse_opt.core.shards import whole_shape
 from keras_sparse_opt.core.tensors import Variable, path_of
 from keras_sparse_opt.optimizers.base import Optimizer
 from keras_sparse_opt.optimizers.interface import state_in, updaters_in
@@ -75,7 +76,7 @@ class State:
         if names[0][0] not in names[1] and names[1][0] not in names[0]:  # `AdamW` is an `Adam`
             return f"trained by `{names[0][0]}`", f"trained by `{names[1][0]}`"
         shapes = [
-            {role: tuple(a.shape) for role, a in state.arrays.items() if role not in _MAY_DIFFER}
+            {role: whole_shape(a) for role, a in state.arrays.items() if role not in _MAY_DIFFER}
             for state in (new, self)
         ]
         forms = [
@@ -120,7 +121,7 @@ class _Adjusted:
     """An array whose rows pass through a function, with their index, as they are read."""
 
     def __init__(self, array: Any, function: Any) -> None:
-        self.array, self.shape, self.function = array, tuple(array.shape), function
+        self.array, self.shape, self.function = array, whole_shape(array), function
 
     def __getitem__(self, rows: Any) -> np.ndarray:
         return self.function(read_rows(self.array, rows), rows)

@@ -1,12 +1,18 @@
 """`evict`, which frees the rows of keys that have gone out of use."""
 
+import itertools
+from typing import Any
+
 import keras
+import numpy as np
 
 from keras_sparse_opt.core import checks, interrupts, keras_internals
 from keras_sparse_opt.optimizers.interface import make_ready
 from keras_sparse_opt.state.rows import RowArrays
 from keras_sparse_opt.tables.keys import Keys
 from keras_sparse_opt.tables.table import Table
+
+_MOST_DRAWN = 2**24  # numbers at a time
 
 
 def evict(
@@ -36,14 +42,24 @@ def evict(
     >>> print(kso.evict(model, idle_steps=1), table.usage().used)
     1 2
     """
-    idle_steps, work = checks.at_least(0)("idle_steps", idle_steps), []
+    idle_steps, work, freed = checks.at_least(0)("idle_steps", idle_steps), [], 0
     for table, states in evictable(model, optimizer):
-        if (rows := table.id_map.idle_rows(idle_steps)).size:
-            work.append((table, rows, states, table.fresh_weights(rows, table.id_map.steps_seen())))
+        rows = table.id_map.idle_rows(idle_steps)
+        freed += len(rows)
+        if batches := _with_fresh_weights(table, rows):
+            work.append((table, states, itertools.chain([next(batches)], batches)))
     with interrupts.held_back():
-        for table, rows, states, weights in work:
-            table.reset_rows(rows, states, weights)
-    return sum(len(rows) for _, rows, _, _ in work)
+        for table, states, batches in work:
+            for rows, weights in batches:
+                table.reset_rows(rows, states, weights)
+    return freed
+
+
+def _with_fresh_weights(table: Table, rows: np.ndarray) -> Any:
+    """Returns an iterator over some rows at a time with their new weights, if there are any."""
+    steps, length = table.id_map.steps_seen(), max(_MOST_DRAWN // table.layer.output_dim, 1)
+    parts = (rows[start : start + length] for start in range(0, len(rows), length))
+    return len(rows) and ((some, table.fresh_weights(some, steps)) for some in parts)
 
 
 def evictable(

@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_sparse_opt.core import checks, interrupts, per_table, stock
 from keras_sparse_opt.core import keras_internals as internals
+from keras_sparse_opt.core.shards import whole_shape
 from keras_sparse_opt.core.tensors import Variable, dtype_of, path_of
 from keras_sparse_opt.models.carrying import State, StepCount, mismatch_error, take_progress
 from keras_sparse_opt.optimizers.base import Optimizer
@@ -212,7 +213,7 @@ def _places(
 
 
 def _checked_rows(new: Variable, old: Variable, ids: np.ndarray | None) -> np.ndarray | None:
-    size, old_size = new.shape[0], old.shape[0] if len(old.shape) else 0
+    size, old_size = whole_shape(new)[0], whole_shape(old)[0] if len(old.shape) else 0
     if ids is None and size != old_size:
         (ids := np.arange(size, dtype="int32"))[old_size:] = -1
     if ids is not None and (len(ids) != size or ids.max(initial=-1) >= old_size):
@@ -228,8 +229,8 @@ def _check(move: _Move) -> None:
     new, old, first = move.new, move.old, int(move.rows is not None)
     if old is None:
         return
-    if len({(dtype_of(v), len(v.shape), tuple(v.shape[first:])) for v in (new, old)}) > 1:
-        ours, theirs = (f"{dtype_of(v)} of shape {tuple(v.shape)}" for v in (new, old))
+    if len({(dtype_of(v), len(v.shape), whole_shape(v)[first:]) for v in (new, old)}) > 1:
+        ours, theirs = (f"{dtype_of(v)} of shape {whole_shape(v)}" for v in (new, old))
         fix = (
             "Only a table's number of rows may differ, and `tables=[...]` names more tables. For a "
             "layer to start fresh, give it a new name and pass `allow_new=True`."

@@ -12,6 +12,7 @@ import numpy as np
 from keras_sparse_opt.core import interrupts, per_table, stock
 from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core.checks import Check
+from keras_sparse_opt.core.shards import whole_shape
 from keras_sparse_opt.core.tensors import Tensor, Variable, path_of
 from keras_sparse_opt.deferred.table import DeferredTable, reset_rows
 from keras_sparse_opt.rules.formula import AVERAGE
@@ -228,7 +229,8 @@ class RowOptimizer(keras.optimizers.Optimizer):
             )
         internals.check_known(self, [table])
         self._arguments.require_state("`reset_rows`")
-        size, ids = table.shape[0], np.unique(per_table.id_vector("ids", ids, 0, any_shape=True))
+        size = whole_shape(table)[0]
+        ids = np.unique(per_table.id_vector("ids", ids, 0, any_shape=True))
         if ids.max(initial=-1) >= size:
             raise ValueError(
                 f"`ids` must be in [0, {size}), as '{path_of(table)}' has {size} rows. Received: "

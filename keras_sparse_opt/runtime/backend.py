@@ -13,6 +13,7 @@ from keras_sparse_opt.runtime.engine import Engine
 from keras_sparse_opt.runtime.guard import Guard
 from keras_sparse_opt.runtime.interface import Capture, Control, Replicas, Storage
 from keras_sparse_opt.runtime.row_access import RowAccess
+from keras_sparse_opt.runtime.shards import Shards
 from keras_sparse_opt.runtime.steps import Steps
 from keras_sparse_opt.runtime.tensor_engines import PortableEngine
 
@@ -33,6 +34,7 @@ class Backend:
     guard: Guard
     steps: Steps
     bags: Bags
+    shards: Shards = dataclasses.field(default_factory=Shards)
 
     def __post_init__(self) -> None:
         self.storage = self.rows.storage

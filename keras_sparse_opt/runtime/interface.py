@@ -306,9 +306,6 @@ class Replicas:
     def wait_for_all(self, variable: Variable) -> None:
         """Returns once each of those has called it."""
 
-    def check_whole(self, variable: Variable) -> None:
-        """Raises if this process has only a part of the variable."""
-
     def needs_set_up(self) -> bool:
         """Whether `exchange_rows` has anything to do."""
         return False

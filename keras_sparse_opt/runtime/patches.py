@@ -1,7 +1,7 @@
 """The one way in which we change an object that isn't ours, and change it back.
 
-A patch is made on an instance and never on a class, so no other model sees it. The one that is made
-on a module, for `take`, passes on whatever isn't an attached table.
+A patch is made on an instance, so no other model sees it. The few on a module or a class, for
+`take` and for sharded tables, pass on whatever we haven't marked.
 """
 
 import contextlib
@@ -62,6 +62,13 @@ class Patches:
         plain, mixins = _split(type(target))
         _set_class(target, plain, (mixin, *mixins))
         self._undo.callback(_remove_mixin, target, mixin)
+
+
+@functools.cache
+def wrap_class(cls: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """Puts `wrapper(method, self, *args, **kwargs)` in the place of a method, for good."""
+    method = getattr(cls, name)
+    setattr(cls, name, functools.wraps(method)(lambda *a, **k: wrapper(method, *a, **k)))
 
 
 class _Owners:

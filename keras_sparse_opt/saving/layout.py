@@ -6,7 +6,7 @@ the first release reads no field that it doesn't know under "layout".
 """
 
 import json
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,7 +46,7 @@ class Layout(NamedTuple):
     lazy: bool | None = None
 
 
-def write(store: MutableMapping[str, Any], layout: Layout, arrays: Sequence[Any]) -> None:
+def write(store: MutableMapping[str, Any], layout: Layout, arrays: Iterable[Any]) -> None:
     for index, array in enumerate(arrays):
         store[str(index)] = array
     details = layout._asdict()

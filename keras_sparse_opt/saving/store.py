@@ -12,7 +12,7 @@ from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core.tensors import Variable, path_of
 from keras_sparse_opt.saving import layout, matching
 from keras_sparse_opt.saving.layout import Layout
-from keras_sparse_opt.state.moving import copy_rows
+from keras_sparse_opt.state.moving import copy_rows, savable
 from keras_sparse_opt.training.arguments import Arguments
 from keras_sparse_opt.training.builder import Role
 from keras_sparse_opt.training.updater import Updater
@@ -54,7 +54,7 @@ class Store:
             return layout.write(store, self.waiting.saved, self.waiting.arrays)
         # The store reads one variable at a time, so no second copy of all state is held.
         current = self.layout_in(internals.model_in_transit())
-        layout.write(store, current, internals.own_variables(self.optimizer))
+        layout.write(store, current, map(savable, internals.own_variables(self.optimizer)))
 
     def load(self, store: Any, is_foreseeable: bool) -> None:
         """Loads saved state. If it `is_foreseeable`, `build` adds no variable of a subclass's."""

@@ -6,6 +6,7 @@ import numpy as np
 from keras import ops
 
 from keras_sparse_opt.core.gradients import Gradient, Rows
+from keras_sparse_opt.core.shards import Shard, is_local, shard_of, whole_shape
 from keras_sparse_opt.core.tensors import Tensor, Variable, as_column, dtype_of, path_of
 from keras_sparse_opt.runtime.interface import Storage
 
@@ -16,33 +17,37 @@ class Frozen:
 
     Attributes:
         rows: Their ids, rising. There is at least one.
+        shard: If the table is one, the methods go by places in it.
         bits: Unless the ids are evenly spaced, one bit for each row from the first to the last.
     """
 
     rows: range | tuple[int, ...]
     size: int
+    shard: Shard | None
     bits: Tensor | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def of(cls, storage: Storage, table: Variable, rows: range | tuple[int, ...]) -> "Frozen":
-        size, first, last = table.shape[0], rows[0], rows[-1]
+        size, first, last = whole_shape(table)[0], rows[0], rows[-1]
         if last >= size:
             raise ValueError(
                 f"`frozen_rows` must be in [0, {size}) for '{path_of(table)}', as it has {size} "
                 f"rows. Received: row {last}. Give each table its own rows in a dict."
             )
+        size, shard = table.shape[0], shard_of(table) if is_local(table) else None
         if isinstance(rows, range):
-            return cls(rows, size)
+            return cls(rows, size, shard)
         spaced = range(first, last + 1, rows[1] - first if len(rows) > 1 else 1)
         if len(spaced) == len(rows) and tuple(spaced) == rows:
-            return cls(spaced, size)
+            return cls(spaced, size, shard)
         flags = np.zeros((last - first) // 32 * 32 + 32, bool)
         flags[np.array(rows) - first] = True
         words = np.packbits(flags, bitorder="little").view("<i4").astype("int32")
         with storage.on_device_of(table):
-            return cls(rows, size, storage.constant(words))
+            return cls(rows, size, shard, storage.constant(words))
 
     def holds(self, ids: Tensor) -> Tensor:
+        ids = self.shard.rows(ids) if self.shard else ids
         offsets, span = ids - self.rows[0], self.rows[-1] - self.rows[0]
         within = (offsets >= 0) & (offsets <= span)
         if isinstance(self.rows, range):

@@ -1,6 +1,7 @@
 """The one way in which rows of any variable are read, written and copied outside a step.
 
-A large array is moved in place and a slice at a time, so that little more memory is needed.
+A large array is moved in place and a slice at a time, so that little more memory is needed. Rows
+are numbered in the whole table, so for a sharded one all processes make each call alike.
 """
 
 import math
@@ -14,7 +15,8 @@ from keras import ops
 
 from keras_sparse_opt.core import interrupts, keras_internals
 from keras_sparse_opt.core.gradients import Rows
-from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of, keeping_float64
+from keras_sparse_opt.core.shards import Shard, is_local, own_places, shard_of, whole_shape
+from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of, keeping_float64, path_of
 from keras_sparse_opt.runtime.backend import current_backend
 
 SLICES = 256  # of a large array
@@ -37,15 +39,75 @@ def slices_of(size: int, row_bytes: int, share: int = SLICES) -> Iterator[slice]
     return (slice(start, min(start + length, size)) for start in range(0, size, length))
 
 
+def is_spread(variable: Variable) -> bool:
+    """Whether other processes have rows of the variable that this one lacks."""
+    return (current_backend().shards.held(variable) or Shard(0)).shards > 1
+
+
+class Held:
+    """The rows of a variable that this process has, as an array that takes their places.
+
+    Attributes:
+        first: Where the variable stores the first of them.
+    """
+
+    def __init__(self, variable: Variable) -> None:
+        self.variable, self.path, self.trainable = variable, path_of(variable), variable.trainable
+        self.shard = current_backend().shards.held(variable) or Shard(variable.shape[0])
+        self.shape = self.shard.count_below(self.shard.size), *variable.shape[1:]
+        self.dtype, self.first = dtype_of(variable), 0 if is_local(variable) else self.shard.rows(0)
+
+    def __getitem__(self, places: Any) -> np.ndarray:
+        if isinstance(places, np.ndarray):
+            return current_backend().storage.to_host(self.variable, places + self.first)
+        start, stop, _ = (slice(None) if places is ... else places).indices(self.shape[0])
+        stored = slice(start + self.first, stop + self.first)
+        return current_backend().storage.to_host(self.variable, stored)
+
+
+def held(variable: Variable) -> Any:
+    """Returns the variable, or else its `Held` if it is sharded."""
+    return Held(variable) if current_backend().shards.held(variable) else variable
+
+
 def read_rows(source: Any, rows: Any = ...) -> np.ndarray:
     """Returns the rows at a slice or at some ids, on the host. It may be a view, so don't keep it.
 
     Args:
         source: A variable, a number that stands for every row, or anything that takes an index.
     """
-    if isinstance(source, keras.Variable):
+    if not isinstance(source, keras.Variable):
+        return np.asarray(source) if isinstance(source, float | int) else source[rows]
+    if (own := held(source)) is source:
         return current_backend().storage.to_host(source, rows)
-    return np.asarray(source) if isinstance(source, float | int) else source[rows]
+    if (shard := own.shard).shards == 1:
+        return own[rows]
+    if not isinstance(rows, np.ndarray):
+        rows = np.arange(*(slice(None) if rows is ... else rows).indices(shard.size))
+    result = np.empty((len(rows), *own.shape[1:]), numpy_dtype(own.dtype))
+    is_own = shard.owners(rows) == shard.number
+    for its, values in current_backend().shards.gathered((is_own, own[shard.places(rows[is_own])]))[
+        0
+    ]:
+        result[its] = values
+    return result
+
+
+def check_whole(variables: Sequence[Variable], is_export: bool = False) -> None:
+    """Raises if a file can't get all of a sharded table from this process."""
+    for variable in variables:
+        if shard_of(variable) and (is_export or is_spread(variable)):
+            raise NotImplementedError(
+                f"Expected all of '{variable.path}' {'on one device' if is_export else 'here'}. "
+                "Received: a table that is sharded. Nothing was written. Save it with "
+                "`kso.Checkpoints`, and restore that in one process to save or export it whole."
+            )
+
+
+def savable(variable: Variable) -> Any:
+    """Returns what one of Keras's files must get for a variable: all of it, as on one device."""
+    check_whole([variable])
+    return read_rows(variable) if shard_of(variable) else variable
 
 
 def copy_rows(
@@ -58,27 +120,33 @@ def copy_rows(
         rows: For each of the target's rows, its id in the source. By default, the same.
         fresh: Another source, for the rows whose id is outside the first. By default they stay.
     """
-    backend, shape, dtype = current_backend(), tuple(target.shape), dtype_of(target)
+    backend, shape, dtype = current_backend(), whole_shape(target), dtype_of(target)
     is_whole = bytes_of(target) <= _LEAST_SLICE or isinstance(source, np.ndarray | float | int)
     if source is target and rows is None:
         return
+    # A source of the shape that is stored needs no exchange. That may be a shard of the same rows.
+    is_alike = rows is None and shard_of(source) in (None, shard_of(target))
+    if shard_of(target):
+        is_alike = is_alike and getattr(source, "shape", None) == target.shape
+        is_whole = is_alike and is_local(target)
     if isinstance(source, keras.Variable) and backend.replicas.spans_processes(source):
-        if rows is None:  # no host may have all of it
+        if is_alike:  # no host may have all of it
             with backend.storage.on_device_of(target):
                 return backend.storage.assign(target, ops.cast(ops.copy(source.value), dtype))
-        source = source.numpy()
-    if is_whole and rows is None:
-        values = np.broadcast_to(read_rows(source), shape).astype(numpy_dtype(dtype))
+        source = source if shard_of(source) else source.numpy()
+    if is_whole and rows is None and not shard_of(source):
+        values = np.broadcast_to(read_rows(source), target.shape).astype(numpy_dtype(dtype))
         with keeping_float64([target]):
             return backend.storage.assign(target, values)
     source, write = np.array(read_rows(source)) if source is target else source, row_writer(target)
-    for part in slices_of(shape[0], bytes_of(target) // shape[0]) if math.prod(shape) else ():
+    row_bytes = bytes_of(target) // target.shape[0] if math.prod(shape) else 0
+    for part in slices_of(shape[0], row_bytes) if row_bytes else ():
         places = np.arange(part.start, part.stop)
         if rows is None:
             write(places, read_rows(source, part))
             continue
         ids = np.pad(rows[part], (0, len(places) - len(rows[part])), constant_values=-1)
-        is_kept = (ids >= 0) & (ids < source.shape[0])
+        is_kept = (ids >= 0) & (ids < whole_shape(source)[0])
         write(places[is_kept], read_rows(source, ids[is_kept]))
         if fresh is not None:
             write(places[~is_kept], read_rows(fresh, places[~is_kept]))
@@ -94,10 +162,11 @@ def row_writer(variable: Variable) -> Callable[[np.ndarray, Any], None]:
         access.scatter(variable, rows_at(ids, inside=not pads), values)
 
     def write(ids: np.ndarray, values: Any) -> None:
+        is_own, ids = own_places(variable, ids)
         if count := len(ids):
             ids = padded(ids, variable.shape[0]) if pads else ids.astype("int32")
             given = np.zeros((len(ids), *variable.shape[1:]), numpy_dtype(dtype))
-            given[:count] = values
+            given[:count] = values[is_own] if np.ndim(values) and is_own is not ... else values
             compiled(ids, given)
 
     compiled = outside_steps(scatter, variable, [variable], in_place=True)

@@ -13,6 +13,7 @@ from keras import ops
 from keras_sparse_opt.core import pooled
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.key_format import BUCKET, COUNTS, FINGERPRINTS, REFUSED, TABULATION
+from keras_sparse_opt.core.shards import is_local, shard_of, whole_shape
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
 from keras_sparse_opt.cpu.call import Operands, Result
 from keras_sparse_opt.cpu.engine import CpuEngine
@@ -77,29 +78,64 @@ class KeyTable(NamedTuple):
         Args:
             ticks: It is the first call in its training step.
         """
-        backend, variables = current_backend(), list(self[: 4 if trains else 1])
+        variables = list(self[: 4 if trains else 1])
         if engine := self._kernel_for(variables, keys, trains):
             from keras_sparse_opt.cpu.key_kernel import KeyCall
 
             call = KeyCall(self.parts, self.min_count, ticks, self.alarm.warn)
             operands = Operands(variables, [keys] if owners is None else [keys, owners], [], [])
             return engine.call(call, operands, Result(ops.shape(keys)[:1], "int32"), trains)
+        if is_local(self.keys):
+            return self._from_homes(keys, owners, trains, ticks)
+        return self._in_ops(keys, owners, None, trains, ticks)
+
+    def _in_ops(
+        self, keys: Tensor, owners: Tensor | None, sights: Tensor | None, trains: bool, ticks: bool
+    ) -> Tensor:
+        """`rows_of`, where each key stands for that many `sights`, or by default for one."""
         if not trains:
             return self._or_fallback(keys, owners, self._find(keys, owners))
-        totals = self._read(self.totals)
+        backend, totals = current_backend(), self._read(self.totals)
         clock, no_room = totals[0] + int(ticks), totals[1:]
         if keys.shape[0] != 0:
-            no_room = no_room + ops.minimum(self._admit(keys, owners, clock), _MOST - no_room)
-        rows = self._find(keys, owners)
-        self._write(self.last_used, rows, rows >= 0, ops.broadcast_to(clock, ops.shape(rows)))
+            refusals = self._admit(keys, owners, sights, clock)
+            refusals = backend.shards.summed(refusals) if is_local(self.keys) else refusals
+            no_room = no_room + ops.minimum(refusals, _MOST - no_room)
+
+        def mark(rows: Tensor) -> None:
+            self._write(self.last_used, rows, rows >= 0, ops.broadcast_to(clock, ops.shape(rows)))
+
+        backend.shards.at_owners(self.last_used, rows := self._find(keys, owners), mark)
         self.totals.assign(ops.concatenate([ops.reshape(clock, (1,)), no_room]))
         rows = self._or_fallback(keys, owners, rows)
         return backend.bags.after_check(rows, ops.max(no_room), self.alarm)
 
+    def _from_homes(self, keys: Tensor, owners: Tensor | None, trains: bool, ticks: bool) -> Tensor:
+        """Sends each distinct key to the shard that has its count, which gets its row."""
+        backend, has_parts = current_backend(), owners is not None
+
+        def at_home(_: Tensor, sights: Tensor, low: Tensor, high: Tensor, parts: Tensor) -> Tensor:
+            keys = ops.stack([low, high], axis=1)
+            return self._in_ops(keys, parts if has_parts else None, sights, trains, ticks)
+
+        at_home.__name__ += f" {trains}"
+        order, is_first, keys, owners = _sorted(keys, owners)
+        homes = ops.where(is_first & ~is_padding(keys), self._counted_at(keys, owners)[0], -1)
+        sights = _sum_over_run(is_first, ops.ones_like(homes))
+        given = sights, keys[:, 0], keys[:, 1], owners if has_parts else ops.zeros_like(homes)
+        rows = backend.shards.at_owners(self.counts, homes, at_home, *given)
+        rows = _sum_over_run(is_first, ops.where(is_first, rows, 0))
+        return backend.rows.sum_into(rows, order, len(order))
+
     def keys_at(self, rows: Tensor) -> Tensor:
         """Returns the keys of a vector of rows: zeros for a free row, and for one outside."""
-        backend, inside = current_backend(), ops.clip(rows, 0, self.keys.shape[0] - 1)
-        keys = ops.cast(backend.rows.take(backend.storage.read(self.keys), inside), "int32")
+        backend, inside = current_backend(), ops.clip(rows, 0, whole_shape(self.keys)[0] - 1)
+
+        def keys_at(rows: Tensor) -> Tensor:
+            keys = backend.rows.take(backend.storage.read(self.keys), ops.maximum(rows, 0))
+            return ops.cast(keys, "int32")
+
+        keys = backend.shards.at_owners(self.keys, inside, keys_at)
         return ops.where(ops.equal(rows, inside)[:, None], keys, 0)
 
     def _kernel_for(
@@ -109,7 +145,8 @@ class KeyTable(NamedTuple):
         is_wanted = forced == "fused" or (
             forced in ("auto", "dense") and self.last_used.shape[0] >= _SMALLEST_FOR_THE_KERNEL
         )
-        if not is_wanted or dtype_of(self.keys) != "int32" or backend.bags.needs_plain_ops():
+        is_possible = dtype_of(self.keys) == "int32" and not shard_of(self.keys)
+        if not (is_wanted and is_possible) or backend.bags.needs_plain_ops():
             return None
         engines = [engine for engine in backend.engines if isinstance(engine, CpuEngine)]
         return next((e for e in engines if not e.out_of_reach(variables, keys, trains)), None)
@@ -135,13 +172,15 @@ class KeyTable(NamedTuple):
         rows = Rows(ops.where(is_chosen, ids, variable.shape[0]), values)
         current_backend().rows.scatter(variable, rows, values)
 
-    def _buckets(self, variable: Variable, buckets: Tensor) -> Tensor:
-        whole = current_backend().storage.read(variable)
-        whole = ops.reshape(whole, (-1, BUCKET, *variable.shape[1:]))
-        return ops.cast(current_backend().rows.take(whole, buckets), "int32")
+    def _buckets(self, variable: Variable, firsts: Tensor) -> Tensor:
+        """Returns the buckets that begin at some rows."""
+        backend = current_backend()
+        whole = ops.reshape(backend.storage.read(variable), (-1, BUCKET, *variable.shape[1:]))
+        buckets = backend.rows.divided(ops.maximum(firsts, 0), BUCKET)[0]
+        return ops.cast(backend.rows.take(whole, buckets), "int32")
 
-    def _places(self, keys: Tensor, owners: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Returns the 2 x 16 rows where each key may stand, and the keys that stand there."""
+    def _choices(self, keys: Tensor, owners: Tensor | None) -> Tensor:
+        """Returns the first rows of each key's two buckets."""
         hashes, divided = _hashes(keys), current_backend().rows.divided
         counts = -(-self.parts[:, 1] // BUCKET)
         start, count, others = (
@@ -149,33 +188,41 @@ class KeyTable(NamedTuple):
             for each in (self.parts[:, 0] // BUCKET, counts, np.maximum(counts - 1, 1))
         )
         first, step = divided(hashes[:, 0], count)[1], divided(hashes[:, 1], others)[1]
-        buckets = ops.stack([start + first, start + divided(first + 1 + step, count)[1]], axis=1)
-        rows = ops.expand_dims(buckets * BUCKET, -1) + ops.arange(0, BUCKET, dtype="int32")
-        return rows, self._buckets(self.keys, buckets)
+        second = divided(first + 1 + step, count)[1]
+        return BUCKET * ops.stack([start + first, start + second], axis=1)
+
+    def _counted_at(self, keys: Tensor, owners: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Returns where each key's bucket among the counts begins, and its fingerprint."""
+        hashes = _hashes(keys)
+        first, buckets = (self._each(each // BUCKET, owners) for each in self.parts.T[2:])
+        return BUCKET * (first + hashes[:, 2] % buckets), hashes[:, 3] % FINGERPRINTS
 
     def _find(self, keys: Tensor, owners: Tensor | None) -> Tensor:
         """Returns each key's row, or -1."""
         if keys.shape[0] == 0:
             return keys[:, 0]
-        rows, found = self._places(keys, owners)
-        low, high = (ops.reshape(keys[:, half], (-1, 1, 1)) for half in (0, 1))
-        is_match = ops.logical_and(ops.equal(found[..., 0], low), ops.equal(found[..., 1], high))
-        return ops.where(is_padding(keys), -1, ops.max(ops.where(is_match, rows, -1), axis=(1, 2)))
 
-    def _admit(self, keys: Tensor, owners: Tensor | None, clock: Tensor) -> Tensor:
+        def search(firsts: Tensor, low: Tensor, high: Tensor) -> Tensor:
+            found, low, high = self._buckets(self.keys, firsts), low[..., None], high[..., None]
+            is_match = ops.equal(found[..., 0], low) & ops.equal(found[..., 1], high)
+            return ops.max(ops.where(is_match, _places(), -1), axis=-1)
+
+        firsts, at_owners = self._choices(keys, owners), current_backend().shards.at_owners
+        places = at_owners(self.keys, firsts, search, keys[:, :1], keys[:, 1:])
+        rows = ops.max(ops.where(places < 0, -1, firsts + places), axis=1)
+        return ops.where(is_padding(keys), -1, rows)
+
+    def _admit(
+        self, keys: Tensor, owners: Tensor | None, sights: Tensor | None, clock: Tensor
+    ) -> Tensor:
         """Counts the keys that have no row, and admits those that are due. Returns the refusals."""
-        keys = keys if owners is None else ops.concatenate([keys, owners[:, None]], axis=1)
-        for column in range(keys.shape[1]):
-            keys = ops.take(keys, ops.argsort(keys[:, column]), axis=0)
-        is_first = ops.any(ops.not_equal(keys, ops.roll(keys, 1, axis=0)), axis=1)
-        keys, owners = keys[:, :2], None if owners is None else keys[:, 2]
-        is_first = is_first | ops.equal(pooled.positions(keys), 0)
-        sights = _sum_over_run(is_first, ops.ones_like(keys[:, 0]))
+        order, is_first, keys, owners = _sorted(keys, owners)
+        sights = ops.ones_like(keys[:, 0]) if sights is None else ops.take(sights, order, axis=0)
+        sights, places = _sum_over_run(is_first, sights), _places()
         is_new = is_first & ~is_padding(keys) & (self._find(keys, owners) < 0)
 
-        hashes, places = _hashes(keys), ops.arange(BUCKET, dtype="int32")
-        first, buckets = (self._each(each // BUCKET, owners) for each in self.parts.T[2:])
-        bucket, fingerprint = first + hashes[:, 2] % buckets, hashes[:, 3] % FINGERPRINTS
+        bucket, fingerprint = self._counted_at(keys, owners)
+        bucket = shard.places(bucket) if (shard := shard_of(self.counts)) else bucket
         entries = self._buckets(self.counts, bucket)
         is_match = ops.equal(entries // COUNTS, fingerprint[:, None]) & (entries > 0)
         before = ops.max(ops.where(is_match, entries % COUNTS, 0), axis=1)
@@ -192,9 +239,7 @@ class KeyTable(NamedTuple):
             is_refused, REFUSED, ops.minimum(before + sights, REFUSED)
         )
         is_written = is_counted | (is_new & (before > 0))
-        self._write(
-            self.counts, bucket * BUCKET + place, is_written, ops.where(is_counted, count, 0)
-        )
+        self._write(self.counts, bucket + place, is_written, ops.where(is_counted, count, 0))
         refusals = ops.cast(is_refused & (before < REFUSED), "int32")
         if owners is None:
             return ops.sum(refusals)
@@ -202,14 +247,26 @@ class KeyTable(NamedTuple):
 
     def _claim(self, keys: Tensor, owners: Tensor | None, is_due: Tensor) -> Tensor:
         """Distinct keys take the free places of their emptier buckets in turn. Returns the rest."""
-        rows, found = self._places(keys, owners)
-        is_free = is_padding(found) & (rows < ops.reshape(self._ends(owners), (-1, 1, 1)))
-        room = ops.sum(ops.cast(is_free, "int32"), axis=2)
-        is_second = room[:, 1:] > room[:, :1]
-        rows, is_free = (ops.where(is_second, each[:, 1], each[:, 0]) for each in (rows, is_free))
-        row = _nth(is_free, rows, _ranks(rows[:, 0], is_due))
-        self._write(self.keys, row, is_due & (row >= 0), keys)
-        return is_due & (row < 0)
+
+        def free(firsts: Tensor, lengths: Tensor) -> Tensor:
+            return is_padding(self._buckets(self.keys, firsts)) & (_places() < lengths[..., None])
+
+        def room(firsts: Tensor, lengths: Tensor) -> Tensor:
+            return ops.sum(ops.cast(free(firsts, lengths), "int32"), axis=-1)
+
+        def take(firsts: Tensor, lengths: Tensor, low: Tensor, high: Tensor) -> Tensor:
+            place = _nth(free(firsts, lengths), _places(), _ranks(firsts, firsts >= 0))
+            is_taken = (firsts >= 0) & (place >= 0)
+            self._write(self.keys, firsts + place, is_taken, ops.stack([low, high], axis=1))
+            return place
+
+        at_owners = current_backend().shards.at_owners
+        firsts = ops.where(is_due[:, None], self._choices(keys, owners), -1)
+        lengths = ops.minimum(ops.reshape(self._ends(owners), (-1, 1)) - firsts, BUCKET)
+        rooms = at_owners(self.keys, firsts, room, lengths)
+        is_second = rooms[:, 1] > rooms[:, 0]
+        first, length = (ops.where(is_second, each[:, 1], each[:, 0]) for each in (firsts, lengths))
+        return is_due & (at_owners(self.keys, first, take, length, keys[:, 0], keys[:, 1]) < 0)
 
     def rehashed(self, rows: range, capacity: int) -> np.ndarray:
         """Returns each row's place among a part's `rows` or -1, for a part of another capacity."""
@@ -270,6 +327,22 @@ def _hashes(keys: Tensor) -> Tensor:
     parts.append(rest + 128 * sign)
     places = ops.reshape(ops.stack(parts, axis=2), (-1, 8)) + 256 * ops.arange(0, 8, dtype="int32")
     return ops.sum(current_backend().rows.take(ops.convert_to_tensor(TABULATION), places), axis=1)
+
+
+def _places() -> Tensor:
+    return ops.arange(0, BUCKET, dtype="int32")
+
+
+def _sorted(keys: Tensor, owners: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Returns the order that sorts keys by part, which are the first of their kind, and them."""
+    keys = keys if owners is None else ops.concatenate([keys, owners[:, None]], axis=1)
+    order = pooled.positions(keys)
+    for column in range(keys.shape[1]):
+        order = ops.take(order, ops.argsort(ops.take(keys[:, column], order, axis=0)), axis=0)
+    keys = ops.take(keys, order, axis=0)
+    is_first = ops.any(ops.not_equal(keys, ops.roll(keys, 1, axis=0)), axis=1)
+    is_first = is_first | ops.equal(pooled.positions(keys), 0)
+    return order, is_first, keys[:, :2], None if owners is None else keys[:, 2]
 
 
 def _sum_over_run(is_first: Tensor, values: Tensor) -> Tensor:

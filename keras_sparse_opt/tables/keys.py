@@ -13,11 +13,12 @@ from keras import ops
 
 from keras_sparse_opt.core import checks, keras_internals, stock
 from keras_sparse_opt.core.key_format import REFUSED, look_like_ids, may_be_hashes
+from keras_sparse_opt.core.shards import is_local, shard_of
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_name
 from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.runtime.bags import Alarm
 from keras_sparse_opt.runtime.patches import Patches, before_assign
-from keras_sparse_opt.state.moving import read_rows
+from keras_sparse_opt.state.moving import Held, read_rows
 from keras_sparse_opt.state.table import TableState
 from keras_sparse_opt.tables import calls
 from keras_sparse_opt.tables.id_maps import Feature, Features, IdMap
@@ -91,9 +92,12 @@ class Keys(IdMap):
         is_held = backend.control.is_tracing(variable) or not backend.storage.is_current(variable)
         if is_held or np.shape(keys) != variable.shape:
             return
-        old, new = variable.numpy(), ops.convert_to_numpy(keys)
+        old = variable.numpy() if is_local(variable) else read_rows(variable)
+        new = ops.convert_to_numpy(keys)[: len(old)]
         if not (rows := np.flatnonzero(old.any(axis=1) & (old != new).any(axis=1))).size:
             return
+        is_freed, shard = ~new[rows].any(axis=1), shard_of(variable)
+        rows = shard.rows(rows) if shard else rows
         # A stock optimizer can be found only by way of the model whose weights are being set.
         callers = {id(each): each for each in keras_internals.callers("self")}.values()
         optimizers = [m.optimizer for m in callers if isinstance(m, keras.Model) and m.compiled]
@@ -102,7 +106,7 @@ class Keys(IdMap):
             count = keras_internals.step_count(state.optimizer)
             is_ours = isinstance(state, TableState)
             is_stale = is_ours and getattr(state, "restored_at", None) != count
-            due = rows if is_stale else rows[~new[rows].any(axis=1)]
+            due = rows if is_stale else rows[is_freed]
             if due.size and (is_ours or stock.initial_values(state.optimizer, [""])):
                 table.reset_rows(due, [state])
 
@@ -149,11 +153,11 @@ class Keys(IdMap):
     def _rows_of(self, keys: Tensor, owners: Tensor | None, training: Any) -> Tensor:
         backend, layer, keys = current_backend(), self.layer, ops.reshape(keys, (-1, 2))
         if trains := bool(training and layer.trainable):
-            if backend.replicas.see_different_batches():
+            if backend.replicas.see_different_batches() and not shard_of(self.table.keys):
                 raise NotImplementedError(
                     f"Expected one copy of `{type(layer).__name__}` '{layer.name}' in training. "
-                    "Received: several replicas, which would each admit other keys. Train it on "
-                    "one device or under JAX's `DataParallel`, or freeze it."
+                    "Received: several replicas, which would each admit other keys. On torch, pass "
+                    "`sharded=True`. Otherwise train it on one device, or freeze it."
                 )
             calls.check_runs_once(layer)
         rows = self.table.rows_of(keys, owners, trains, trains and self._is_first_in_its_pass())
@@ -187,10 +191,16 @@ class Keys(IdMap):
     def steps_seen(self) -> int:
         return int(read_rows(self.table.totals)[0])
 
-    def used_rows(self, feature: Feature | None = None) -> np.ndarray:
+    def used_rows(self, feature: Feature | None = None, until: int = 2**31) -> np.ndarray:
+        """Returns the rows that have a key, and were last used in step `until` or before."""
         rows = range(self.size - 1) if feature is None else self.layout.rows_of(feature)
-        keys = read_rows(self.table.keys, slice(rows.start, rows.stop))
-        return np.flatnonzero(keys[:, 0] | keys[:, 1]) + rows.start
+        keys, ages = Held(self.table.keys), Held(self.table.last_used)
+        part = slice(keys.shard.count_below(rows.start), keys.shard.count_below(rows.stop))
+        places = np.flatnonzero(keys[part][:, 0] | keys[part][:, 1]) + part.start
+        found = keys.shard.rows(places[ages[places].astype("int64") <= until])
+        if keys.shard.shards == 1:
+            return found
+        return np.unique(np.concatenate(current_backend().shards.gathered(found)[0]))
 
     def _totals(self) -> list[int]:
         """Returns `KeyTable.totals`, and gives any warning that a step couldn't."""
@@ -209,8 +219,7 @@ class Keys(IdMap):
 
     def idle_rows(self, idle_steps: int) -> np.ndarray:
         """Returns the rows whose keys have missed at least that many steps."""
-        rows = self.used_rows()
-        return rows[self._totals()[0] - read_rows(self.table.last_used, rows) >= idle_steps]
+        return self.used_rows(until=self._totals()[0] - idle_steps)
 
     def rows_from(self, old: "Keys") -> np.ndarray | None:
         if self.layout == old.layout:
@@ -237,7 +246,7 @@ class Keys(IdMap):
         return {**super().entries(), "key_format": np.array(2)}
 
     def note_old_file(self, model: keras.Layer) -> None:
-        if model not in _told_of_digits and may_be_hashes(read_rows(self.table.keys)):
+        if model not in _told_of_digits and may_be_hashes(Held(self.table.keys)[...]):
             _told_of_digits.add(model)
             warnings.warn(
                 f"The keys of '{self.layer.name}' were saved by version 0.3, in which '7' and 7 "

@@ -1,17 +1,18 @@
 """An embedding layer's rows: the one way to read them, and all the arrays that go with them."""
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
-import xxhash
-from keras import initializers, ops
+from keras import ops
 
 from keras_sparse_opt.core import keras_internals, stock
 from keras_sparse_opt.core.gradients import Rows
+from keras_sparse_opt.core.shards import is_local, shard_of, whole_shape
 from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype, dtype_of, keeping_float64
 from keras_sparse_opt.deferred.table import deferred_table_of, reset_rows
 from keras_sparse_opt.optimizers.interface import RowOptimizer, state_in
@@ -21,14 +22,13 @@ from keras_sparse_opt.runtime.engine import forced_path
 from keras_sparse_opt.state.moving import read_rows, row_writer
 from keras_sparse_opt.state.rows import RowArrays
 from keras_sparse_opt.state.table import live_states
+from keras_sparse_opt.tables import initial
+
+# A function from a first row and a count to those vectors, for use in a loop.
+Scanner: TypeAlias = Callable[[Any, Any], Tensor]
 
 # What Keras adds to an `Embedding` that is quantized or has LoRA, with an entry for each row.
 _KERAS_ARRAYS = "embeddings_scale", "embeddings_zero", "lora_embeddings_a"
-# These give each row what they would give it in a table of any size.
-_BY_ELEMENT = (
-    *(initializers.RandomUniform, initializers.RandomNormal, initializers.TruncatedNormal),
-    *(initializers.Zeros, initializers.Ones),
-)
 
 # The layers that keep arrays for the rows of their `table`, and list them in `_row_arrays()`.
 followers: "weakref.WeakSet[keras.Layer]" = weakref.WeakSet()
@@ -58,36 +58,44 @@ class Table:
         """Returns the vectors of some rows, all of which are in the table."""
         if self.layer.quantization_mode:
             return self.beside(self.layer.quantized_call, rows)
-        return self.beside(lambda rows: ops.take(self.layer.embeddings, rows, axis=0), rows)
+        if is_local(self.variable):
+            fetched = current_backend().shards.fetched
+            return self.beside(lambda at: fetched(self.variable, Rows(at, None), self._take), rows)
+        return self.beside(self._take, rows)
 
-    def scanner(self) -> Callable[[Any, Any], Tensor]:
-        """Returns a function from a first row and a count to those vectors, for use in a loop."""
+    def _take(self, rows: Tensor) -> Tensor:
+        matrix = self.layer.embeddings if self.layer.lora_enabled else self.variable
+        return ops.take(matrix, rows, axis=0)
+
+    def scanner(self) -> Scanner:
         if self.layer.quantization_mode:
             return lambda first, count: self.gather(ops.arange(0, count, dtype="int32") + first)
-        matrix = ops.convert_to_tensor(current_backend().storage.tensor(self.layer.embeddings))
-        size, width = matrix.shape
-        return lambda first, count: (
-            matrix
-            if isinstance(count, int) and count == size
-            else ops.slice(matrix, (first, 0), (count, width))
-        )
+        return scanner_of(current_backend().storage.tensor(self.layer.embeddings))
 
     def sums(self, rows: Rows) -> Tensor:
         """Returns each bag's weighted sum of vectors. A row outside the table is left out."""
         backend, variable = current_backend(), self.variable
         assert rows.pooling
+        weights = rows.pooling.weights
         if self.layer.lora_enabled:
             return backend.bags.plain_sums(self.layer.embeddings, rows, compute_dtype(variable))
+        if is_local(variable):
+            return backend.shards.fetched(variable, rows, self._take)
+        if shard := shard_of(variable):  # the rows that even out the shards are outside too
+            rows = dataclasses.replace(rows, ids=ops.where(rows.ids < shard.size, rows.ids, -1))
         deferred = deferred_table_of(variable)
-        if deferred and deferred.can_look_up(rows.ids, rows.pooling.weights):
+        if deferred and deferred.can_look_up(rows.ids, weights):
             return deferred.pool(rows)
         read = functools.partial(dispatch.read_stored, backend, variable, forced_path())
         return backend.bags.pool(variable, rows, read)
 
     def full_sums(self, rows: Tensor) -> Tensor | None:
         """Returns `sums` for a matrix of rows by the backend's short cut, if there is one."""
-        is_plain = not (self.layer.lora_enabled or deferred_table_of(self.variable))
-        return current_backend().bags.full_sums(self.variable, rows) if is_plain else None
+        variable = self.variable
+        is_plain = not (
+            self.layer.lora_enabled or deferred_table_of(variable) or shard_of(variable)
+        )
+        return current_backend().bags.full_sums(variable, rows) if is_plain else None
 
     # Between steps
 
@@ -146,17 +154,8 @@ class Table:
             layer._sampler.follow_move()
 
     def fresh_weights(self, rows: np.ndarray, steps: int) -> np.ndarray:
-        """Draws weights that follow from the rows and the step, so a resumed run draws the same."""
-        initializer, (count, width) = self.layer.embeddings_initializer, self.variable.shape
-        if isinstance(initializer, initializers.Initializer) and hasattr(initializer, "seed"):
-            config = initializer.get_config()
-            facts = f"{config.get('seed')} {steps}".encode() + rows.tobytes()
-            seed = xxhash.xxh32_intdigest(facts) >> 1
-            initializer = type(initializer).from_config({**config, "seed": seed})
-        is_constant = type(initializer) is initializers.Constant and np.ndim(initializer.value) < 2
-        if is_constant or type(initializer) in _BY_ELEMENT:
-            count, rows = 2 ** len(rows).bit_length(), np.arange(len(rows))  # few shapes to compile
-        return ops.convert_to_numpy(initializer((count, width), dtype_of(self.variable)))[rows]
+        shape, dtype = whole_shape(self.variable), dtype_of(self.variable)
+        return initial.drawn(self.layer.embeddings_initializer, shape, dtype, rows, steps)
 
     def reset_rows(
         self, rows: np.ndarray, states: Sequence[RowArrays], weights: np.ndarray | None = None
@@ -165,6 +164,15 @@ class Table:
         for array in self.arrays():
             values = weights if weights is None or array is self.variable else 0
             reset_rows(array, rows, [state for state in states if state.variable is array], values)
+
+
+def scanner_of(matrix: Tensor) -> Scanner:
+    size, width = (matrix := ops.convert_to_tensor(matrix)).shape
+    return lambda first, count: (
+        matrix
+        if isinstance(count, int) and count == size
+        else ops.slice(matrix, (first, 0), (count, width))
+    )
 
 
 def tables_in(model: keras.Layer) -> list[Table]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_sparse_opt.core import keras_internals as internals
+from keras_sparse_opt.core.shards import set_shard, shard_of, whole_shape
 from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype, path_of
 from keras_sparse_opt.rules.formula import AVERAGE
 from keras_sparse_opt.runtime.interface import Storage
@@ -59,13 +60,16 @@ class Builder:
         roles, optimizer = [], self.optimizer
         plans = make_plans(Hyperparameters(optimizer, self.storage, optimizer.rule(), {}), stepped)
         for plan in plans:
-            shape = plan.variable.shape
+            shape = whole_shape(plan.variable)
             shapes = {spec.role: shape[: spec.rank] for spec in plan.specs}
             shapes |= {AVERAGE: shape} if optimizer.use_ema else {}
             shapes |= {SEEN: shape[:1]} if optimizer.gradient_accumulation_steps else {}
             roles += [Role(role, sizes, plan.variable) for role, sizes in shapes.items()]
         if optimizer.gradient_accumulation_steps:
-            roles += [*(Role(BUFFER, v.shape, v) for v in variables), Role(PRESENT, [len(plans)])]
+            roles += [
+                *(Role(BUFFER, whole_shape(v), v) for v in variables),
+                Role(PRESENT, [len(plans)]),
+            ]
         return roles + [Role(state.name, ()) for state in optimizer.rule().shared]
 
     def _add(self, variable: Variable, role: str, rank: int, initial: Any, dtype: str) -> Variable:
@@ -74,8 +78,8 @@ class Builder:
         with self.storage.scope_for_state_of(variable):
             options = {"layout": self.storage.layout(variable, rank), "name": name}
             state = self.optimizer.add_variable(shape, _Initial(initial), dtype, **options)
-        self.roles[id(state)] = Role(role, shape, variable)
-        return state
+        self.roles[id(state)] = Role(role, whole_shape(variable)[:rank], variable)
+        return set_shard(state, shard_of(variable))
 
 
 class _Initial(keras.initializers.Initializer):

@@ -10,6 +10,7 @@ from keras import ops
 
 from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows, with_values
+from keras_sparse_opt.core.shards import is_local
 from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.rules.common import divide_or_zero
 from keras_sparse_opt.runtime import dispatch
@@ -20,8 +21,8 @@ from keras_sparse_opt.runtime.interface import Storage
 class Clip(NamedTuple):
     """Clips gradients. Some are *spared* Keras's function, which sees their norm instead.
 
-    They are those that are pooled, as their summed rows could be as many as their ids, and those
-    that it would move to another device.
+    They are those that are pooled, as their summed rows could be as many as their ids, those that
+    it would move to another device, and those of which other processes have a part.
 
     Attributes:
         function: The optimizer's, which clips a list of tensors.
@@ -64,7 +65,13 @@ class Clip(NamedTuple):
 
     def _spares(self, storage: Storage, variable: Variable, gradient: Gradient) -> bool:
         is_pooled = isinstance(gradient, Rows) and gradient.pooling is not None
-        return self.is_stock and (is_pooled or storage.other_device(variable) is not None)
+        if is_local(variable) and not self.is_stock:
+            raise NotImplementedError(
+                f"Expected Keras's own clipping for the sharded '{variable.path}'. Received: an "
+                "optimizer with its own `_clip_gradients`, which would see one shard alone."
+            )
+        is_elsewhere = is_local(variable) or storage.other_device(variable) is not None
+        return self.is_stock and (is_pooled or is_elsewhere)
 
 
 def _norm(backend: Backend, forced: str, variable: Variable, gradient: Gradient) -> Tensor:
@@ -75,7 +82,8 @@ def _norm(backend: Backend, forced: str, variable: Variable, gradient: Gradient)
         squares = dispatch.read_stored(backend, variable, forced, "square", gradient)
     else:
         squares = ops.square(backend.rows.merge(gradient, variable.shape[0]).values)
-    return ops.reshape(ops.sqrt(ops.sum(squares)), (1,))
+    total = ops.reshape(ops.sum(squares), (1,))
+    return ops.sqrt(backend.shards.summed(total) if is_local(variable) else total)
 
 
 def clip_of(optimizer: keras.optimizers.Optimizer) -> Clip | None:

@@ -1,5 +1,7 @@
 """Applies a variable's constraint after its step, on the rows that moved where that is right."""
 
+from typing import Any
+
 import keras
 import numpy as np
 from keras import ops
@@ -19,25 +21,28 @@ from keras_sparse_opt.state.table import TableState
 _NORMS = (keras.constraints.MaxNorm, keras.constraints.MinMaxNorm, keras.constraints.UnitNorm)
 
 
-def couples_rows(variable: Variable) -> bool:
-    """Whether the variable has a constraint that is not known to treat each row alone."""
-    constraint = variable.constraint
+def couples_rows(constraint: Any, rank: int = 2) -> bool:
+    """Whether there is a constraint, and it is not known to treat each row alone."""
     # Exact types: a subclass may compute anything.
-    if constraint is None or _claims_rows(variable) or type(constraint) is keras.constraints.NonNeg:
+    if (
+        constraint is None
+        or _claims_rows(constraint)
+        or type(constraint) is keras.constraints.NonNeg
+    ):
         return False
     if type(constraint) not in _NORMS or constraint.axis is None:
         return True
     axes = [constraint.axis] if isinstance(constraint.axis, int) else constraint.axis
-    return any(axis in (0, -len(variable.shape)) for axis in axes)
+    return any(axis in (0, -rank) for axis in axes)
 
 
-def _claims_rows(variable: Variable) -> bool:
-    return getattr(variable.constraint, "row_wise", False) is True
+def _claims_rows(constraint: Any) -> bool:
+    return getattr(constraint, "row_wise", False) is True
 
 
 def check_claim(storage: Storage, variable: Variable) -> None:
     """Tries a constraint that is declared `row_wise`, since a false claim would go unnoticed."""
-    if not (_claims_rows(variable) and len(variable.shape)):
+    if not (_claims_rows(variable.constraint) and len(variable.shape)):
         return
     sample = np.random.default_rng(0).normal(size=(5, *variable.shape[1:])) * 3
     with storage.eagerly():
@@ -62,7 +67,7 @@ def constrain(state: TableState, gradient: Gradient) -> None:
             value = variable.constraint(ops.cast(value, compute_dtype(variable)))
         return ops.cast(value, dtype_of(variable))
 
-    by_row = not couples_rows(variable)
+    by_row = not couples_rows(variable.constraint, len(variable.shape))
     if isinstance(gradient, Rows) and by_row:
         access.scatter(variable, gradient, constrained(access.gather(variable, gradient)))
         return

@@ -9,6 +9,7 @@ import keras
 from keras_sparse_opt.core import causes, keras_internals, stock
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
+from keras_sparse_opt.core.shards import is_local
 from keras_sparse_opt.core.tensors import Variable, is_large, path_of
 from keras_sparse_opt.deferred.steps import DeferredSteps
 from keras_sparse_opt.state.plan import Plan, is_row_wise
@@ -46,7 +47,8 @@ def worth_capturing(deferred: DeferredSteps, report: Report) -> Iterator[Variabl
         cost, is_small = report.costs[state], deferred.obstacles[state] is causes.SMALL
         if not state.plan.is_table:  # one step shows whether it is looked up
             is_small = bool(cost.path) and not (cost.had_rows or is_large(state.variable))
-        if not (is_small and state.moves_idle_rows) or state.plan.formula.has_l2:
+        is_needed = state.plan.formula.has_l2 or is_local(state.variable)
+        if not (is_small and state.moves_idle_rows) or is_needed:
             yield state.variable
 
 
@@ -86,7 +88,7 @@ def _cause_of(
         return obstacle
     if obstacle and (is_wide or not is_dense):
         return obstacle
-    if constraints.couples_rows(plan.variable):
+    if constraints.couples_rows(plan.variable.constraint, len(plan.variable.shape)):
         return causes.CONSTRAINT
     if not is_dense:
         cause = wrapper if wrapper is causes.STOCK_LOSS_SCALE else gradient.cause or idling

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -215,6 +216,14 @@ def densely(optimizer):
             [None if g is None else tf.convert_to_tensor(g) for g in grads], trainable_variables
         )
     return optimizer
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [str(each.getsockname()[1]) for each in sockets]
+    for each in sockets:
+        each.close()
+    return ports
 
 
 def start_python(*arguments, **environment):

@@ -19,10 +19,11 @@ import torch
 from keras_sparse_opt.core import causes
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
+from keras_sparse_opt.core.shards import is_local
 from keras_sparse_opt.core.tensors import Tensor, Variable, is_large
 from keras_sparse_opt.runtime.engine import forced_path
 from keras_sparse_opt.runtime.interface import Capture, Findings
-from keras_sparse_opt_torch import bags, replicas
+from keras_sparse_opt_torch import bags, replicas, shards
 from keras_sparse_opt_torch.capture import hooks, pooled_gradient, redirect
 from keras_sparse_opt_torch.capture.redirect import Lookup, RowRedirect
 from keras_sparse_opt_torch.storage import other_device, read
@@ -67,8 +68,9 @@ class TorchCapture(Capture):
         parameters = [read(variable) for variable in variables]
         findings.causes.update(dict.fromkeys(map(id, parameters), replicas.NOT_SET_UP))
         capturable = parameters
-        if replicas.is_distributed():  # DDP takes no sparse gradient
-            capturable = [parameter for parameter in parameters if replicas.expect(parameter)]
+        if shards.is_distributed():  # DDP takes no sparse gradient
+            loss, pairs = shards.watched(loss, variables), zip(parameters, variables, strict=True)
+            capturable = [each for each, v in pairs if replicas.expect(each) or is_local(v)]
         if forced_path() == "dense":  # this comes before the step, which reads it too
             findings.causes.update(dict.fromkeys(map(id, parameters), causes.TURNED_OFF))
             return loss
