@@ -4,7 +4,6 @@ Every exchange begins with a header of a fixed size, by which the ranks see that
 same. Private API: DDP's list of parameters to ignore.
 """
 
-import itertools
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,7 +26,6 @@ from keras_sparse_opt_torch.storage import read
 
 IGNORED = "_ddp_params_and_buffers_to_ignore"
 _SPARE, _WATCHED = "_keras_sparse_opt_spare", "_keras_sparse_opt_watched"
-_exchanges = itertools.count()
 
 
 def is_distributed() -> bool:
@@ -153,7 +151,7 @@ def watched(loss: torch.Tensor, variables: Sequence[Variable]) -> torch.Tensor:
     that batch's size, and the average is the global batch's gradient.
     """
     for variable in (local := list(filter(is_local, variables))):
-        vars(variable)[_WATCHED] = True
+        vars(variable)[_WATCHED] = _Exchange.count
     if not local or (size := keras_internals.size_of_averaged_batch()) is None:
         return loss
     sizes = _agreed("batch", [size] * dist.get_world_size())
@@ -188,18 +186,19 @@ def _all_to_all(tensor: torch.Tensor, sent: list[int], received: list[int]) -> t
 class _Exchange(torch.autograd.Function):
     """An all-to-all whose gradient goes back times `factor`. The rows may be a `table`'s."""
 
+    count = 0  # of those so far that may get a gradient
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, sent: Any, received: Any, factor: Any, table: Any) -> Any:
-        ctx.facts = sent, received, factor, table, next(_exchanges)
-        if table is not None and ctx.needs_input_grad[0]:  # until `scale_loss`
-            vars(table)[_WATCHED] = False
+        _Exchange.count += any(ctx.needs_input_grad)
+        ctx.facts = sent, received, factor, table, _Exchange.count
         return _all_to_all(tensor, sent, received)
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         sent, received, factor, table, number = ctx.facts
-        if table is not None and table.trainable and not vars(table)[_WATCHED]:
+        if table is not None and table.trainable and vars(table).get(_WATCHED, -1) < number:
             raise stock_error(table)
         _agreed(("gradient", number))
         return _all_to_all(gradient, received, sent).mul_(factor), None, None, None, None

@@ -371,12 +371,14 @@ def ddp_model(model: keras.Model) -> Any:
 
 
 def size_of_averaged_batch() -> int | None:
-    """Returns the size of the batch in Keras's own `train_step`, if its losses are all means."""
+    """Returns how many terms the loss in Keras's own `train_step` is a mean of, if it is one."""
     steps = (f for f in frames() if f.f_code.co_name == "train_step")
     names = next((f.f_locals for f in steps if f.f_globals["__name__"].startswith("keras.")), {})
     losses = getattr(getattr(names.get("self"), "_compile_loss", None), "_flat_losses", None)
     if not losses or any(each.loss.reduction in ("sum", "none", None) for each in losses):
         return None
+    if len(losses) == 1 and (mask := masking.get_keras_mask(names["y_pred"])) is not None:
+        return int(mask.sum())
     return next(each for each in keras.tree.flatten(names["x"]) if each is not None).shape[0]
 
 

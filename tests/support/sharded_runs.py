@@ -167,10 +167,7 @@ def softmax():
         head = kso.layers.SampledSoftmax(num_sampled=7, table=table, sampler=sampler, seed=3)
         model = keras.Model([ids, labels], head(hidden := table(ids), labels))
         model.compile(keras.optimizers.Adam(0.1, epsilon=1e-3), head.loss), kso.attach(model)
-        # No label is masked, as each rank would average over its own others.
-        given = (
-            np.where(x[:, :, 0].any(-1, keepdims=True), x[:, :, 0], 5) if key else x[..., 0] % SIZE
-        )
+        given = x[:, :, 0]  # some are masked, and more in one rank's share than in another's
         for step in range(3):
             batch = [share(x[step]), share(given[step])], share(Y[step])
             model.train_on_batch(*batch)

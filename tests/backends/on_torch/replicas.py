@@ -89,7 +89,7 @@ def check_messages(rank):
     with pytest.raises(ValueError, match="before `fit`"):
         kso.exchange_rows(model)
     model, *batch = scenarios.on_keys()
-    with pytest.raises(NotImplementedError, match="several replicas"):
+    with pytest.raises(NotImplementedError, match="sharded=True"):
         model.train_on_batch(*batch)
     mesh = keras.distribution.DeviceMesh((1, 2), ["batch", "model"], ["cpu:0", "cpu:1"])
     layouts = keras.distribution.LayoutMap(mesh)
