@@ -313,7 +313,7 @@ def shard_memory() -> str:
         [stage, *(f"{r[stage] / 1e9:.2f} GB" for r in (one, four)), f"{four[stage] / most:.0%}"]
         for stage, most in one.items()
     ]
-    return table(["The most gained, after", "One process", "Any of 4 ranks", "Share"], rows)
+    return table(["The most gained, while", "One process", "Any of 4 ranks", "Share"], rows)
 
 
 SECTIONS: dict[str, Callable[[], str]] = {

@@ -58,7 +58,8 @@ def _torchrec(shape: Shape, plan: str) -> Runner:
     import torch
     import torchrec
     from torch.distributed.optim import _apply_optimizer_in_backward
-    from torchrec.distributed import DistributedModelParallel, ShardingPlan, sharding_plan
+    from torchrec.distributed import DistributedModelParallel, sharding_plan
+    from torchrec.distributed.types import ShardingPlan
     from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
     names, cpu = [f"f{place}" for place in range(shape.tables)], torch.device("cpu")
@@ -154,6 +155,7 @@ def memory(count: int) -> dict[str, float]:
             def note(stage: str) -> None:
                 watch.__exit__()
                 results[stage] = _most(watch.peak)
+                watch.reset_peak()
 
             fit = attaching(_bags(15_625_000))
             note("building")

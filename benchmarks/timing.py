@@ -55,9 +55,12 @@ class MemoryWatch:
 
     def __enter__(self) -> "MemoryWatch":
         ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")  # which resets the high-water mark
+        self.reset_peak()
         self._start = self._high_water_mark()
         return self
+
+    def reset_peak(self) -> None:
+        Path("/proc/self/clear_refs").write_text("5")
 
     def __exit__(self, *error: object) -> None:
         self.peak = self._high_water_mark() - self._start

@@ -1,9 +1,10 @@
 """Tables whose rows are dealt out to the ranks. Each has an ordinary variable of its own rows.
 
-Every exchange begins with a header of a fixed size, by which the ranks see that all are doing the
-same. Private API: DDP's list of parameters to ignore.
+Every exchange begins with a header whose size all ranks know, by which they see that all are doing
+the same. Private API: DDP's list of parameters to ignore.
 """
 
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,13 +20,14 @@ from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.shards import Shard, is_local, number_of, shard_of, whole_shape
 from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype
 from keras_sparse_opt.runtime.patches import Patches, wrap_class
-from keras_sparse_opt.runtime.row_access import RowAccess
+from keras_sparse_opt.runtime.row_access import RowAccess, is_inside
 from keras_sparse_opt.runtime.shards import Placement, Shards, stock_error
 from keras_sparse_opt_torch import bags
 from keras_sparse_opt_torch.storage import read
 
 IGNORED = "_ddp_params_and_buffers_to_ignore"
-_SPARE, _WATCHED = "_keras_sparse_opt_spare", "_keras_sparse_opt_watched"
+_SPARE = "_keras_sparse_opt_spare"
+_MOST_ROOM = 2**15  # ids in all of a rank's headers
 
 
 def is_distributed() -> bool:
@@ -70,9 +72,8 @@ class TorchShards(Shards):
         owners = torch.where(rows < 0, shard.shards, shard.owners(rows)).reshape(-1)
         sent = torch.bincount(owners, minlength=shard.shards)[: shard.shards].tolist()
         order = owners.argsort(stable=True)[: sum(sent)]
-        received = _agreed((_name_of(variable), function.__name__), sent)
         matrix = torch.stack(columns, -1).reshape(-1, len(columns))[order].int()
-        arrived = _all_to_all(matrix, sent, received)
+        received, arrived = _Header.sent((_name_of(variable), function.__name__), sent, matrix)
         turns = torch.arange(len(arrived), device=arrived.device)
         for column in arrived.T[1:]:
             turns = turns[column[turns].argsort(stable=True)]
@@ -86,22 +87,27 @@ class TorchShards(Shards):
         return answers.index_copy_(0, order, results).view(*rows.shape, *results.shape[1:])
 
     def fetched(self, variable: Variable, rows: Rows, gather: Callable[..., Tensor]) -> Tensor:
-        ids, shard, length = rows.ids.long(), shard_of(variable), variable.shape[0]
+        ids, shard, length = rows.ids, shard_of(variable), variable.shape[0]
         dtype, pooling = compute_dtype(variable), rows.pooling
         assert shard
         if ids.is_meta:
             matrix, places = gather(ids.reshape(-1)).to(getattr(torch, dtype)), ids
         else:  # in this order the distinct ids come by their owners, and last any outside
-            starts = torch.arange(0, (shard.shards + 1) * length, length, device=ids.device)
+            end = shard.shards * length
+            ids = ids if end < 2**31 else ids.long()
             order = shard.owners(ids) * length + shard.places(ids)
-            order = torch.where((ids >= 0) & (ids < shard.size), order, shard.shards * length)
+            order = order if rows.inside else torch.where(is_inside(ids, shard.size), order, end)
             distinct, places = order.unique(return_inverse=True)
+            starts = torch.arange(0, end + 1, length, device=ids.device)
             sent = torch.searchsorted(distinct, starts).diff().tolist()
-            received = _agreed((_name_of(variable), torch.is_grad_enabled()), sent)
-            asked = _all_to_all((distinct[: sum(sent)] % length).int(), sent, received)
+            wanted = (distinct[: sum(sent)] % length).int()
+            work = _name_of(variable), torch.is_grad_enabled()
+            received, asked = _Header.sent(work, sent, wanted)
             found = gather(asked).to(getattr(torch, dtype))
             matrix = _Exchange.apply(found, received, sent, 1 / shard.shards, variable)
             if pooling and pooling.bags is None and 0 < len(distinct) == len(matrix):
+                if len(ids) == pooling.size and pooling.weights is None:
+                    return matrix.index_select(0, places)  # whose gradient needs no sort
                 return bags.in_equal_runs(matrix, places, len(ids) // pooling.size, pooling.weights)
         if not pooling:
             return torch.embedding(matrix, places)
@@ -150,30 +156,64 @@ def watched(loss: torch.Tensor, variables: Sequence[Variable]) -> torch.Tensor:
     DDP averages the ranks' gradients. So where each loss is a mean over a batch, it is weighted by
     that batch's size, and the average is the global batch's gradient.
     """
-    for variable in (local := list(filter(is_local, variables))):
-        vars(variable)[_WATCHED] = _Exchange.count
-    if not local or (size := keras_internals.size_of_averaged_batch()) is None:
+    if not (local := set(map(id, filter(is_local, variables)))):
         return loss
-    sizes = _agreed("batch", [size] * dist.get_world_size())
-    return loss if len(set(sizes)) == 1 else loss * (size * len(sizes) / sum(sizes))
+    nodes, stack = set[Any](), [loss.grad_fn]
+    while stack:
+        nodes.add(node := stack.pop())
+        stack += {child for child, _ in node.next_functions if child and child not in nodes}
+    exchanges = [node for node in nodes if node.name() == "_ExchangeBackward"]
+    size = keras_internals.size_of_averaged_batch()
+    work = "gradients", sorted(node.number for node in exchanges), size is None
+    sizes = _agreed(work, [size or 0] * dist.get_world_size())
+    for node in exchanges:
+        node.is_agreed = node.table is None or id(node.table) in local or not node.table.trainable
+    return loss if len(set(sizes)) == 1 else loss * ((size or 0) * len(sizes) / sum(sizes))
 
 
 def _name_of(variable: Variable) -> Any:
     return number_of(variable), whole_shape(variable)
 
 
+class _Header:
+    """Each rank's first message to each other: the work, a count, and the rows of ids if they fit.
+
+    Attributes:
+        room: The ids that it has room for. It grows alike on all ranks.
+    """
+
+    room = 0
+
+    @classmethod
+    def sent(cls, work: Any, counts: list[int], rows: Tensor | None) -> tuple[list[int], Tensor]:
+        """Sends each rank that many of the int32 rows. It raises if one is at other work."""
+        tag, ones = zlib.crc32(repr(work).encode()) >> 1, [1] * len(counts)
+        width = 0 if rows is None else math.prod(rows.shape[1:])
+        header = torch.zeros((len(counts), 3 + cls.room), dtype=torch.int32)
+        header[:, :3] = torch.tensor([(tag, count, max(counts) * width) for count in counts])
+        if rows is not None and max(counts) * width <= cls.room:
+            for message, part in zip(header, rows.cpu().split(counts), strict=True):
+                message[3 : 3 + part.numel()] = part.reshape(-1)
+        header = _all_to_all(header, ones, ones)
+        tags, received, longest = header[:, :3].T.tolist()
+        if others := [rank for rank, each in enumerate(tags) if each != tag]:
+            raise RuntimeError(
+                "Expected all ranks to make and use their sharded tables in the same order. "
+                f"Received: ranks {others} at other work than rank {dist.get_rank()}. Make every "
+                "call on every rank, with an empty batch if need be."
+            )
+        if rows is None:
+            return received, None
+        if max(longest) > cls.room:
+            cls.room = min(max(longest) * 9 // 8, _MOST_ROOM // len(counts))
+            return received, _all_to_all(rows, counts, received)
+        parts = [message[3 : 3 + n * width] for message, n in zip(header, received, strict=True)]
+        return received, torch.cat(parts).view(sum(received), *rows.shape[1:]).to(rows.device)
+
+
 def _agreed(work: Any, numbers: Sequence[int] = ()) -> list[int]:
-    """Sends each rank its number, and returns theirs. It raises if one is at other work."""
-    tag, count = zlib.crc32(repr(work).encode()), dist.get_world_size()
-    header = torch.tensor([(tag, number) for number in numbers or [0] * count])
-    tags, received = _all_to_all(header, [1] * count, [1] * count).T.tolist()
-    if others := [rank for rank, each in enumerate(tags) if each != tag]:
-        raise RuntimeError(
-            "Expected all ranks to make and use their sharded tables in the same order. Received: "
-            f"ranks {others} at other work than rank {dist.get_rank()}. Make every call on every "
-            "rank, with an empty batch if need be."
-        )
-    return received
+    """Sends each rank its number, and returns theirs."""
+    return _Header.sent(work, list(numbers) or [0] * dist.get_world_size(), None)[0]
 
 
 def _all_to_all(tensor: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
@@ -191,16 +231,18 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, sent: Any, received: Any, factor: Any, table: Any) -> Any:
         _Exchange.count += any(ctx.needs_input_grad)
-        ctx.facts = sent, received, factor, table, _Exchange.count
+        ctx.way, ctx.table, ctx.number = (sent, received, factor), table, _Exchange.count
+        ctx.is_agreed = False
         return _all_to_all(tensor, sent, received)
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        sent, received, factor, table, number = ctx.facts
-        if table is not None and table.trainable and vars(table).get(_WATCHED, -1) < number:
-            raise stock_error(table)
-        _agreed(("gradient", number))
+        if not ctx.is_agreed:
+            if ctx.table is not None and ctx.table.trainable:
+                raise stock_error(ctx.table)
+            _agreed(("gradient", ctx.number))
+        sent, received, factor = ctx.way
         return _all_to_all(gradient, received, sent).mul_(factor), None, None, None, None
 
 

@@ -22,10 +22,11 @@ class Shard(NamedTuple):
     shards: int = 1
 
     def owners(self, rows: Tensor) -> Tensor:
-        return rows // self.block % self.shards
+        return (rows // self.block if self.block > 1 else rows) % self.shards
 
     def places(self, rows: Tensor) -> Tensor:
-        return rows // (self.block * self.shards) * self.block + rows % self.block
+        turns = rows // (self.block * self.shards)
+        return turns * self.block + rows % self.block if self.block > 1 else turns
 
     def rows(self, places: Tensor) -> Tensor:
         return (places // self.block * self.shards + self.number) * self.block + places % self.block

@@ -63,10 +63,20 @@ def add_sharded(
     wrap_class(keras.Layer, "get_weights", _get_weights)
     wrap_class(keras.Layer, "set_weights", _set_weights)
     options |= {"shape": (placement.length, *whole[1:])}
-    options["initializer"] = own_shard if shard.shards > 1 else all_shards
+    options["initializer"] = _Drawing(own_shard if shard.shards > 1 else all_shards)
     options |= {} if placement.layout is None else {"layout": placement.layout}
     number_of(variable := set_shard(add_weight(**options), shard))
     return variable
+
+
+class _Drawing(initializers.Initializer):
+    """On JAX, Keras compiles a large variable's initializer, and can't if that is a function."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self.function = function
+
+    def __call__(self, shape: Sequence[int], dtype: str) -> Tensor:
+        return self.function(shape, dtype)
 
 
 def check_step(table: Variable, training: Any) -> None:

@@ -64,6 +64,10 @@ class Table:
         return self.beside(self._take, rows)
 
     def _take(self, rows: Tensor) -> Tensor:
+        if is_local(self.variable) and not deferred_table_of(self.variable):
+            found = current_backend().bags.full_sums(self.variable, rows[:, None])  # it prefetches
+            if found is not None:
+                return found
         matrix = self.layer.embeddings if self.layer.lora_enabled else self.variable
         return ops.take(matrix, rows, axis=0)
 

@@ -330,7 +330,7 @@ def refusals(folder):
 
 def large(folder):
     """Nothing as large as the table is made or sent, and each shard draws numbers of its own."""
-    size, width = 600_001, 8
+    size, width = 2_800_001, 8  # from 250 MB in all copies on, Keras on JAX starts it otherwise
     layer = EmbeddingBag(size, width, embeddings_initializer="glorot_uniform", sharded=True)
     keyed = DynamicEmbedding(size, width, combiner="sum", sharded=True)
     models = [attached(model_of(each, keras.optimizers.Adam())) for each in (layer, keyed)]
@@ -353,8 +353,9 @@ def large(folder):
     if BACKEND == "torch":
         with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
             models[0].train_on_batch(np.tile([5, 6, 7], (100, 1)), np.ones(100))
-        ids, rows, gradients = (c.args[1] for c in spy.mock_calls if c.args[1].shape[1:] != (2,))
-        assert ids.shape == (3,) and gradients.shape == (3, width) and len(rows) <= 3 * PROCESSES
+        rows, gradients = (c.args[1] for c in spy.mock_calls if c.args[1].is_floating_point())
+        assert gradients.shape == (3, width) and len(rows) <= 3 * PROCESSES
+        assert len(spy.mock_calls) == 4  # the ids are in a header
 
 
 def faults(folder):
