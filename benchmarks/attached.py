@@ -1,13 +1,15 @@
 """Attached models beyond the reference workload: small tables, prediction and accumulation."""
 
 import gc
+import time
 
 import keras
 import numpy as np
 
 import keras_sparse_opt as kso
-from benchmarks.timing import Runner, race, repeating, serve
-from benchmarks.workloads import Fit, attached, attaching, bags, no_table
+from benchmarks.ids import Shape
+from benchmarks.timing import MemoryWatch, Runner, race, repeating, serve
+from benchmarks.workloads import Fit, attached, attaching, bags, no_table, pooled
 
 Adam = keras.optimizers.Adam
 
@@ -67,6 +69,15 @@ def accumulation() -> dict[str, float]:
         runners[f"lazy {name}"] = _updating(bags(kso.Adagrad(gradient_accumulation_steps=4), rows))
         runners[f"attached {name}"] = _updating(attached(Adam(gradient_accumulation_steps=4), rows))
     return race(runners, rounds=3, steps=6)
+
+
+def start(count: int, is_attached: int) -> dict[str, float]:
+    """The seconds and the bytes of the first step with many tables. Each needs a new process."""
+    fit = pooled(Adam(), Shape(count, 35_000, 8, 256, 1), "stock")
+    with MemoryWatch() as memory:
+        begun = time.perf_counter()
+        (attaching(fit) if is_attached else fit)(0)
+    return {"seconds": time.perf_counter() - begun, "bytes": memory.peak}
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
 from keras_sparse_opt.cpu.call import Call, Operands, Result
 from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine
+from keras_sparse_opt.runtime import tensor_engines
 from keras_sparse_opt.runtime.engine import Job, Read, Runner, Update
 from keras_sparse_opt.runtime.tensor_engines import NativeEngine
 from keras_sparse_opt_jax import shards
@@ -37,14 +38,15 @@ _BFLOAT16 = Cause(
 
 class JaxEngine(NativeEngine):
     def step(self, update: Update) -> None:
-        if sharding := shards.by_rows(update):
-            return shards.step(self.rows.storage, update, sharding)
+        if sharding := shards.by_rows(update.variables[0], update.gradient):
+            on_shard = functools.partial(tensor_engines.step, update=update)
+            return shards.write(self.rows.storage, update.variables, sharding, on_shard)
         super().step(update)
 
     def read(self, work: Read) -> jax.Array:
         """Reads in one call that takes the table, so that capture finds the state's reads too."""
         table, read = work.variables[0].value, super().read
-        if work.kind != "square" and (sharding := shards.by_rows(work)):
+        if work.kind != "square" and (sharding := shards.by_rows(work.variables[0], work.batch)):
             read = functools.partial(shards.read, self.rows.storage, sharding=sharding)
         # A plain look-up that this replaces is an operand too, or the update would wait for it.
         call = jax.jit(lambda table, stored: read(work))
@@ -90,7 +92,7 @@ class JaxCpuEngine(CpuEngine):
             )
 
         def run(updates: Sequence[Update]) -> None:
-            variables = [variable for update in updates for variable in update.variables]
+            variables = list({id(v): v for update in updates for v in update.variables}.values())
 
             def on(runner: Runner, tables: list[jax.Array]) -> list[jax.Array]:
                 return run_on(tables, variables, lambda: runner(updates))

@@ -10,10 +10,13 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
+from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.keras_internals import stored_layout, stored_value
 from keras_sparse_opt.core.shards import Shard, shard_of, whole_shape
 from keras_sparse_opt.core.tensors import Tensor, Variable, path_of
+from keras_sparse_opt.runtime.row_access import RowAccess
 from keras_sparse_opt.runtime.shards import Placement, Shards
+from keras_sparse_opt_jax import shards
 
 
 class JaxShards(Shards):
@@ -39,16 +42,16 @@ class JaxShards(Shards):
             return shard_of(variable)
         parts = sorted({index[0].indices(len(value))[:2] for index in local})
         first, length = parts[0][0], parts[-1][1] - parts[0][0]
-        shards = len(value) // length
+        count = len(value) // length
         if (
-            len(set(map(str, local))) * shards != len(set(map(str, indices.values())))
+            len(set(map(str, local))) * count != len(set(map(str, indices.values())))
             or first % length
         ):
             raise NotImplementedError(
                 f"Expected each process to have one run of whole rows of '{path_of(variable)}'. "
                 f"Received: {value.sharding}. Shard it by rows, or save this model with Orbax."
             )
-        return Shard(whole_shape(variable)[0], length, first // length, shards)
+        return Shard(whole_shape(variable)[0], length, first // length, count)
 
     def gathered(self, value: Any) -> tuple[list[Any], int]:
         data = np.frombuffer(pickle.dumps(value), "uint8")
@@ -56,6 +59,11 @@ class JaxShards(Shards):
         lacking = 2 ** int(longest).bit_length() - len(data)  # few shapes to compile
         each = multihost_utils.process_allgather(np.pad(data, (0, lacking)))
         return [pickle.loads(row.tobytes()) for row in each], jax.process_index()
+
+    def in_place(self, access: RowAccess, variable: Variable, rows: Rows, function: Any) -> None:
+        if sharding := shards.by_rows(variable, rows):
+            return shards.write(access.storage, [variable], sharding, function)
+        function(access)
 
     def on_each(
         self, function: Callable[..., Any], variables: Sequence[Variable], *given: Tensor

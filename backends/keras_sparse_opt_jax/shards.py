@@ -5,7 +5,7 @@ update sends nothing, and a read only its result, which for bags is already pool
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,21 +13,21 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from keras_sparse_opt.core import keras_internals
-from keras_sparse_opt.core.gradients import Rows
+from keras_sparse_opt.core.gradients import Gradient, Rows
 from keras_sparse_opt.core.tensors import Variable, as_column
 from keras_sparse_opt.runtime import tensor_engines
-from keras_sparse_opt.runtime.engine import Read, Update, Work
+from keras_sparse_opt.runtime.engine import Read
 from keras_sparse_opt.runtime.interface import Storage
-from keras_sparse_opt.runtime.row_access import is_inside
+from keras_sparse_opt.runtime.row_access import RowAccess, is_inside
 from keras_sparse_opt_jax.rows import JaxRows
 from keras_sparse_opt_jax.storage import is_traced
 
 
-def by_rows(work: Work) -> NamedSharding | None:
-    """Returns the table's sharding, if the work is on some rows and those alone are sharded."""
-    layout = keras_internals.stored_layout(table := work.variables[0])
+def by_rows(table: Variable, batch: Gradient) -> NamedSharding | None:
+    """Returns the table's sharding, if the batch has some rows and those alone are sharded."""
+    layout = keras_internals.stored_layout(table)
     sharding = getattr(layout, "backend_layout", layout)
-    if not (isinstance(sharding, NamedSharding) and isinstance(work.batch, Rows)):
+    if not (isinstance(sharding, NamedSharding) and isinstance(batch, Rows)):
         return None
     spec, (rows, *row) = sharding.spec, sharding.shard_shape(table.shape)
     is_split = rows < table.shape[0] and row == list(table.shape[1:])
@@ -50,15 +50,20 @@ class _Shard(JaxRows):
         self.arrays[id(variable)] = at.set(values, mode="drop", wrap_negative_indices=False)
 
 
-def step(storage: Storage, update: Update, sharding: NamedSharding) -> None:
-    """Takes an update whose rows have been merged."""
+def write(
+    storage: Storage,
+    variables: Sequence[Variable],
+    sharding: NamedSharding,
+    function: Callable[[RowAccess], None],
+) -> None:
+    """Calls a function that gathers and scatters distinct rows of the variables, in each shard."""
 
     def on_shard(shard: _Shard) -> list[jax.Array]:
-        tensor_engines.step(shard, update)
+        function(shard)
         return list(shard.arrays.values())
 
-    tables = _on_each(on_shard, storage, update, sharding, sharding.spec)
-    for variable, table in zip(update.variables, tables, strict=True):
+    tables = _on_each(on_shard, storage, variables, sharding, sharding.spec)
+    for variable, table in zip(variables, tables, strict=True):
         storage.write(variable, table)
 
 
@@ -80,28 +85,31 @@ def read(storage: Storage, work: Read, sharding: NamedSharding) -> jax.Array:
         # XLA's compiler for the CPU crashes on this sum in 16 bits.
         return jax.lax.psum(share.astype(work.formula.dtype), sharding.spec[0]).astype(share.dtype)
 
-    return _on_each(on_shard, storage, work, sharding, PartitionSpec())
+    return _on_each(
+        on_shard, storage, work.variables, sharding, PartitionSpec(), work.kind == "look_up"
+    )
 
 
 def _on_each(
     function: Callable[[_Shard], Any],
     storage: Storage,
-    work: Work,
+    variables: Sequence[Variable],
     sharding: NamedSharding,
     result: PartitionSpec,
+    is_look_up: bool = False,
 ) -> Any:
     """Calls a function on each shard, with the whole batch, except that XLA may split a look-up.
 
     If it split bags over the mesh's other axes, it would send their rows before they are pooled.
     """
-    size, is_look_up = work.variables[0].shape[0], isinstance(work, Read) and work.kind == "look_up"
+    size = variables[0].shape[0]
     axes = set(jax.tree.leaves(sharding.spec[0]) if is_look_up else sharding.mesh.axis_names)
     firsts = jnp.arange(0, size, sharding.shard_shape((size,))[0], "int32")
 
     def on_shard(first: jax.Array, *arrays: jax.Array) -> Any:
-        by_variable = dict(zip(map(id, work.variables), arrays, strict=True))
+        by_variable = dict(zip(map(id, variables), arrays, strict=True))
         return function(_Shard(storage, by_variable, first[0]))
 
     options: Any = {"mesh": sharding.mesh, "axis_names": axes, "check_vma": False}
     mapped = jax.shard_map(on_shard, in_specs=sharding.spec, out_specs=result, **options)
-    return mapped(firsts, *(variable.value for variable in work.variables))
+    return mapped(firsts, *(variable.value for variable in variables))

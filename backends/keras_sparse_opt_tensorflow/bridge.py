@@ -52,7 +52,9 @@ class TensorFlowCpuEngine(CpuEngine):
         if not writes:
             return _called(launch, list(map(buffer, operands.variables)), operands, result, writes)
         # Only once the gradients exist has the forward pass let go of the tables.
-        with tf.control_dependencies([*operands.inputs, *operands.histories]):
+        # They go through one op, as an edge from each to each table would outgrow the memory.
+        ready = tf.group(operands.inputs, operands.histories)
+        with tf.control_dependencies([ready] if ready else []):
             tables = [owned_buffer(variable) for variable in operands.variables]
         done = _called(launch, tables, operands, result, writes)
         # This copies nothing, and makes later reads wait for the write. A gather from another

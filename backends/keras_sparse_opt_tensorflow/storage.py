@@ -92,8 +92,8 @@ def owned_buffer(variable: Variable) -> tf.Tensor:
     native = tf_variable(variable)
     tf.raw_ops.ResourceScatterUpdate(
         resource=native.handle,
-        indices=tf.zeros([0], tf.int32),
-        updates=tf.zeros([0, *native.shape[1:]], native.dtype),
+        indices=np.zeros(0, "int32"),
+        updates=tf.constant([], native.dtype, [0, *native.shape[1:]]),
     )
     stop_copying(variable)
     return buffer(variable)

@@ -24,6 +24,8 @@ from keras_sparse_opt.core.tensors import Tensor, Variable
 from keras_sparse_opt.runtime.guard import Deferred, Guard
 from keras_sparse_opt.runtime.patches import Patches
 from keras_sparse_opt.runtime.steps import Steps
+from keras_sparse_opt_torch.bags import in_equal_runs
+from keras_sparse_opt_torch.capture.look_up import looked_up
 from keras_sparse_opt_torch.storage import is_capturing, is_plain, needs_plain_ops
 
 _VIEWED = Cause(
@@ -130,9 +132,11 @@ class _Pending:
         name = getattr(func.__self__ if is_attribute else func, "__name__", None)
         if name in _HARMLESS or _is_dynamo_inspecting():
             # A backward pass inherits the scope, and its hooks may read the table.
-            is_pass = name in ("grad", "backward") and not is_attribute
-            with torch._C.DisableTorchFunctionSubclass() if is_pass else _unwatched():
-                return func(*args, **kwargs)
+            with torch._C.DisableTorchFunctionSubclass():
+                if name in ("grad", "backward") and not is_attribute:
+                    return func(*args, **kwargs)
+                with torch._C._ExcludeDispatchKeyGuard(_KEYS):
+                    return func(*args, **kwargs)
         return _after_catching_up(func, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -211,9 +215,17 @@ class TorchSteps(Steps):
     def can_look_up(self, operands: Sequence[Tensor], in_step: bool, is_pending: bool) -> bool:
         return is_pending and not needs_plain_ops() and super().can_look_up(operands, in_step, True)
 
+    def stored_rows(self, table: Variable, ids: Tensor) -> Tensor | None:
+        return looked_up(table, ids, _stored)
+
     def look_up(
-        self, table: Variable, ids: Tensor, caught_up: Callable[[Tensor, Tensor], Tensor] | None
+        self, table: Variable, ids: Tensor, caught_up: Callable[..., Tensor] | None
     ) -> Tensor:
+        def current(matrix: Tensor, ids: Tensor, spare: Tensor) -> Tensor:
+            return caught_up(ids, spare, True) if caught_up else _stored(matrix, ids, spare)
+
+        if (rows := looked_up(table, ids, current)) is not None:
+            return rows
         ids = ops.convert_to_tensor(ids)
         rows = ops.take(table.value, ids, axis=0)
         if caught_up:
@@ -222,3 +234,7 @@ class TorchSteps(Steps):
                 if (new := caught_up(ids.reshape(-1), stored)) is not stored:
                     stored.copy_(new)
         return rows
+
+
+def _stored(matrix: Tensor, ids: Tensor, spare: Tensor) -> Tensor:
+    return in_equal_runs(matrix.detach(), ids, 1)

@@ -20,10 +20,15 @@ _pool: futures.ThreadPoolExecutor
 
 
 class Team(NamedTuple):
-    """`run(function, argument, count)` calls a C function on `count` to `size` threads at once."""
+    """`run(function, argument, count)` calls a C function on `count` to `size` threads at once.
+
+    Attributes:
+        grain: The fewest elements that are worth waking a thread for.
+    """
 
     size: int
     run: Callable[[int, int, int], None]
+    grain: int = 2**17
 
 
 def run_in_python_threads(function: int, argument: int, count: int) -> None:

@@ -38,7 +38,7 @@ class CpuEngine(Engine):
         smallest_step: Those of all its variables from which a step runs whole in the kernel.
     """
 
-    path = "fused"
+    path, takes_turns = "fused", True
     smallest_table: float = 2**17
     smallest_pass: float = 0
     smallest_step: float = math.inf

@@ -1,7 +1,8 @@
 """Finds and admits keys on the CPU, in one call. `tables/key_table.py` describes the variables.
 
-Threads search for the keys. One thread then admits the others in the batch's order, so the rows
-don't depend on the number of threads.
+Threads search for the keys. One thread then admits the others, and gives them the rows that the
+tensor ops would, so those depend neither on the threads nor on the device. If that leaves a key
+without room, or a batch fills much of the table, it takes them one by one, which packs more evenly.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,14 +18,14 @@ from keras_sparse_opt.cpu.call import Call, Team
 from keras_sparse_opt.cpu.skeleton import compiled, increment, on_words, pointer, prefetch
 
 _TASK = 2**8  # keys, whose buckets stay in the first cache between a prefetch and its use
-_KEYS_PER_THREAD = 2**13
+_KEYS_PER_THREAD, _FEW = 2**13, 2**12
 _NONE = -2  # in place of a row, until a key's last chance of one has gone
 # A key's four hashes as two words, so that one sum gives the two of its buckets or of its count.
 _PAIRED = np.ascontiguousarray(TABULATION.view("<i8").T)
 
 # The fields of a call, in int64. All from `_HASHES` on are addresses, or 0 for what it lacks.
-_NEXT_TASK, _REFUSALS, _KEY_COUNT, _MIN_COUNT, _TICKS, _HASHES, _PARTS = range(7)
-_SLOTS, _LAST_USED, _WAITING, _TOTALS, _KEYS, _OWNERS, _ROWS, _STARTS, _LISTS = range(7, 16)
+_NEXT_TASK, _REFUSALS, _KEY_COUNT, _MIN_COUNT, _MOST_TOGETHER, _TICKS, _HASHES, _PARTS = range(8)
+_SLOTS, _LAST_USED, _WAITING, _TOTALS, _KEYS, _OWNERS, _ROWS, _STARTS, _LISTS = range(8, 17)
 _FIRST_ROW, _CAPACITY, _FIRST_COUNT, _COUNT_PLACES = range(4)  # the fields of a part
 
 _inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -41,7 +42,8 @@ class KeyCall(Call):
         self, parts: np.ndarray, min_count: int, ticks: bool, warn: Callable[[], None]
     ) -> None:
         self.parts, self.warn = np.array(parts, "int64"), warn
-        self.numbers = [min_count, int(ticks), _PAIRED.ctypes.data, self.parts.ctypes.data]
+        most = max(int(self.parts[:, _CAPACITY].sum()) // BUCKET, _FEW)  # one key a bucket
+        self.numbers = [min_count, most, int(ticks), _PAIRED.ctypes.data, self.parts.ctypes.data]
         self.slot_bytes = 8 * BUCKET * -(-int(self.parts[-1, :2].sum()) // BUCKET)
 
     def __call__(
@@ -56,7 +58,7 @@ class KeyCall(Call):
         if sizes[first:-1] != (8 * count, 4 * count)[: len(inputs)] or sizes[0] != self.slot_bytes:
             raise ValueError(f"Expected keys of two int32s each. Received: memory of {sizes} bytes")
         pages.enlarge(zip(variables, sizes, strict=False))
-        scratch = np.empty(3 * count + count // _TASK + 1, "int32")  # the starts and the lists
+        scratch = np.empty(5 * count + count // _TASK + 1, "int32")  # the starts and the lists
         fields = np.zeros(_LISTS + 1, "int64")
         fields[_KEY_COUNT:_SLOTS] = count, *self.numbers
         fields[_SLOTS:][: len(variables)], fields[_KEYS:][: len(inputs)] = variables, inputs
@@ -103,9 +105,17 @@ def _find(slots: int, key: int, starts: Any, i: int) -> int:
 
 
 @_inner
-def _claim(slots: Any, key: int, starts: Any, i: int, end: int) -> int:
-    """Takes the first free place of the emptier bucket, before the row `end`."""
-    most, row = 0, _NONE
+def _end(fields: Any, i: int) -> int:
+    """Returns the end of a key's part, which is its fallback row."""
+    part = pointer(fields[_PARTS] + 32 * _owner(fields[_OWNERS], i), np.int64)
+    return part[_FIRST_ROW] + part[_CAPACITY]
+
+
+@_inner
+def _free_row(fields: Any, i: int) -> int:
+    """Returns the first free row of the emptier of a key's buckets."""
+    slots, starts = pointer(fields[_SLOTS], np.int64), pointer(fields[_STARTS], np.int32)
+    most, row, end = 0, _NONE, _end(fields, i)
     for start in (starts[2 * i], starts[2 * i + 1]):
         free, first = 0, 0
         for place in range(min(start + BUCKET, end) - 1, start - 1, -1):
@@ -113,9 +123,50 @@ def _claim(slots: Any, key: int, starts: Any, i: int, end: int) -> int:
                 free, first = free + 1, place
         if free > most:
             most, row = free, first
-    if most:
-        slots[row] = key
     return row
+
+
+@_inner
+def _insert(fields: Any, i: int, turn: int) -> int:
+    """Puts a key among those that take a bucket's free rows in this turn, in the order of keys.
+
+    Each of those has in place of its age -1 less its turn and twice its place in the batch.
+    Returns the place of the key that is left over, or -1.
+    """
+    slots, keys = pointer(fields[_SLOTS], np.int64), pointer(fields[_KEYS], np.int64)
+    ages, first = pointer(fields[_LAST_USED], np.int32), pointer(fields[_ROWS], np.int32)[i]
+    for row in range(first, min(first // BUCKET * BUCKET + BUCKET, _end(fields, i))):
+        other = -1 - ages[row]
+        is_rival = other >= 0 and other & 1 == turn
+        if slots[row] == 0 or (is_rival and slots[row] ^ 2**31 >= keys[i] ^ 2**31):
+            is_last = slots[row] == 0 or slots[row] == keys[i]
+            slots[row], ages[row], i = keys[i], -1 - turn - 2 * i, other >> 1
+            if is_last:
+                return -1
+    return i
+
+
+@_inner
+def _place_together(fields: Any, due: Any, left: Any, count: int) -> None:
+    """All keys choose a bucket at once, and those left over choose again. It places all or none."""
+    slots, ages = pointer(fields[_SLOTS], np.int64), pointer(fields[_LAST_USED], np.int32)
+    rows, starts = pointer(fields[_ROWS], np.int32), pointer(fields[_STARTS], np.int32)
+    waiting = 0
+    for at in range(count):
+        left[waiting] = due[at]
+        waiting += _free_row(fields, due[at]) != _NONE
+    for turn in range(2):
+        for at in range(waiting):
+            rows[left[at]] = _free_row(fields, left[at])
+        tried, waiting = waiting, 0
+        for at in range(tried):
+            left[waiting] = left[at] if rows[left[at]] == _NONE else _insert(fields, left[at], turn)
+            waiting += left[waiting] >= 0
+    for at in range(2 * count if waiting else 0):
+        start = starts[2 * due[at >> 1] + (at & 1)]
+        for row in range(start, min(start + BUCKET, _end(fields, due[at >> 1]))):
+            if ages[row] < 0:
+                slots[row] = ages[row] = 0
 
 
 @_inner
@@ -131,24 +182,43 @@ def _entry(waiting: Any, start: int, fingerprint: int, clock: int) -> tuple[int,
 
 
 @_inner
-def _admit(fields: Any, key: int, i: int) -> None:
-    """Counts one more sight of a key that has no row, and gives it one if that is due."""
-    slots, starts = pointer(fields[_SLOTS], np.int64), pointer(fields[_STARTS], np.int32)
-    waiting, totals = pointer(fields[_WAITING], np.int32), pointer(fields[_TOTALS], np.int32)
-    owner = _owner(fields[_OWNERS], i)
-    part = pointer(fields[_PARTS] + 32 * owner, np.int64)
+def _count_of(fields: Any, i: int) -> tuple[int, int, int]:
+    """Returns a key's place among the counts, its count so far, and its entry for a count of 0."""
+    part = pointer(fields[_PARTS] + 32 * _owner(fields[_OWNERS], i), np.int64)
+    key, clock = pointer(fields[_KEYS], np.int64)[i], pointer(fields[_TOTALS], np.int32)[0]
     bucket, fingerprint = _hashes(fields[_HASHES] + 8 * 8 * 256, key)
     start = part[_FIRST_COUNT] + bucket % (part[_COUNT_PLACES] // BUCKET) * BUCKET
     fingerprint %= FINGERPRINTS
-    place, count = _entry(waiting, start, fingerprint, totals[0])
-    if count + 1 < fields[_MIN_COUNT]:
-        waiting[place] = fingerprint * COUNTS + count + 1
-    elif _claim(slots, key, starts, i, part[_FIRST_ROW] + part[_CAPACITY]) == _NONE:
-        waiting[place] = fingerprint * COUNTS + REFUSED
-        fields[_REFUSALS] += count != REFUSED
-        totals[1 + owner] = min(totals[1 + owner] + (count != REFUSED), 2**31 - 1)
-    elif count:
-        waiting[place] = 0
+    place, count = _entry(pointer(fields[_WAITING], np.int32), start, fingerprint, clock)
+    return place, count, fingerprint * COUNTS
+
+
+@_inner
+def _admit(fields: Any, listed: Any, count: int) -> None:
+    """Counts one more sight of each listed key, and gives a row to those that are due one."""
+    slots, keys = pointer(fields[_SLOTS], np.int64), pointer(fields[_KEYS], np.int64)
+    waiting, totals = pointer(fields[_WAITING], np.int32), pointer(fields[_TOTALS], np.int32)
+    address, taken = fields[_LISTS] + 4 * count, 0
+    due, starts = pointer(address, np.int32), pointer(fields[_STARTS], np.int32)
+    for at in range(count):
+        place, sights, entry = _count_of(fields, listed[at])
+        if sights + 1 < fields[_MIN_COUNT]:
+            waiting[place] = entry + sights + 1
+        else:
+            due[taken], taken = listed[at], taken + 1
+    if taken <= fields[_MOST_TOGETHER]:
+        _place_together(fields, due, pointer(address + 4 * taken, np.int32), taken)
+    for at in range(taken):
+        i, owner = due[at], _owner(fields[_OWNERS], due[at])
+        place, sights, entry = _count_of(fields, i)
+        row = _find(fields[_SLOTS], keys[i], starts, i)
+        row = _free_row(fields, i) if row == _NONE else row
+        if row == _NONE:
+            waiting[place] = entry + REFUSED
+            fields[_REFUSALS] += sights != REFUSED
+            totals[1 + owner] = min(totals[1 + owner] + (sights != REFUSED), 2**31 - 1)
+        else:
+            slots[row], waiting[place] = keys[i], 0 if sights else waiting[place]
 
 
 @_inner
@@ -232,14 +302,11 @@ def _look_up(address: Any) -> None:
             listed[count], count = listed[at], count + 1
     if trains:
         totals[0] += fields[_TICKS]
-    for at in range(count if trains else 0):
-        if _find(slots, keys[listed[at]], starts, listed[at]) == _NONE:
-            _admit(fields, keys[listed[at]], listed[at])
+        _admit(fields, listed, count)
     for at in range(count):  # any sight in this batch may have admitted a key
         i = listed[at]
         rows[i] = _find(slots, keys[i], starts, i) if trains else _NONE
         if rows[i] == _NONE:
-            part = pointer(fields[_PARTS] + 32 * _owner(fields[_OWNERS], i), np.int64)
-            rows[i] = part[_FIRST_ROW] + part[_CAPACITY]
+            rows[i] = _end(fields, i)
         else:
             last_used[rows[i]] = totals[0]

@@ -10,12 +10,12 @@ import numpy as np
 from keras import ops
 
 from keras_sparse_opt.core.gradients import Dense, Rows
-from keras_sparse_opt.core.tensors import ITEM_BYTES, Tensor, dtype_of, size_of
+from keras_sparse_opt.core.tensors import ITEM_BYTES, Tensor, Variable, dtype_of, size_of
 from keras_sparse_opt.cpu import pages, skeleton, threads
 from keras_sparse_opt.cpu.call import Call, Operands, Team
 from keras_sparse_opt.rules.formula import Formula
 from keras_sparse_opt.runtime.dispatch import replayed
-from keras_sparse_opt.runtime.engine import Job, Read, Update, Work
+from keras_sparse_opt.runtime.engine import Job, Read, Update, Work, turns_of
 
 _MODES = {
     "look_up": skeleton.LOOKS_UP,
@@ -42,12 +42,14 @@ class _Part(NamedTuple):
     mode: int
     inputs: tuple[str, ...]
     is_pooled: bool
+    arrays: tuple[int, ...]  # their places in `Operands.variables`
+    turn: int
 
 
 class _Checked(NamedTuple):
     """A call on memory of some sizes. Each list has the place of a piece of it, and its bytes."""
 
-    schedule: threads.Schedule
+    schedules: list[threads.Schedule]
     large: list[tuple[int, int]]
     numbers: list[tuple[int, int]]
     bags: list[tuple[int, int, int]]  # with the number of bags
@@ -62,7 +64,8 @@ class Plan:
         self.histories: list[int] = []  # the first work that has each
         offsets: dict[Any, int] = {}
         histories: dict[int, int] = {}
-        for place, job in enumerate(jobs):
+        arrays = {key: place for place, key in enumerate(_variables([job.work for job in jobs]))}
+        for place, (job, turn) in enumerate(zip(jobs, turns_of(jobs), strict=True)):
             names, history = job.work.formula.scalar_names, job.work.history
             if (key := (id(job.work.scalars), names)) not in offsets:
                 offsets[key] = len(self.scalars)
@@ -70,12 +73,13 @@ class Plan:
             if history is not None and id(history) not in histories:
                 histories[id(history)] = len(histories)
                 self.histories.append(place)
-            self.parts.append(_part(job, offsets[key], histories.get(id(history))))
+            own = tuple(arrays[id(variable)] for variable in job.work.variables)
+            self.parts.append(_part(job, offsets[key], histories.get(id(history)), own, turn))
 
     def bind(self, works: Sequence[Work]) -> tuple["Launch", Operands]:
-        operands = Operands([], [], [], [works[place].history for place in self.histories])
+        histories = [works[place].history for place in self.histories]
+        operands = Operands(list(_variables(works).values()), [], [], histories)
         for work, part in zip(works, self.parts, strict=True):
-            operands.variables.extend(work.variables)
             operands.inputs.extend(_inputs(work, part.mode).values())
         launch = Launch(self, [works[place].scalars[name] for place, name in self.scalars], [])
         for place, value in enumerate(launch.constants):
@@ -107,7 +111,12 @@ class Launch(Call):
         team: Team | None = None,
     ) -> None:
         constants, team = self.constants.copy(), team or threads.own_team()
-        key = sizes, len(constants), team.size  # a compiled step learns the sizes only now
+        key = (
+            sizes,
+            len(constants),
+            team.size,
+            team.grain,
+        )  # a compiled step learns the sizes only now
         call = replayed(self.plan, key, lambda: _checked(self.plan.parts, *key))
         for place, scalar in zip(self.fills, scalars, strict=True):
             constants[place] = float(scalar)
@@ -118,7 +127,12 @@ class Launch(Call):
         for place, size in call.numbers:
             ctypes.memset(addresses[place], 0, size)
         pages.enlarge([(addresses[place], size) for place, size in call.large])
-        call.schedule.run(addresses, constants, team)
+        for schedule in call.schedules:
+            schedule.run(addresses, constants, team)
+
+
+def _variables(works: Sequence[Work]) -> dict[int, Variable]:
+    return {id(variable): variable for work in works for variable in work.variables}
 
 
 def _inputs(work: Work, mode: int) -> dict[str, Tensor]:
@@ -137,7 +151,9 @@ def _inputs(work: Work, mode: int) -> dict[str, Tensor]:
     return inputs
 
 
-def _part(job: Job, first_scalar: int, history: int | None) -> _Part:
+def _part(
+    job: Job, first_scalar: int, history: int | None, arrays: tuple[int, ...], turn: int
+) -> _Part:
     work, step = job.work, job.compiled.address if job.compiled else 0
     formula, batch, (rows, width) = work.formula, work.batch, _rows_and_width(work)
     row_bytes = tuple(
@@ -154,9 +170,8 @@ def _part(job: Job, first_scalar: int, history: int | None) -> _Part:
     distinct = isinstance(batch, Dense) or (batch.distinct and not is_pooled)
     id_bytes = ITEM_BYTES[dtype_of(inputs["ids"])] if "ids" in inputs else 0
     sizes = rows, width, id_bytes, distinct or mode == skeleton.LOOKS_UP, row_bytes
-    return _Part(
-        step, value_bytes, work.salt, *sizes, first_scalar, history, mode, names, is_pooled
-    )
+    others = first_scalar, history, mode, names, is_pooled, arrays, turn
+    return _Part(step, value_bytes, work.salt, *sizes, *others)
 
 
 def _rows_and_width(work: Work) -> tuple[int, int]:
@@ -168,17 +183,16 @@ def _rows_and_width(work: Work) -> tuple[int, int]:
     return size_of(variable) // width, width
 
 
-def _checked(parts: list[_Part], sizes: tuple[int, ...], scalars: int, team_size: int) -> _Checked:
-    arrays = iter(range(first_input := sum(len(part.row_bytes) for part in parts)))
+def _checked(parts: list[_Part], sizes: tuple[int, ...], scalars: int, *team: int) -> _Checked:
+    first_input = 1 + max(max(part.arrays) for part in parts)
     given = iter(range(first_input, len(sizes)))
     first_history = first_input + sum(len(part.inputs) for part in parts)
     columns = skeleton.FIRST_ARRAY + 2 * max(len(part.row_bytes) for part in parts)
     tasks, numbers, bags = [], [], []
     for part in parts:
-        tables = [next(arrays) for _ in part.row_bytes]
         places = {name: next(given) for name in part.inputs}
         named = {name: sizes[place] for name, place in places.items()}
-        count, bag_count = _counts(part, [sizes[place] for place in tables], named)
+        count, bag_count = _counts(part, [sizes[place] for place in part.arrays], named)
         numbers += [(places["numbers"], named["numbers"])] if "numbers" in places else []
         bags += [(places["bags"], named["bags"], bag_count)] if named.get("bags") else []
         places |= {} if part.history is None else {"history": first_history + part.history}
@@ -189,12 +203,16 @@ def _checked(parts: list[_Part], sizes: tuple[int, ...], scalars: int, team_size
         task = [part.step, threads.address_of_scalar(part.first_scalar), part.salt, part.rows]
         task += [part.width, ids, part.id_bytes, values, part.value_bytes, count, 0, 1]
         task += [history, part.mode, bag_count, *others]
-        for place, row_bytes in zip(tables, part.row_bytes, strict=True):
+        for place, row_bytes in zip(part.arrays, part.row_bytes, strict=True):
             task += [threads.address_of(place), row_bytes]
         tasks.append(task + [0] * (columns - len(task)))
-    schedule = threads.Schedule(tasks, [part.distinct for part in parts], scalars, team_size)
+    schedules = []
+    for turn in sorted({part.turn for part in parts}):
+        own = [place for place, part in enumerate(parts) if part.turn == turn]
+        facts = [tasks[place] for place in own], [parts[place].distinct for place in own]
+        schedules.append(threads.Schedule(*facts, scalars, *team))
     large = [(place, size) for place, size in enumerate(sizes[:first_input]) if size >= pages.LEAST]
-    return _Checked(schedule, large, numbers, bags)
+    return _Checked(schedules, large, numbers, bags)
 
 
 def _counts(part: _Part, arrays: list[int], inputs: dict[str, int]) -> tuple[int, int]:
@@ -239,4 +257,6 @@ def run_on_slices(
     for array in arrays:
         task += [threads.address_of(len(addresses)), row_bytes := array.nbytes // count]
         addresses.append(array.ctypes.data - first * row_bytes)
-    threads.Schedule([task], [True], len(scalars), team.size).run(addresses, scalars, team)
+    threads.Schedule([task], [True], len(scalars), team.size, team.grain).run(
+        addresses, scalars, team
+    )

@@ -11,7 +11,6 @@ from keras_sparse_opt.cpu import skeleton
 from keras_sparse_opt.cpu.call import Team, run_in_python_threads
 from keras_sparse_opt.cpu.skeleton import BAG_COUNT, COUNT, WIDTH
 
-_ELEMENTS_PER_THREAD = 2**17  # less than this isn't worth waking a thread for
 _CHUNK = 2**14  # distinct ids in one task
 
 # A schedule is made before its addresses are known. Until then, each is the number of a piece of
@@ -43,12 +42,17 @@ class Schedule:
     """The words of a call, for any memory of the same sizes: its fields, scalars and tasks."""
 
     def __init__(
-        self, tasks: Sequence[list[int]], distinct: Sequence[bool], scalars: int, team_size: int
+        self,
+        tasks: Sequence[list[int]],
+        distinct: Sequence[bool],
+        scalars: int,
+        team_size: int,
+        grain: int,
     ) -> None:
         """Takes one task a table, and for each whether its ids are known to be distinct."""
         # A row takes a cache line at least. Bags with no ids at all still get their sums of zero.
         costs = [max(task[COUNT], task[BAG_COUNT]) * max(task[WIDTH], 16) for task in tasks]
-        self.threads = max(1, min(team_size, sum(costs) // _ELEMENTS_PER_THREAD))
+        self.threads = max(1, min(team_size, sum(costs) // grain))
         # Two tasks a thread even out uneven shares and late starts.
         each = sum(costs) / (2 * self.threads if self.threads > 1 else 1)
         pieces = [

@@ -41,7 +41,7 @@ def _look_up(take: Callable[..., Tensor], table: Variable, ids: Any, axis: int |
         deferred = deferred_table_of(table)
         if deferred and dtype_of(ids) in ("int32", "int64") and deferred.can_look_up(ids):
             rows = deferred.look_up(ids)
-        else:
+        elif deferred or (rows := current_backend().steps.stored_rows(table, ids)) is None:
             rows = take(table, ids, axis=0)
         return rows if dtype_of(table) == dtype else ops.cast(rows, dtype)
 

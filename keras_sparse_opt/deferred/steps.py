@@ -16,8 +16,8 @@ from keras_sparse_opt.deferred.history import History, Moment
 from keras_sparse_opt.deferred.table import DeferredTable, Formulas, deferred_table_of
 from keras_sparse_opt.rules.formula import NOW, CatchUp, CurrentWeight, Formula
 from keras_sparse_opt.rules.idle_steps import IdleSteps
-from keras_sparse_opt.runtime import dispatch
 from keras_sparse_opt.runtime.backend import Backend
+from keras_sparse_opt.runtime.engine import Update
 from keras_sparse_opt.runtime.interface import Traces
 from keras_sparse_opt.runtime.patches import Patches
 from keras_sparse_opt.runtime.steps import current_step
@@ -159,12 +159,15 @@ class DeferredSteps:
         """Returns each history's moment for this step, from the step's scalars by dtype."""
         return {each: each.moment(scalars[each.formula.dtype]) for each in self.histories}
 
-    def end(self, moments: Mapping[History, Moment], forced: str) -> None:
-        """Records the step that the idle rows have just missed."""
+    def upkeep(self, moments: Mapping[History, Moment]) -> list[Update]:
+        """Returns the updates that add this step to each history, and that sweep each table."""
+        shares: dict[Any, Rows] = {}
+        sweeps = [t.sweep(moments[t.history], shares) for t in self.tables.values() if t.defers]
+        return [*(each.advance(moment) for each, moment in moments.items()), *sweeps]
+
+    def end(self, moments: Mapping[History, Moment]) -> None:
+        """Records the time of the step that the idle rows have just missed."""
         tables = [table for table in self.tables.values() if table.history in moments]
-        updates = [each.advance(moment) for each, moment in moments.items()]
-        updates += [table.sweep(moments[table.history]) for table in tables if table.defers]
-        dispatch.run(self.backend, updates, forced)
         times = {each: each.set_clock(moment) for each, moment in moments.items()}
         for table in tables:
             table.follow_clock(times[table.history])

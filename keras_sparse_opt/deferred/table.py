@@ -210,7 +210,8 @@ class DeferredTable:
         """The scalars and the entries of a formula that takes no step."""
         step, read = keras_internals.step_variable(self.state.optimizer), self.backend.storage.read
         sources = {COUNT: step, NOW: self.history.clock}
-        scalars = {name: ops.cast(read(sources[name]), "int32") for name in formula.scalar_names}
+        tensor = self.backend.storage.tensor
+        scalars = {name: tensor(read(sources[name]), "int32") for name in formula.scalar_names}
         return scalars, read(self.history.entries)
 
     # Look-ups
@@ -228,8 +229,8 @@ class DeferredTable:
     def look_up(self, ids: Tensor) -> Tensor:
         """`ops.take` along the first axis, for ids that it `can_look_up`."""
 
-        def caught_up(ids: Tensor, rows: Tensor) -> Tensor:
-            return self._read("look_up", Rows(ids, rows))
+        def caught_up(ids: Tensor, rows: Tensor, inside: bool = False) -> Tensor:
+            return self._read("look_up", Rows(ids, rows, inside=inside))
 
         moves = self.history.steps.moves
         with self._looking_up(), keeping_float64([self.variable]):
@@ -268,12 +269,18 @@ class DeferredTable:
         formula, salt = self.formulas.step, self.state.plan.salt
         return Update(formula, self.variables, gradient, moment.after, salt, True, moment.entries)
 
-    def sweep(self, moment: Moment) -> Update:
-        """Catches up the next share of the rows, so that none outlasts its entry in the history."""
+    def sweep(self, moment: Moment, shares: dict[Any, Rows]) -> Update:
+        """Catches up the next share of the rows, so that none outlasts its entry in the history.
+
+        Args:
+            shares: Those that other tables have worked out in this step, by history and size.
+        """
         size, period = self.variable.shape[0], self.history.steps.most_pending
         count = min(size, max(2, -(-size // period)))  # XLA would copy the table for a lone id
-        with self.backend.storage.on_device_of(self.variable):
-            rows = slice_at(moment.before[NOW] % period * count % size, count, size)
+        if (rows := shares.get(key := (self.history, size))) is None:
+            with self.backend.storage.on_device_of(self.variable):
+                start = moment.before[NOW] % period * count % size
+                rows = shares[key] = slice_at(start, count, size)
         formula, salt = self.formulas.catch_up, self.state.plan.salt
         return Update(formula, self.variables, rows, moment.before, salt, True, moment.entries)
 

@@ -157,17 +157,19 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
 
     def _route(self, gradients: list[Any], variables: list[Variable]) -> None:
         backend, storage = current_backend(), current_backend().storage
-        probe = ops.zeros((), "float32")
+        probes = []
         for gradient, variable in zip(gradients, variables, strict=True):
             if gradient is not None:
                 with storage.on_device_of(variable):
-                    part = _nan_unless_finite(gradient, variable)
-                probe = ops.add(probe, part)
+                    probes.append(_nan_unless_finite(gradient, variable))
+        probe = ops.sum(ops.stack(probes)) if probes else ops.zeros(())
 
         def step() -> None:
             scale, moved = storage.read(self.dynamic_scale), storage.to_device_of
             unscaled = [
-                with_values(g, g.values / moved(ops.cast(scale, dtype_of(g.values)), variable))
+                with_values(
+                    g, g.values / moved(storage.tensor(scale, dtype_of(g.values)), variable)
+                )
                 if isinstance(g, Rows | Dense)
                 else g
                 for g, variable in zip(gradients, variables, strict=True)
@@ -182,13 +184,12 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         storage = current_backend().storage
         streak, scale = storage.read(self.step_counter) + 1, storage.read(self.dynamic_scale)
         grows = streak >= self.dynamic_growth_steps
-        goes_on = ops.logical_and(finite, ops.logical_not(grows))
-        storage.write(self.step_counter, ops.where(goes_on, streak, 0))
-        scale = ops.where(finite, ops.where(grows, scale * 2, scale), scale / 2)
-        storage.write(self.dynamic_scale, scale)
-        skipped = internals.step_variable(self)  # Keras's wrapper has no other use for it
-        count = storage.read(skipped)
-        storage.write(skipped, ops.cast(ops.where(finite, count, count + 1), dtype_of(skipped)))
+        count = storage.read(skipped := internals.step_variable(self))  # Keras's has no other use
+        storage.write(self.step_counter, streak * storage.tensor(finite & ~grows, dtype_of(streak)))
+        storage.write(
+            self.dynamic_scale, scale * ops.where(finite, ops.where(grows, 2.0, 1.0), 0.5)
+        )
+        storage.write(skipped, count + storage.tensor(~finite, dtype_of(count)))
         self._arguments.traces.mark(self.step_counter)
 
 
@@ -198,7 +199,7 @@ def _nan_unless_finite(gradient: Any, variable: Variable) -> Tensor:
     if isinstance(gradient, Rows) and gradient.pooling and gradient.pooling.weights is not None:
         is_real = is_inside(gradient.ids, variable.shape[0])
         total += ops.sum(ops.where(is_real, gradient.pooling.weights, 0.0) * 0)
-    return ops.cast(total, "float32")
+    return current_backend().storage.tensor(total, "float32")
 
 
 @register

@@ -24,6 +24,7 @@ FROZEN = -1  # the time of a frozen row, which misses no step and owes nothing
 COUNT, NOW = "count", "history: now"
 L2 = "table: l2"  # a scalar that each table has for itself
 LIMIT = "gradient: limit"
+NORM = "norm: least", "norm: most", "norm: rate", "norm: epsilon", "norm: width"
 
 _NEGLIGIBLE = 1e-30  # a number of the history fades no further, as denormal ones are slow
 
@@ -72,6 +73,7 @@ class Formula:
         has_last_step: A counter holds the step at which each row's state last decayed.
         has_l2: The gradient gains an L2 penalty for the steps since a second counter's.
         has_limit: Each element of the gradient is clipped.
+        has_norm: Each new row is scaled as Keras's `MinMaxNorm` does.
         has_frozen_rows: No step is ever asked of those, but a catch-up must leave them alone.
         rounding: The 16-bit dtype to round to stochastically, if any.
         deferred: The steps that idle rows defer. A *stamp* holds the history's time when each
@@ -86,6 +88,7 @@ class Formula:
     has_last_step: bool = False
     has_l2: bool = False
     has_limit: bool = False
+    has_norm: bool = False
     has_frozen_rows: bool = False
     rounding: str | None = None
     deferred: IdleSteps | None = None
@@ -112,6 +115,7 @@ class Formula:
     def scalar_names(self) -> tuple[str, ...]:
         """The scalars that `evaluate` reads."""
         names = [*[COUNT] * bool(self.rounding), *self.rule.inputs, *[LIMIT] * self.has_limit]
+        names += NORM * self.has_norm
         if self.has_weight_decay:
             names += ["learning_rate", "weight_decay"]
         if self.has_last_step:
@@ -130,12 +134,20 @@ class Formula:
     def with_limit(self) -> "Formula":
         return dataclasses.replace(self, has_limit=True)
 
+    @functools.cached_property
+    def with_norm(self) -> "Formula":
+        return dataclasses.replace(self, has_norm=True)
+
     def evaluate(
         self, context: Context, old: Sequence[Tensor], gradient: Tensor, scalars: Scalars
     ) -> list[Tensor]:
         """Returns the new values of `arrays`."""
         row = _caught_up(self, context, _Row.of(self, old))
         weight, *state = _step(self, context, row, gradient, scalars)
+        if self.has_norm:
+            least, most, rate, epsilon, width = (scalars[name] for name in NORM)
+            norm = ops.sqrt(context.row_mean(weight * weight) * width)
+            weight = weight * (blend(ops.clip(norm, least, most), norm, rate) / (epsilon + norm))
         weight = _rounded(self, context, weight, scalars)
         # Unless a counter's write depends on its read, XLA copies the array to keep the two apart.
         counters = {name: ops.maximum(last, scalars[COUNT]) for name, last in row.counters.items()}

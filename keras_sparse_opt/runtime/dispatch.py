@@ -13,7 +13,7 @@ from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import SMALL_TABLE, Tensor, Variable, compute_dtype, size_of
 from keras_sparse_opt.rules.formula import stored_weight
 from keras_sparse_opt.runtime.backend import Backend
-from keras_sparse_opt.runtime.engine import Engine, Read, ReadKind, Runner, Update, Work
+from keras_sparse_opt.runtime.engine import Engine, Read, ReadKind, Runner, Update, Work, turns_of
 
 # Weak, since a formula's rule may refer to its optimizer, and so to the tables.
 _replays: MutableMapping[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
@@ -41,7 +41,7 @@ Plan: TypeAlias = tuple[list[Path], list[tuple[Runner, list[int]]]]
 
 
 def run(backend: Backend, updates: Sequence[Update], forced: str) -> list[Path]:
-    """Runs the updates, and returns the path that each took."""
+    """Runs the updates, and returns the path that each took. Two of one table must commute."""
     paths, runners = _planned(backend, updates, forced) if updates else ([], [])
     for runner, places in runners:
         runner([updates[place] for place in places])
@@ -85,8 +85,10 @@ def plan(backend: Backend, works: Sequence[Work], forced: str) -> Plan:
             elif answer:
                 jobs[index], copies = answer, _copy_cause(engine, waiting.pop(index))
                 paths[index] = Path(engine.path, declined.get(index), copies)
-        if jobs:
-            groups.append((engine.runner(list(jobs.values()), forced), list(jobs)))
+        turns = [0] * len(jobs) if engine.takes_turns else turns_of(list(jobs.values()))
+        for turn in sorted(set(turns), reverse=True):
+            places = [place for place, its in zip(jobs, turns, strict=True) if its == turn]
+            groups.append((engine.runner([jobs[place] for place in places], forced), places))
     # The tensor engines go first: a mistake in a user's rule raises there, before a kernel writes.
     return [paths[index] for index in range(len(works))], groups[::-1]
 

@@ -1,7 +1,9 @@
 """Updates and reads, the interface of the engines that run them, and the choice of a path."""
 
 import abc
+import collections
 import dataclasses
+import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -59,7 +61,8 @@ class Read:
             and give the formula's dtype.
 
             - "look_up": a row for each id, which may be negative. The batch's values are the rows
-              as they are stored, and the engine may overwrite and return them.
+              as they are stored, and the engine may overwrite and return them. If the ids are known
+              to be `inside`, the values are just memory to spare.
             - "sum": for each bag, the weighted sum of its rows.
             - "dot": for each id, the dot product of its row and its bag's values.
             - "square": a vector whose sum is the squared norm of the batch, with repeats summed.
@@ -85,14 +88,22 @@ class Job(NamedTuple):
     compiled: Any = None
 
 
+def turns_of(jobs: Sequence[Job]) -> list[int]:
+    """Returns for each job how many before it have its table."""
+    counts = collections.defaultdict[int, Any](itertools.count)
+    return [next(counts[id(job.work.variables[0])]) for job in jobs]
+
+
 class Engine(abc.ABC):
     """One way to run updates and reads. `forced` is this step's `forced_path()`.
 
     Attributes:
         path: Its name in `summary()` and in `KERAS_SPARSE_OPT_PATH`.
+        takes_turns: One runner may get several updates of the same table.
     """
 
     path: str
+    takes_turns = False
 
     @abc.abstractmethod
     def prepare(self, works: Sequence[Work], forced: str) -> Sequence[Job | Cause | None]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.shards import Shard
 from keras_sparse_opt.core.tensors import Tensor, Variable, path_of
+from keras_sparse_opt.runtime.row_access import RowAccess
 
 
 class Placement(NamedTuple):
@@ -80,6 +81,16 @@ class Shards:
         `given` are matrices, and they and the results have a row for each example.
         """
         raise NotImplementedError
+
+    def in_place(
+        self,
+        access: RowAccess,
+        variable: Variable,
+        rows: Rows,
+        function: Callable[[RowAccess], None],
+    ) -> None:
+        """Calls a function that reads and writes some rows of a variable, where those are."""
+        function(access)
 
     def check_optimizer(self, variable: Variable, is_ours: Callable[[], bool]) -> None:
         """Raises, now or in the backward pass, if a stock optimizer is to train the variable."""

@@ -123,14 +123,19 @@ class Steps:
         """Gives scopes in which the variables have the values that the running step began with."""
         return contextlib.nullcontext
 
+    def stored_rows(self, table: Variable, ids: Tensor) -> Tensor | None:
+        """Looks up an attached table that defers no step by a short cut, if there is one."""
+        return None
+
     def look_up(
-        self, table: Variable, ids: Tensor, caught_up: Callable[[Tensor, Tensor], Tensor] | None
+        self, table: Variable, ids: Tensor, caught_up: Callable[..., Tensor] | None
     ) -> Tensor:
         """A plain look-up in its gradient and its errors, with other values.
 
         Args:
             caught_up: Takes a vector of ids and their stored rows, and gives those values. It is
-                `None` if the stored ones are right.
+                `None` if the stored ones are right. With a third argument of true, the ids are all
+                in the table, and it reads their rows itself.
         """
         ids = ops.convert_to_tensor(ids, sparse=False)
         rows = ops.take(self.matrix_of(table), ids, axis=0)

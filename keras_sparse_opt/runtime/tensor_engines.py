@@ -83,7 +83,8 @@ def step(access: RowAccess, update: Update) -> None:
 def read(access: RowAccess, work: Read) -> Tensor:
     formula, table, rows = work.formula, work.variables[0], work.batch
     if work.kind == "look_up":
-        return caught_up(access, work, rows.ids, rows.values)
+        stored = access.gather(table, rows) if rows.inside else rows.values
+        return caught_up(access, work, rows.ids, stored)
     if work.kind == "square":
         return ops.sum(ops.square(access.merge(rows, table.shape[0]).values), axis=1)
     assert rows.pooling

@@ -23,7 +23,6 @@ from keras_sparse_opt.runtime.engine import forced_path
 from keras_sparse_opt.state.moving import copy_rows, read_rows, row_writer, slices_of
 from keras_sparse_opt.tables.id_maps import Features
 
-_SMALLEST_FOR_THE_KERNEL = 2**12
 _LEAST_COUNTS = 2**10
 _MOST = 2**31 - 1
 
@@ -142,9 +141,7 @@ class KeyTable(NamedTuple):
         self, variables: list[Variable], keys: Tensor, trains: bool
     ) -> CpuEngine | None:
         backend, forced = current_backend(), forced_path()
-        is_wanted = forced == "fused" or (
-            forced in ("auto", "dense") and self.last_used.shape[0] >= _SMALLEST_FOR_THE_KERNEL
-        )
+        is_wanted = forced not in ("native", "portable")
         is_possible = dtype_of(self.keys) == "int32" and not shard_of(self.keys)
         if not (is_wanted and is_possible) or backend.bags.needs_plain_ops():
             return None

@@ -1,5 +1,6 @@
 """Applies a variable's constraint after its step, on the rows that moved where that is right."""
 
+import numbers
 from typing import Any
 
 import keras
@@ -15,7 +16,9 @@ from keras_sparse_opt.core.tensors import (
     dtype_of,
     path_of,
 )
+from keras_sparse_opt.rules.formula import NORM
 from keras_sparse_opt.runtime.interface import Storage
+from keras_sparse_opt.runtime.row_access import RowAccess
 from keras_sparse_opt.state.table import TableState
 
 _NORMS = (keras.constraints.MaxNorm, keras.constraints.MinMaxNorm, keras.constraints.UnitNorm)
@@ -59,6 +62,30 @@ def check_claim(storage: Storage, variable: Variable) -> None:
         )
 
 
+def as_scalars(state: TableState, gradient: Gradient) -> dict[str, float] | None:
+    """Returns the scalars with which the formula applies the constraint itself, if it can."""
+    variable, constraint = state.variable, state.variable.constraint
+    if type(constraint) not in _NORMS or len(variable.shape) != 2 or couples_rows(constraint):
+        return None
+    if (
+        state.plan.formula.rounding
+        or not isinstance(gradient, Rows)
+        or not np.size(constraint.axis)
+    ):
+        return None
+    most = getattr(constraint, "max_value", 1.0)
+    least = getattr(constraint, "min_value", float(type(constraint) is keras.constraints.UnitNorm))
+    values = (
+        least,
+        most,
+        getattr(constraint, "rate", 1.0),
+        keras.config.epsilon(),
+        variable.shape[1],
+    )
+    is_plain = all(isinstance(value, numbers.Real) for value in values)
+    return dict(zip(NORM, map(float, values), strict=True)) if is_plain else None
+
+
 def constrain(state: TableState, gradient: Gradient) -> None:
     variable, frozen, access = state.variable, state.plan.frozen, state.backend.rows
 
@@ -69,8 +96,11 @@ def constrain(state: TableState, gradient: Gradient) -> None:
 
     by_row = not couples_rows(variable.constraint, len(variable.shape))
     if isinstance(gradient, Rows) and by_row:
-        access.scatter(variable, gradient, constrained(access.gather(variable, gradient)))
-        return
+
+        def on_rows(access: RowAccess) -> None:
+            access.scatter(variable, gradient, constrained(access.gather(variable, gradient)))
+
+        return state.backend.shards.in_place(access, variable, gradient, on_rows)
     before = access.storage.read(variable)
     after = constrained(before)
     if by_row and not isinstance(gradient, Rows) and gradient.mask is not None:

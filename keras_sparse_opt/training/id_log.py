@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from keras_sparse_opt.core import keras_internals
-from keras_sparse_opt.core.gradients import Gradient, Rows
+from keras_sparse_opt.core.gradients import Gradient, Rows, with_values
 from keras_sparse_opt.core.pooled import positions
 from keras_sparse_opt.core.tensors import Tensor, Variable, as_column, dtype_of
 from keras_sparse_opt.deferred.history import new_bookkeeping
@@ -88,6 +88,12 @@ class IdLog:
             places = ops.arange(capacity, dtype="int32")
             ones = ops.ones_like(places, "float32")
             logged = ops.cast(access.gather(self.ids, Rows(places, ones, inside=True)), "int32")
+            if (known := self.storage.host_value(logged)) is not None:  # then no id is padding
+                ids = np.sort(known[: int(count)])
+                is_new = (np.diff(ids, prepend=-1) > 0) & (ids < size)
+                rows = Rows(self.storage.tensor(ids[is_new]), ones, distinct=True, inside=True)
+                rows.ids = rows.ids[access.gather(state.arrays[SEEN], rows) > 0]
+                return with_values(rows, access.gather(state.arrays[BUFFER], rows))
             rows = access.merge(Rows(ops.where(places < count, logged, size), ones), size)
             is_seen = is_inside(rows.ids, size) & (access.gather(state.arrays[SEEN], rows) > 0)
             values = access.gather(state.arrays[BUFFER], rows)
@@ -101,7 +107,8 @@ class IdLog:
                 if mean is None:
                     self.storage.clear(array)
                 else:
-                    zeros = ops.zeros((ops.shape(mean.ids)[0], *array.shape[1:]), dtype_of(array))
+                    shape = ops.shape(mean.ids)[0], *array.shape[1:]
+                    zeros = ops.broadcast_to(ops.zeros((), dtype_of(array)), shape)
                     self.access.scatter(array, mean, self.access.after(zeros, [mean.values]))
             self._set_cursor(ops.zeros((), "int32"))
 

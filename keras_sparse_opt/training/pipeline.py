@@ -85,7 +85,7 @@ class Pipeline:
         moments = self.deferred.begin(scalars)
         pairs = [(state.variable, self._unfrozen(state, each)) for state, each in gradients.items()]
         clipped = clip.of(backend, forced, pairs) if clip and pairs else [each for _, each in pairs]
-        stepped, updates, afterwards = {}, [], []
+        constrained, updates, afterwards = {}, [], []
         for state, gradient in zip(gradients, clipped, strict=True):
             limit = clip and clip.limit_for(storage, state.variable, gradient)
             if self.deferred.defers(state):
@@ -102,16 +102,21 @@ class Pipeline:
                 assert isinstance(update.formula, Formula)
                 update.formula = update.formula.with_limit
                 update.scalars = {**update.scalars, LIMIT: limit}
-            stepped[state] = gradient
+            if norm := constraints.as_scalars(state, gradient):
+                assert isinstance(update.formula, Formula)
+                update.formula = update.formula.with_norm
+                update.scalars = {**update.scalars, **norm}
+            elif state.variable.constraint is not None:
+                constrained[state] = gradient
             updates.append(update)
-        self.report.note_paths(gradients, dispatch.run(backend, updates, forced))
-        dispatch.run(backend, afterwards, forced)
-        if moments:
-            self.deferred.end(moments, forced)
-        for state, gradient in stepped.items():
-            if state.variable.constraint is not None:
-                with storage.on_device_of(state.variable):
-                    constraints.constrain(state, gradient)
+        paths = dispatch.run(
+            backend, [*updates, *afterwards, *self.deferred.upkeep(moments)], forced
+        )
+        self.report.note_paths(gradients, paths[: len(updates)])
+        self.deferred.end(moments)
+        for state, gradient in constrained.items():
+            with storage.on_device_of(state.variable):
+                constraints.constrain(state, gradient)
         widest = scalars.get("float64") or scalars.get("float32", {})
         for name, variable in self.parameters.shared_state.items():
             if name in widest:

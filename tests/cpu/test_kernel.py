@@ -28,7 +28,7 @@ pytestmark = pytest.mark.shared_out
 def four_threads(monkeypatch, force):
     force("fused")
     monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 4)
-    monkeypatch.setattr(threads, "_ELEMENTS_PER_THREAD", 1000)
+    monkeypatch.setattr(threads.Team.__new__, "__defaults__", (1000,))
 
 
 def zipf_run(optimizer, shapes, count=20_000):
@@ -161,7 +161,7 @@ def test_a_damaged_cache_is_replaced(tmp_path):
 @pytest.mark.parametrize(("size", "width"), [(3, 85), (5000, 20), (2**17, 1)])
 def test_pooling_on_several_threads_equals_float64(size, width, monkeypatch):
     """The sizes take one pass of the sort and two. Most ids are one hot row, and some are bad."""
-    monkeypatch.setattr("keras_sparse_opt.cpu.threads._ELEMENTS_PER_THREAD", 1)
+    monkeypatch.setattr(threads.Team.__new__, "__defaults__", (1,))
     random, count = np.random.default_rng(0), 20_000
     ids = np.where(random.random(count) < 0.6, 1, random.integers(-1, size + 1, count))
     bags, weights = random.integers(50, size=count, dtype="int32"), random.random(count, "float32")

@@ -14,7 +14,7 @@ from test_embedding_bag import as_kind, expected
 
 import keras_sparse_opt as kso
 from catalog import CLASSES, IN_KERAS, make, multi
-from helpers import BACKEND, array, assert_close, assert_same_weights, densely, fit, lines
+from helpers import BACKEND, array, assert_close, assert_same_weights, compiled, densely, fit, lines
 from keras_sparse_opt.layers import DynamicEmbedding
 from twins import adamw, is_pending
 
@@ -351,3 +351,22 @@ def test_an_optimizer_whose_state_has_no_rows_is_refused_with_nothing_written(tm
     model.save_weights(tmp_path / "model.weights.h5")
     with warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match="warm_start"):
         dynamic("sgd", 13).load_weights(tmp_path / "model.weights.h5")
+
+
+@pytest.mark.parametrize(("capacity", "min_count"), [(100, 1), (1000, 2), (5000, 1)])
+def test_the_kernel_gives_keys_the_rows_that_the_tensor_ops_do(capacity, min_count, force):
+    random, tables = np.random.default_rng(capacity), []
+    ids = random.integers(-(2**63) + 1, 2**63, capacity * 7 // 10)
+    ids[::3] = random.integers(-(2**31), 2**32, len(ids[::3]))  # some differ in the low half alone
+    batches = kso.keys(random.choice(ids, (3, capacity // 2)))
+    for path in PATHS:
+        force(path)
+        (layer := DynamicEmbedding(capacity, 1, min_count)).build()
+        table = layer._id_map.table
+        step = compiled(lambda keys, table=table: table.rows_of(keys, None, True, True), table[:4])
+        for keys in batches:
+            step(ops.array(keys))
+        tables.append([array(each) for each in (table.keys, table.last_used, table.totals)])
+    assert tables[0][0].any(axis=1).mean() > 0.4
+    for ours, theirs in zip(*tables, strict=True):
+        np.testing.assert_array_equal(ours, theirs)

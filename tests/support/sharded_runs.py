@@ -88,7 +88,9 @@ def train(model, steps=range(4), cuts=None):
 
 def whole(model):
     variables = [*model.weights, *(model.optimizer.variables if model.compiled else ())]
-    return [np.array(read_rows(variable), "float64") for variable in variables]
+    arrays = [np.array(read_rows(variable), "float64") for variable in variables]
+    pairs = zip(arrays, variables, strict=True)  # a count's place in its bucket means nothing
+    return [np.sort(a.reshape(-1, 16)) if v.name == "counts" else a for a, v in pairs]
 
 
 def everyones(values):
@@ -149,7 +151,9 @@ def raw_ids():
     layers = raw(min_count=2, combiner="mean"), stacked((20, 5, 20), raw_ids=True)
     for layer, features in zip(layers, ([()], [(0,), (1,)]), strict=True):
         model = attached(model_of(layer, keras.optimizers.Adam(0.1, epsilon=1e-3)))
-        with warnings.catch_warnings():
+        # Where room is short, the CPU kernel packs the keys otherwise.
+        path = {"KERAS_SPARSE_OPT_PATH": "native" if features[1:] else "auto"}
+        with warnings.catch_warnings(), mock.patch.dict(os.environ, path):
             warnings.filterwarnings("ignore", "A key has found no room")
             assert kso.evict(train(model, range(3)), 1) > 0
             results += whole(train(model, range(3, 6)))

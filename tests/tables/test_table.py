@@ -16,7 +16,7 @@ pytestmark = pytest.mark.shared_out
 
 # Each way to reach a table's weights or to write rows, and the only files above `state/` that may.
 WAYS = {
-    "embeddings": ["tables/table.py"],
+    "embeddings": ["tables/table.py", "layers/base.py"],  # which keeps users from a shard
     "_embeddings": [],
     "table_of": ["tables/table.py"],
     "to_host": [],

@@ -10,13 +10,14 @@ Private API: the names of autograd nodes, their `_saved_*` attributes, the dicts
 the id of the running backward pass. Whatever is missing or unknown leaves the gradient dense.
 """
 
+import functools
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from keras_sparse_opt.core import causes
+from keras_sparse_opt.core import causes, pooled
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
 from keras_sparse_opt.core.shards import is_local
@@ -24,7 +25,7 @@ from keras_sparse_opt.core.tensors import Tensor, Variable, is_large
 from keras_sparse_opt.runtime.engine import forced_path
 from keras_sparse_opt.runtime.interface import Capture, Findings
 from keras_sparse_opt_torch import bags, replicas, shards
-from keras_sparse_opt_torch.capture import hooks, pooled_gradient, redirect
+from keras_sparse_opt_torch.capture import hooks, look_up, pooled_gradient, redirect
 from keras_sparse_opt_torch.capture.redirect import Lookup, RowRedirect
 from keras_sparse_opt_torch.storage import other_device, read
 
@@ -103,6 +104,10 @@ def watch(
     tables = []
     readers_by_id, means = _readers(loss.grad_fn, by_id)
     for key, readers in readers_by_id.items():
+        if _gives_rows(readers, by_id[key]):
+            readers[0].gives_rows = functools.partial(_is_unhooked, by_id[key], found)
+            found[key] = None
+            continue
         lookups = [lookup for node in readers if (lookup := _as_lookup(node, means.get(node)))]
         if lookups and not pooled_gradient.has_sparse_tensors(by_id[key].device):
             found[key] = NO_SPARSE_TENSORS
@@ -152,11 +157,27 @@ def _readers(
     return readers, means
 
 
+def _gives_rows(readers: list[Any], parameter: torch.Tensor) -> bool:
+    """Whether our own node is the table's one reader, and has too few ids for pooling to pay."""
+    node, *others = readers
+    if others or node.name() != look_up.NAME:
+        return False
+    is_small = node.ids.numel() * node.shape[1] <= pooled.SMALL_BATCH
+    return is_small and _Table(parameter, [Lookup(node)]).hindrance() is None
+
+
+def _is_unhooked(parameter: torch.Tensor, found: dict[int, Cause | None]) -> bool:
+    cause = found[id(parameter)] = _Table(parameter, []).hindrance()
+    return cause is None
+
+
 def _as_lookup(node: Any, mean: Any) -> Lookup | None:
     if bags.is_pooling(node):
         return Lookup(node)
     try:
         name = node.name()
+        if name == look_up.NAME:
+            return Lookup(node, node.saved_tensors[0], None, mean)
         if name == "EmbeddingBackward0":
             if not (node._saved_scale_grad_by_freq or node._saved_sparse):
                 padding = node._saved_padding_idx  # -1, for none, may come back unsigned

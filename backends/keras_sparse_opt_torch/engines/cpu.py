@@ -76,7 +76,7 @@ def team() -> Team | None:
         return None
     size = torch.get_num_threads()
     # Always the whole team, since OpenMP ends the threads that a region leaves out.
-    return Team(size, lambda function, argument, count: parallel(function, argument, size, 0))
+    return Team(size, lambda function, argument, _: parallel(function, argument, size, 0), 2**13)
 
 
 @functools.cache

@@ -50,17 +50,17 @@ def own_share(values, rank):
     ]
 
 
-def check_program(name, setup):
+def check_program(name, setup, **more):
     size, width = 100_004, 8
     optimizer, layer = scenarios.SCENARIOS[name]()
-    model = bag_model(size, width, **layer)
+    model = bag_model(size, width, **layer, **more)
     optimizer.use_ema = False
     model.compile(optimizer, "mse")
     scenarios.prepared(name, model)
     layout = distribution.distribution().get_data_layout((BATCH, 3)).backend_layout
     text = compiled_step(model, *jax.device_put(bag_data(BATCH, size), layout)).as_text()
     assert 0 < max(hlo.collective_sizes(text)) <= BATCH * 3 * width * 2
-    if setup == "rows" and name in ("attached", "bags", "wrapped"):
+    if setup == "rows" and name != "counters, accumulated":
         # Each id's row and its gradient may cross, or each bag's. Its state would be as much again.
         rows = BATCH * (1 if name == "bags" else 3)
         assert rows * width <= hlo.floats_sent(text) < 2.5 * rows * width, name
@@ -99,6 +99,7 @@ def train(setup, rank, ports, folder):
     use(setup)
     if setup == "rows":  # a last bit of the 16 may fall either way, but other noise would move many
         assert (np.abs(after_odd_ids() - on_one_device) > 1e-4).sum() <= 2
+        check_program("wrapped", setup, embeddings_constraint="non_neg")
     if expected is not None:
         assert_close(after_keys(), expected)
 
