@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import psutil
 from llvmlite import binding
@@ -292,6 +293,27 @@ def traffic() -> str:
     return table(["Bytes of one shard in a step", *(f"{count} shards" for count in counts)], rows)
 
 
+def launches() -> str:
+    results: Any = measure("torch", "launches", "counts")
+    rows = [[name, *(f"{count:,}" for count in r.values())] for name, r in results.items()]
+    return table(["One step", "Launches", "Waits for the card", "Our Python calls"], rows)
+
+
+def start() -> str:
+    rows = []
+    for count in (100, 300):
+        pairs = [[measure(b, "attached", "start", count, a) for a in (1, 0)] for b in BACKENDS]
+        for name, key, unit in (("seconds", "seconds", 1), ("GB gained", "bytes", 1e9)):
+            cells = [(ours[key] / unit, stock[key] / unit) for ours, stock in pairs]
+            rows.append(
+                [
+                    f"{count} layers, {name}",
+                    *(f"{a:.1f} / {b:.1f} = {a / b:.2f}x" for a, b in cells),
+                ]
+            )
+    return table(["Attached / stock Adam", *BACKENDS.values()], rows)
+
+
 def shards() -> str:
     rows = []
     for place, shape in enumerate(("1M x 64, bags of 8", "26 x 100k x 16")):
@@ -323,7 +345,7 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "rules": lambda: ratios("rules", "Step / `kso.Adagrad`'s"),
     "options": lambda: ratios("options", "Step / a plain one, 2M rows"),
     "replicas": replicas,
-    **{f.__name__: f for f in (traffic, shards, shard_memory)},
+    **{f.__name__: f for f in (traffic, shards, shard_memory, launches, start)},
     **{f.__name__: f for f in (daily.raw_ids, daily.features, daily.softmax, daily.checkpoints)},
 }
 

@@ -15,8 +15,8 @@ _SHARED = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH"
 _HEADINGS = {"update": "Update: tables x rows x width, ids", "fit": "`fit` step: rows"}
 
 
-def tests_pass(backends: Iterable[str], device: str) -> bool:
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "not heavy"]
+def tests_pass(backends: Iterable[str], device: str, marks: str) -> bool:
+    command = [sys.executable, "-m", "pytest", "-q", "-m", marks]
     if importlib.util.find_spec("xdist"):  # most of the time goes to compilers, on the host
         command += ["-n", str(max(1, (os.cpu_count() or 1) // 2))]
     environment = {**os.environ, **_SHARED, "TEST_DEVICE": device, "OMP_NUM_THREADS": "1"}
@@ -58,6 +58,7 @@ def main() -> int:
     parser.add_argument("--rows", nargs="+", type=int, default=[10**6, 10**7, 5 * 10**7])
     parser.add_argument("--seconds", type=float, default=300, help="for each backend's timings")
     parser.add_argument("--no-tests", action="store_true", help="only the benchmark")
+    parser.add_argument("--telling", action="store_true", help="only the first stage of tests")
     parser.add_argument("--cpu", action="store_true", help="rehearse where there is no GPU")
     arguments = parser.parse_args()
 
@@ -67,7 +68,11 @@ def main() -> int:
     if not cards:
         print(f"Expected a GPU. Received: none that {installed} can see. Install a CUDA build.")
         return 1
-    is_well = arguments.no_tests or tests_pass(cards, "cpu" if arguments.cpu else "gpu")
+    device = "cpu" if arguments.cpu else "gpu"
+    is_well = arguments.no_tests or tests_pass(cards, device, "telling")
+    if arguments.telling or not is_well:
+        return int(not is_well)
+    is_well = arguments.no_tests or tests_pass(cards, device, "not heavy and not telling")
     for backend, card in cards.items():
         lines, has_ended = device_output(backend, *arguments.rows, seconds=arguments.seconds)
         text = f"Milliseconds on {backend}, with an {card or 'absent GPU'}:\n\n{tables_of(lines)}"

@@ -12,7 +12,9 @@ from jax.interpreters import batching, mlir
 
 from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.tensors import Tensor, Variable
-from keras_sparse_opt.runtime.interface import OUTDATED_TRACE, Control, Result, Traces
+from keras_sparse_opt.runtime.dispatch import replayed
+from keras_sparse_opt.runtime.engine import forced_path
+from keras_sparse_opt.runtime.interface import OUTDATED_TRACE, Control, Kind, Result, Traces
 from keras_sparse_opt_jax.storage import is_traced
 
 
@@ -52,6 +54,7 @@ class JaxControl(Control):
         written: Sequence[Variable],
         read: Sequence[Variable],
         in_place: bool,
+        kind: Kind | None,
     ) -> Callable[..., None]:
         def pure(changed: list[jax.Array], others: list[jax.Array], *arguments: Any) -> Any:
             new = run_on([*changed, *others], [*written, *read], lambda: function(*arguments))
@@ -63,9 +66,15 @@ class JaxControl(Control):
             values = [[variable.value for variable in group] for group in (written, read)]
             # An array that no one has placed must stay so, or the step would be compiled again.
             shardings = [each.sharding if each.committed else None for each in values[0]]
-            jitted = jax.jit(pure, donate_argnums=(0,) * in_place, out_shardings=shardings)
-            # A compiled function runs at once, where a jitted one would join a trace around it.
-            _write(written, jitted.lower(*values, *arguments).compile()(*values, *arguments))
+
+            def compiled() -> Any:  # it runs at once, where a jitted one would join a trace
+                jitted = jax.jit(pure, donate_argnums=(0,) * in_place, out_shardings=shardings)
+                return jitted.lower(*values, *arguments).compile()
+
+            forms = [(jax.typeof(v), v.sharding, v.committed) for group in values for v in group]
+            key = len(written), *forms, *map(jax.typeof, arguments), forced_path()
+            program = replayed(kind[0], (kind[1], key), compiled) if kind else compiled()
+            _write(written, program(*values, *arguments))
             keras_internals.renew_jax_state()
 
         return run

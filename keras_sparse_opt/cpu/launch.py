@@ -170,8 +170,8 @@ def _part(
     distinct = isinstance(batch, Dense) or (batch.distinct and not is_pooled)
     id_bytes = ITEM_BYTES[dtype_of(inputs["ids"])] if "ids" in inputs else 0
     sizes = rows, width, id_bytes, distinct or mode == skeleton.LOOKS_UP, row_bytes
-    others = first_scalar, history, mode, names, is_pooled, arrays, turn
-    return _Part(step, value_bytes, work.salt, *sizes, *others)
+    facts = *sizes, first_scalar, history, mode, names, is_pooled, arrays, turn
+    return _Part(step, value_bytes, work.salt, *facts)
 
 
 def _rows_and_width(work: Work) -> tuple[int, int]:

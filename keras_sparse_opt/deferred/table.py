@@ -68,8 +68,11 @@ class DeferredTable:
         self.exposure: Cause | None = None
         self._running_steps, self._patches, self._while_pending = 0, Patches(), Patches()
         written, read = [*self.variables, self.flag], [history.entries, history.clock]
-        self._pass_now = state.between_steps(self._pass, written, read, in_place=True)
-        self._rows_now = state.between_steps(self._catch_up_at, written, read, in_place=True)
+        salt = formulas.step.rounding and state.plan.salt  # all else that differs is a variable
+        self._pass_now, self._rows_now = (
+            state.between_steps(f, written, read, True, (formulas.catch_up, (f.__name__, salt)))
+            for f in (self._pass, self._catch_up_at)
+        )
         _by_variable[id(self.variable)] = self
         for variable in self.guarded:
             self.backend.guard.watch(variable, self, self._patches)

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import keras
 import numpy as np
@@ -21,6 +21,7 @@ from keras_sparse_opt.runtime.engine import Work
 from keras_sparse_opt.runtime.patches import Patches
 
 Result = TypeVar("Result")
+Kind: TypeAlias = tuple[Any, Hashable]  # an owner, which keeps what is shared, and a key
 
 OUTDATED_TRACE = (
     "Expected a step that was traced with the optimizer as it is now. Received: one from before a "
@@ -227,11 +228,14 @@ class Control:
         written: Sequence[Variable],
         read: Sequence[Variable],
         in_place: bool,
+        kind: Kind | None,
     ) -> Callable[..., None]:
         """A function of tensors, in the form that is quickest outside a compiled step.
 
         Args:
             in_place: It must copy none of `written`, even if that deletes their old values.
+            kind: Functions of one kind do the same to variables that are alike, and so may share
+                what is compiled.
         """
         return function
 

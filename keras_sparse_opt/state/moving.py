@@ -18,6 +18,7 @@ from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.shards import Shard, is_local, own_places, shard_of, whole_shape
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of, keeping_float64, path_of
 from keras_sparse_opt.runtime.backend import current_backend
+from keras_sparse_opt.runtime.interface import Kind
 
 SLICES = 256  # of a large array
 _LEAST_SLICE = 2**20  # bytes; smaller ones would spend their time in Python
@@ -169,7 +170,7 @@ def row_writer(variable: Variable) -> Callable[[np.ndarray, Any], None]:
             given[:count] = values[is_own] if np.ndim(values) and is_own is not ... else values
             compiled(ids, given)
 
-    compiled = outside_steps(scatter, variable, [variable], in_place=True)
+    compiled = outside_steps(scatter, variable, [variable], (), True, (row_writer, None))
     return write
 
 
@@ -179,6 +180,7 @@ def outside_steps(
     written: Sequence[Variable],
     read: Sequence[Variable] = (),
     in_place: bool = False,
+    kind: Kind | None = None,
 ) -> Callable[..., None]:
     """Returns `Control.between_steps` of a function, for each copy of a table and on its device."""
     backend = current_backend()
@@ -188,7 +190,7 @@ def outside_steps(
         with backend.storage.on_device_of(table):
             function(*arguments)
 
-    compiled = backend.control.between_steps(on_device, written, read, in_place)
+    compiled = backend.control.between_steps(on_device, written, read, in_place, kind)
 
     @interrupts.held_back()
     def run(*arguments: Tensor) -> None:

@@ -12,6 +12,7 @@ from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of, path_of
 from keras_sparse_opt.rules.formula import AVERAGE
 from keras_sparse_opt.runtime.backend import Backend
+from keras_sparse_opt.runtime.interface import Kind
 from keras_sparse_opt.state.moving import outside_steps, rows_at
 
 
@@ -83,11 +84,12 @@ class RowArrays:
         written: Sequence[Variable],
         read: Sequence[Variable] = (),
         in_place: bool = False,
+        kind: Kind | None = None,
     ) -> Callable[..., None]:
         """`outside_steps`, for a function that may also read any of the arrays, and the step."""
         step = keras_internals.step_variable(self.optimizer)
         read = [*self.arrays.values(), step, *read]
-        return outside_steps(function, self.variable, written, read, in_place)
+        return outside_steps(function, self.variable, written, read, in_place, kind)
 
 
 def filled(shape: Sequence[int], value: float, dtype: str) -> Tensor:

@@ -102,6 +102,7 @@ def test_options(name, tmp_path, always_logged):
     check_resumes(new_model, tmp_path, "is_attached" in OPTIONS[name]()[1])
 
 
+@pytest.mark.telling
 def test_keys_and_seeds_through_an_eviction(tmp_path):
     def new_model():
         ids, labels = keras.Input((3, 2), dtype="int32"), keras.Input((), dtype="int32")
@@ -126,6 +127,7 @@ def test_keys_and_seeds_through_an_eviction(tmp_path):
 
 
 @pytest.mark.everywhere
+@pytest.mark.telling
 def test_a_server_follows_with_the_dense_rules_rows_and_reads_what_is_new(tmp_path, monkeypatch):
     run, stock, server = model_of(adamw(), True), model_of(densely(adamw())), model_of(seed=5)
     writer, reader, read = kso.Checkpoints(run, tmp_path), kso.Checkpoints(server, tmp_path), []

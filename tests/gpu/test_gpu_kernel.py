@@ -79,6 +79,7 @@ def test_any_runs_in_any_tables(tables, random):
     check([(5, 64)] * len(tables), gradients)
 
 
+@pytest.mark.telling
 def test_plain_and_pooled_gradients_share_a_launch():
     ids, random = np.arange(120) % 11 - 1, np.random.default_rng(0)
     plain, few = rows_for(ids, 64), rows_for(range(6), 64).values
@@ -191,6 +192,7 @@ def test_a_stream_of_ones_own():
 
 
 @on_a_card
+@pytest.mark.telling
 def test_a_cuda_graph_holds_the_kernel_and_reads_the_rate_and_the_step_from_the_card():
     rows, variables = rows_for([1, 4, 1], 64), [table(np.zeros((5, 64))) for _ in range(2)]
     captured, plain = kso.LazyAdam(0.1), kso.LazyAdam(0.1)
@@ -205,6 +207,7 @@ def test_a_cuda_graph_holds_the_kernel_and_reads_the_rate_and_the_step_from_the_
     assert_close(variables[0], array(variables[1]))
 
 
+@pytest.mark.telling
 def test_once_its_sizes_repeat_a_step_is_one_upload_and_one_graph(monkeypatch):
     """The interpreter's graph is the first step's launches again, so all else must be uploaded."""
     recorded, replays = graphs.recorded, []
@@ -227,6 +230,7 @@ def test_once_its_sizes_repeat_a_step_is_one_upload_and_one_graph(monkeypatch):
     assert replays == [0] * 5
 
 
+@pytest.mark.telling
 def test_ragged_batches_share_a_few_graphs(monkeypatch):
     """Each takes the places of a larger batch, and the watch sees any access beyond its own ids."""
     recorded, made = graphs.recorded, []

@@ -363,7 +363,7 @@ def test_the_kernel_gives_keys_the_rows_that_the_tensor_ops_do(capacity, min_cou
         force(path)
         (layer := DynamicEmbedding(capacity, 1, min_count)).build()
         table = layer._id_map.table
-        step = compiled(lambda keys, table=table: table.rows_of(keys, None, True, True), table[:4])
+        step = compiled(lambda keys: table.rows_of(keys, None, True, True), table[:4])  # noqa: B023
         for keys in batches:
             step(ops.array(keys))
         tables.append([array(each) for each in (table.keys, table.last_used, table.totals)])

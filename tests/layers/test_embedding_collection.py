@@ -118,6 +118,7 @@ def assert_same_tables(layer, separate):
 
 
 @pytest.mark.parametrize("how", ["stock", "attached", "attached, compiled"])
+@pytest.mark.telling
 def test_it_trains_as_stock_tables_do(how, force):
     force("fused")
     layer, separate = collection(combiner="mean"), Separate()

@@ -54,6 +54,7 @@ def assert_same_items(ours, theirs, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("path", PATHS, indirect=True)
+@pytest.mark.telling
 def test_it_trains_and_evicts_as_separate_layers_do(path):
     xla = (BACKEND, path) == ("tensorflow", "native")
     user, item = (DynamicEmbedding(SIZES[name], 2, 2, **START) for name in ("user", "item"))

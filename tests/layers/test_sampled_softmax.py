@@ -171,6 +171,7 @@ def thin_slices(monkeypatch):
 
 @pytest.mark.everywhere
 @pytest.mark.parametrize("xla", [False, True] if BACKEND == "tensorflow" else [False])
+@pytest.mark.telling
 def test_outside_training_it_is_exact_and_serves_predictions(xla, thin_slices):
     head, hidden, labels = head_of(), keras.Input((3, 4)), keras.Input((3,), dtype="int32")
     model = keras.Model(
@@ -247,6 +248,7 @@ def next_item(optimizer, is_tied=True, size=50, sampler="log_uniform", **options
 
 
 @pytest.mark.parametrize("is_tied", [True, False])
+@pytest.mark.telling
 def test_attached_it_equals_stock_keras_with_validation_between(is_tied, force):
     force("fused")
     kso.attach(ours := next_item(adamw(), is_tied))

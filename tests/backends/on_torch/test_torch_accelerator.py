@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import keras_sparse_opt as kso
+from benchmarks import launches
 from catalog import ASKED_FOR, every_class, make
 from helpers import KERAS_VERSION, array, assert_close, lines, table
 from keras_sparse_opt.core.gradients import Rows
@@ -215,3 +216,10 @@ def test_checks_that_need_a_value_wait_for_it(monkeypatch):
         kso.SGD().build([variable])
     with pytest.raises(ValueError, match="in other places"):
         kso.layers.EmbeddingBag(5, 1)(ids, weights)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", launches.LAYERS)
+def test_a_layers_step_waits_for_nothing_and_its_launches_do_not_grow(name):
+    small, large = (launches.counts_of(name, rows) for rows in (10**4, 10**5))
+    assert small["launches"] == large["launches"] > 0 == large["waits"]
