@@ -66,7 +66,12 @@ def test_a_run_goes_from_two_ranks_to_jax_to_three_ranks_to_one(tmp_path):
     alone, served = runs.relay_model(0.25), runs.relay_model(1.0, is_trained=False)
     server, names = kso.Checkpoints(served, tmp_path / "relay"), [r.__name__ for r in runs.RUNS]
     legs = [
-        ("torch", 2, 1, [*names, "files", "refusals", "large", "interrupted", "relay", "faults"]),
+        (
+            "torch",
+            2,
+            1,
+            [*names, "files", "refusals", "large", "interrupted", "relay", "parting", "faults"],
+        ),
         ("jax", 2, 2, ["raw_ids", "files", "relay"]),
         ("torch", 3, 1, [*names[1:], "relay"]),
     ]

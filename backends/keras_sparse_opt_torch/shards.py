@@ -27,6 +27,7 @@ from keras_sparse_opt_torch.storage import read
 
 IGNORED = "_ddp_params_and_buffers_to_ignore"
 _SPARE = "_keras_sparse_opt_spare"
+_MOST_EXPANDED = 2**22  # numbers, for a row of each id
 _MOST_ROOM = 2**15  # ids in all of a rank's headers
 
 
@@ -106,9 +107,11 @@ class TorchShards(Shards):
             found = gather(asked).to(getattr(torch, dtype))
             matrix = _Exchange.apply(found, received, sent, 1 / shard.shards, variable)
             if pooling and pooling.bags is None and 0 < len(distinct) == len(matrix):
-                if len(ids) == pooling.size and pooling.weights is None:
-                    return matrix.index_select(0, places)  # whose gradient needs no sort
-                return bags.in_equal_runs(matrix, places, len(ids) // pooling.size, pooling.weights)
+                length = len(ids) // pooling.size
+                if pooling.weights is not None or len(ids) * matrix.shape[1] > _MOST_EXPANDED:
+                    return bags.in_equal_runs(matrix, places, length, pooling.weights)
+                each = matrix.index_select(0, places)  # whose gradient needs no sort
+                return each.unflatten(0, (-1, length)).sum(1) if length > 1 else each
         if not pooling:
             return torch.embedding(matrix, places)
         if not len(matrix):  # the backward pass must still come by
@@ -163,12 +166,18 @@ def watched(loss: torch.Tensor, variables: Sequence[Variable]) -> torch.Tensor:
         nodes.add(node := stack.pop())
         stack += {child for child, _ in node.next_functions if child and child not in nodes}
     exchanges = [node for node in nodes if node.name() == "_ExchangeBackward"]
-    size = keras_internals.size_of_averaged_batch()
-    work = "gradients", sorted(node.number for node in exchanges), size is None
-    sizes = _agreed(work, [size or 0] * dist.get_world_size())
+    numbers, size = sorted(node.number for node in exchanges), keras_internals.size_of_loss()
+    sizes, since, _Exchange.counted = _Header.batches, _Exchange.counted, _Exchange.count
+    # Keras's own step needs no header if its loss has all of the look-ups, and no mask.
+    is_plain = numbers == list(range(since + 1, _Exchange.count + 1)) != []
+    if not is_plain or size is None or size.is_masked:
+        work = "gradients", numbers, size is None
+        sizes = _agreed(work, [size.terms if size else 0] * dist.get_world_size())
     for node in exchanges:
         node.is_agreed = node.table is None or id(node.table) in local or not node.table.trainable
-    return loss if len(set(sizes)) == 1 else loss * ((size or 0) * len(sizes) / sum(sizes))
+    return (
+        loss if not size or len(set(sizes)) == 1 else loss * (size.terms * len(sizes) / sum(sizes))
+    )
 
 
 def _name_of(variable: Variable) -> Any:
@@ -180,35 +189,41 @@ class _Header:
 
     Attributes:
         room: The ids that it has room for. It grows alike on all ranks.
+        batches: The size of each rank's batch in Keras's `train_step`, as of the latest.
     """
 
-    room = 0
+    room, batches = 0, list[int]()
 
     @classmethod
     def sent(cls, work: Any, counts: list[int], rows: Tensor | None) -> tuple[list[int], Tensor]:
         """Sends each rank that many of the int32 rows. It raises if one is at other work."""
         tag, ones = zlib.crc32(repr(work).encode()) >> 1, [1] * len(counts)
         width = 0 if rows is None else math.prod(rows.shape[1:])
-        header = torch.zeros((len(counts), 3 + cls.room), dtype=torch.int32)
-        header[:, :3] = torch.tensor([(tag, count, max(counts) * width) for count in counts])
-        if rows is not None and max(counts) * width <= cls.room:
+        header = torch.zeros((len(counts), 4 + cls.room), dtype=torch.int32)
+        batch, most = keras_internals.size_of_batch(), max(counts) * width
+        header[:, :4] = torch.tensor([(tag, count, most, batch) for count in counts])
+        if rows is not None and most <= cls.room:
             for message, part in zip(header, rows.cpu().split(counts), strict=True):
-                message[3 : 3 + part.numel()] = part.reshape(-1)
+                message[4 : 4 + part.numel()] = part.reshape(-1)
         header = _all_to_all(header, ones, ones)
-        tags, received, longest = header[:, :3].T.tolist()
-        if others := [rank for rank, each in enumerate(tags) if each != tag]:
-            raise RuntimeError(
-                "Expected all ranks to make and use their sharded tables in the same order. "
-                f"Received: ranks {others} at other work than rank {dist.get_rank()}. Make every "
-                "call on every rank, with an empty batch if need be."
-            )
+        tags, received, longest, cls.batches = header[:, :4].T.tolist()
+        _check_same([each == tag for each in tags])
         if rows is None:
             return received, None
         if max(longest) > cls.room:
             cls.room = min(max(longest) * 9 // 8, _MOST_ROOM // len(counts))
             return received, _all_to_all(rows, counts, received)
-        parts = [message[3 : 3 + n * width] for message, n in zip(header, received, strict=True)]
+        parts = [message[4 : 4 + n * width] for message, n in zip(header, received, strict=True)]
         return received, torch.cat(parts).view(sum(received), *rows.shape[1:]).to(rows.device)
+
+
+def _check_same(are_same: list[bool]) -> None:
+    if others := [rank for rank, is_same in enumerate(are_same) if not is_same]:
+        raise RuntimeError(
+            "Expected all ranks to make and use their sharded tables in the same order. Received: "
+            f"ranks {others} at other work than rank {dist.get_rank()}. Make every call on every "
+            "rank, with an empty batch if need be."
+        )
 
 
 def _agreed(work: Any, numbers: Sequence[int] = ()) -> list[int]:
@@ -226,7 +241,7 @@ def _all_to_all(tensor: torch.Tensor, sent: list[int], received: list[int]) -> t
 class _Exchange(torch.autograd.Function):
     """An all-to-all whose gradient goes back times `factor`. The rows may be a `table`'s."""
 
-    count = 0  # of those so far that may get a gradient
+    count = counted = 0  # of those that may get a gradient: so far, and as of the latest loss
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, sent: Any, received: Any, factor: Any, table: Any) -> Any:
@@ -242,8 +257,14 @@ class _Exchange(torch.autograd.Function):
             if ctx.table is not None and ctx.table.trainable:
                 raise stock_error(ctx.table)
             _agreed(("gradient", ctx.number))
-        sent, received, factor = ctx.way
-        return _all_to_all(gradient, received, sent).mul_(factor), None, None, None, None
+        # A row before each rank's share shows whose gradient it is, where no header has.
+        (sent, received, factor), tag = ctx.way, 1 + ctx.number % 255
+        first = gradient.new_full((1, *gradient.shape[1:]), tag)
+        rows = torch.cat([each for part in gradient.split(received) for each in (first, part)])
+        counts = [[count + 1 for count in each] for each in (received, sent)]
+        parts = _all_to_all(rows, *counts).split(counts[1])
+        _check_same(torch.stack([(part[0] == tag).all() for part in parts]).tolist())
+        return torch.cat([part[1:] for part in parts]).mul_(factor), None, None, None, None
 
 
 def named_parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter]:

@@ -9,7 +9,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 from keras.src import backend
@@ -370,16 +370,31 @@ def ddp_model(model: keras.Model) -> Any:
     return getattr(model, "ddp_model", None)
 
 
-def size_of_averaged_batch() -> int | None:
-    """Returns how many terms the loss in Keras's own `train_step` is a mean of, if it is one."""
+class LossSize(NamedTuple):
+    terms: int
+    is_masked: bool
+
+
+def _train_step() -> dict[str, Any]:
+    """Returns the local variables of Keras's own `train_step`, from inside one."""
     steps = (f for f in frames() if f.f_code.co_name == "train_step")
-    names = next((f.f_locals for f in steps if f.f_globals["__name__"].startswith("keras.")), {})
+    return next((f.f_locals for f in steps if f.f_globals["__name__"].startswith("keras.")), {})
+
+
+def size_of_batch() -> int:
+    """Returns that of Keras's own `train_step`, or outside one 0."""
+    inputs = keras.tree.flatten(_train_step().get("x"))
+    return next((each.shape[0] for each in inputs if each is not None), 0)
+
+
+def size_of_loss() -> LossSize | None:
+    """Returns what the loss in Keras's own `train_step` is a mean of, if it is one."""
+    names = _train_step()
     losses = getattr(getattr(names.get("self"), "_compile_loss", None), "_flat_losses", None)
     if not losses or any(each.loss.reduction in ("sum", "none", None) for each in losses):
         return None
-    if len(losses) == 1 and (mask := masking.get_keras_mask(names["y_pred"])) is not None:
-        return int(mask.sum())
-    return next(each for each in keras.tree.flatten(names["x"]) if each is not None).shape[0]
+    mask = None if losses[1:] else masking.get_keras_mask(names["y_pred"])
+    return LossSize(size_of_batch() if mask is None else int(mask.sum()), mask is not None)
 
 
 def skip_ddp(model: keras.Model) -> None:

@@ -3,6 +3,7 @@
 import importlib
 import threading
 import warnings
+from unittest import mock
 
 import keras
 import numpy as np
@@ -11,7 +12,16 @@ from keras import layers, ops
 
 import keras_sparse_opt as kso
 from catalog import multi
-from helpers import BACKEND, array, assert_close, assert_same_weights, bag_model, fit, lines
+from helpers import (
+    BACKEND,
+    array,
+    assert_close,
+    assert_same_weights,
+    bag_data,
+    bag_model,
+    fit,
+    lines,
+)
 from twins import X, Y, adamw, attached, compiled, is_pending, steps, stock, twins
 
 pytestmark = pytest.mark.shared_out
@@ -267,3 +277,52 @@ def test_a_large_one_is_deferred(real_sizes):
     model = attached(model=lambda: bag_model(100_000, 64))
     model.optimizer.build(model.trainable_variables)
     assert lines(model.optimizer)[0].idle_rows == "deferred"
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("is_pending", [False, True])
+def test_our_own_node_gives_rows_only_where_nobody_expects_the_whole(is_pending):
+    import torch
+
+    model, (x, y) = bag_model(), bag_data(8)
+    model.compile(kso.AdamW(0.1), "mse"), kso.attach(model)
+    model.train_on_batch(x, y)
+    if not is_pending:
+        model.optimizer.lazy = True
+    parameter, seen = model.weights[0].value, []
+
+    def gradient(scale=model.optimizer.scale_loss, between=lambda: None, **options):
+        rows = model.layers[0](x)
+        assert rows.grad_fn.name() == "_LookUpBackward"
+        loss = scale(ops.sum(rows * torch.from_numpy(y)[..., None]))
+        between()
+        return torch.autograd.grad(loss, parameter, **options)[0]
+
+    expected = np.zeros((20, 4))
+    np.add.at(expected, x, y[..., None])
+    found = [gradient(), gradient(lambda loss: loss), gradient(create_graph=True)]
+    found.append(gradient(between=lambda: parameter.register_hook(seen.append)))
+    assert [each.is_sparse for each in (*found, *seen)] == [True, False, False, False, False]
+    for each in found:
+        assert_close(each.to_dense(), expected)
+
+
+@pytest.mark.only("jax")
+def test_tables_of_one_kind_share_their_compiled_catch_up():
+    import jax
+
+    ids = keras.Input((3,), dtype="int32")
+    start = [keras.initializers.RandomUniform(-1, 1, seed) for seed in range(3)]
+    ours, stock = (
+        keras.Model(ids, sum(keras.layers.Embedding(20, 1, each)(ids) for each in start))
+        for _ in range(2)
+    )
+    for model in (ours, stock):
+        model.compile(keras.optimizers.AdamW(0.1, 0.5, epsilon=1e-3), "mse")
+    kso.attach(ours)
+    for x in np.arange(9, dtype="int32").reshape(3, 1, 3):
+        ours.train_on_batch(x, np.ones((1, 3, 1))), stock.train_on_batch(x, np.ones((1, 3, 1)))
+    with mock.patch.object(jax, "jit", wraps=jax.jit) as spy:
+        ours.optimizer.catch_up()
+    assert sum("donate_argnums" in call.kwargs for call in spy.mock_calls) == 1
+    assert_same_weights(ours, stock, 1e-4)

@@ -358,8 +358,24 @@ def large(folder):
         with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
             models[0].train_on_batch(np.tile([5, 6, 7], (100, 1)), np.ones(100))
         rows, gradients = (c.args[1] for c in spy.mock_calls if c.args[1].is_floating_point())
-        assert gradients.shape == (3, width) and len(rows) <= 3 * PROCESSES
-        assert len(spy.mock_calls) == 4  # the ids are in a header
+        assert gradients.shape == (3 + PROCESSES, width) and len(rows) <= 3 * PROCESSES
+        assert len(spy.mock_calls) == 3  # the ids are in a header
+
+
+def parting(folder):
+    """In Keras's own step, one rank's loss leaves out a look-up that all have made."""
+
+    class Parting(keras.Model):
+        def call(self, ids):
+            first, second = (table(ids) for table in self.tables)
+            return first + (ops.stop_gradient(second) if RANK else second)
+
+    (model := Parting()).tables = [bag(), bag(seed=2)]
+    model(X[0]), model.compile(kso.SGD(), "mse")
+    before = model.get_weights()
+    with pytest.raises(RuntimeError, match="in the same order"):
+        model.train_on_batch(X[0], Y[0])
+    assert all(map(np.array_equal, before, model.get_weights()))
 
 
 def faults(folder):

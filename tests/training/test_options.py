@@ -282,3 +282,18 @@ def test_the_average_of_a_16_bit_table_is_swapped_in_and_out(is_attached):
     swap = keras.callbacks.SwapEMAWeights(swap_on_epoch=True)
     fit(model, X[:8], Y[:8], callbacks=[swap])
     assert_close(model.optimizer.variables[2], array(model.weights[0]), 0)
+
+
+@pytest.mark.parametrize("rule", [kso.Adagrad, kso.RowwiseAdagrad])
+def test_a_norm_in_the_formula_equals_keras_own_constraint(rule, path):
+    class Same(constraints.MinMaxNorm):
+        row_wise = True  # a subclass is called as it is
+
+    ours, theirs = (
+        bag_model(width=11, embeddings_constraint=kind(0.5, 1.5, 0.7, axis=1))
+        for kind in (constraints.MinMaxNorm, Same)
+    )
+    for model in (ours, theirs):
+        model.compile(rule(0.5, clipvalue=0.01), "mse")
+        fit(model, *bag_data())
+    assert_same_weights(ours, theirs)

@@ -220,6 +220,7 @@ def test_checks_that_need_a_value_wait_for_it(monkeypatch):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("name", launches.LAYERS)
-def test_a_layers_step_waits_for_nothing_and_its_launches_do_not_grow(name):
+def test_a_layers_launches_do_not_grow_and_it_adds_no_wait(name):
     small, large = (launches.counts_of(name, rows) for rows in (10**4, 10**5))
-    assert small["launches"] == large["launches"] > 0 == large["waits"]
+    assert small["launches"] == large["launches"] > 0
+    assert large["waits"] == ("Softmax" in name)  # Keras reads a sampler's seed on the host
