@@ -1,9 +1,10 @@
 """Tables whose rows are dealt out to the ranks. Each has an ordinary variable of its own rows.
 
-Every exchange begins with a header whose size all ranks know, by which they see that all are doing
-the same. Private API: DDP's list of parameters to ignore.
+A look-up begins with a header whose size all ranks know, by which they see that all are doing the
+same. Private API: DDP's list of parameters to ignore.
 """
 
+import functools
 import math
 import zlib
 from collections.abc import Callable, Sequence
@@ -148,9 +149,8 @@ class TorchShards(Shards):
         return joined, sum(received[: dist.get_rank()])
 
     def summed(self, tensor: Tensor) -> Tensor:
-        return (
-            self.stacked(tensor.reshape(-1))[0].view(-1, *tensor.shape).sum(0, dtype=tensor.dtype)
-        )
+        each = self.stacked(tensor.reshape(-1))[0].view(-1, *tensor.shape)
+        return each.sum(0, dtype=tensor.dtype)
 
 
 def watched(loss: torch.Tensor, variables: Sequence[Variable]) -> torch.Tensor:
@@ -166,17 +166,16 @@ def watched(loss: torch.Tensor, variables: Sequence[Variable]) -> torch.Tensor:
         nodes.add(node := stack.pop())
         stack += {child for child, _ in node.next_functions if child and child not in nodes}
     exchanges = [node for node in nodes if node.name() == "_ExchangeBackward"]
-    numbers, size = sorted(node.number for node in exchanges), keras_internals.size_of_loss()
+    numbers, terms, _Loss.terms = sorted(node.number for node in exchanges), _Loss.terms, None
     sizes, since, _Exchange.counted = _Header.batches, _Exchange.counted, _Exchange.count
     # Keras's own step needs no header if its loss has all of the look-ups, and no mask.
-    is_plain = numbers == list(range(since + 1, _Exchange.count + 1)) != []
-    if not is_plain or size is None or size.is_masked:
-        work = "gradients", numbers, size is None
-        sizes = _agreed(work, [size.terms if size else 0] * dist.get_world_size())
+    if terms != -1 or numbers != list(range(since + 1, _Exchange.count + 1)) or not numbers:
+        size = keras_internals.size_of_batch() if terms == -1 else terms or 0
+        sizes = _agreed(("gradients", numbers, terms is None), [size] * dist.get_world_size())
     for node in exchanges:
         node.is_agreed = node.table is None or id(node.table) in local or not node.table.trainable
     return (
-        loss if not size or len(set(sizes)) == 1 else loss * (size.terms * len(sizes) / sum(sizes))
+        loss * (sizes[dist.get_rank()] * len(sizes) / sum(sizes)) if len(set(sizes)) > 1 else loss
     )
 
 
@@ -274,10 +273,20 @@ def named_parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
     return dict(module.named_parameters(remove_duplicate=False))
 
 
-def _zero_if_empty(compute_loss: Any, *args: Any, **kwargs: Any) -> Any:
-    """Keras leaves an empty batch's loss empty. It would log NaN, and take no gradient."""
-    loss = compute_loss(*args, **kwargs)
-    return loss.sum() if getattr(loss, "shape", None) == (0,) else loss
+class _Loss:
+    """Wraps a model's `compute_loss`. `terms` is `keras_internals.size_of_loss` of the latest."""
+
+    terms: int | None = None
+
+    @staticmethod
+    @torch.compiler.disable
+    def compute(model: keras.Model, method: Any, *args: Any, **kwargs: Any) -> Any:
+        loss = method(*args, **kwargs)
+        _Loss.terms = keras_internals.size_of_loss(
+            model, args[2] if args[2:] else kwargs.get("y_pred")
+        )
+        # Keras leaves an empty batch's loss empty. It would log NaN, and take no gradient.
+        return loss.sum() if getattr(loss, "shape", None) == (0,) else loss
 
 
 def _without_shards(init: Any, ddp: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -287,7 +296,7 @@ def _without_shards(init: Any, ddp: Any, module: torch.nn.Module, *args: Any, **
     if not local:
         return init(ddp, module, *args, **kwargs)
     for model in (each for each in layers if isinstance(each, keras.Model)):
-        Patches().wrap(model, "compute_loss", _zero_if_empty)
+        Patches().wrap(model, "compute_loss", functools.partial(_Loss.compute, model))
     named = named_parameters(module)
     before = getattr(module, IGNORED, [])
     ignored = vars(module)[IGNORED] = [*before, *(n for n, p in named.items() if id(p) in local)]

@@ -9,7 +9,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import keras
 from keras.src import backend
@@ -370,31 +370,25 @@ def ddp_model(model: keras.Model) -> Any:
     return getattr(model, "ddp_model", None)
 
 
-class LossSize(NamedTuple):
-    terms: int
-    is_masked: bool
-
-
-def _train_step() -> dict[str, Any]:
-    """Returns the local variables of Keras's own `train_step`, from inside one."""
-    steps = (f for f in frames() if f.f_code.co_name == "train_step")
-    return next((f.f_locals for f in steps if f.f_globals["__name__"].startswith("keras.")), {})
-
-
 def size_of_batch() -> int:
-    """Returns that of Keras's own `train_step`, or outside one 0."""
-    inputs = keras.tree.flatten(_train_step().get("x"))
-    return next((each.shape[0] for each in inputs if each is not None), 0)
+    """Returns that of the step which Keras's `train_function` is taking on torch, or else 0."""
+    loops = (f.f_locals for f in frames() if f.f_code.co_name == "train_function")
+    inputs = keras.tree.flatten(next((each.get("step_data") for each in loops), None))
+    return next((each.shape[0] for each in inputs if hasattr(each, "shape")), 0)
 
 
-def size_of_loss() -> LossSize | None:
-    """Returns what the loss in Keras's own `train_step` is a mean of, if it is one."""
-    names = _train_step()
-    losses = getattr(getattr(names.get("self"), "_compile_loss", None), "_flat_losses", None)
-    if not losses or any(each.loss.reduction in ("sum", "none", None) for each in losses):
+def size_of_loss(model: keras.Model, y_pred: Any) -> int | None:
+    """Returns how many terms a masked loss is the mean of, or -1 if it has no mask.
+
+    It is `None` unless Keras's own `train_step` is taking a mean.
+    """
+    losses = getattr(getattr(model, "_compile_loss", None), "_flat_losses", None)
+    is_stock = type(model).train_step is keras.Model.train_step and is_inside("train_function")
+    reductions = {each.loss.reduction for each in losses or ()}
+    if not (is_stock and losses) or reductions & {"sum", "none", None}:
         return None
-    mask = None if losses[1:] else masking.get_keras_mask(names["y_pred"])
-    return LossSize(size_of_batch() if mask is None else int(mask.sum()), mask is not None)
+    mask = None if losses[1:] else masking.get_keras_mask(y_pred)
+    return -1 if mask is None else int(mask.sum())
 
 
 def skip_ddp(model: keras.Model) -> None:

@@ -170,7 +170,10 @@ class _InShards:
             return function(AllClasses(*own), shard, *rest)
 
         variables += self.id_map.row_arrays()[:1]
-        return current_backend().shards.on_each(on_shard, variables, self.hidden, *given)
+        backend = current_backend()
+        return backend.control.uncompiled(
+            backend.shards.on_each, on_shard, variables, self.hidden, *given
+        )
 
 
 def _less(scores: Tensor, columns: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_sparse_opt.core import checks, keras_internals
 from keras_sparse_opt.core.gradients import Rows
@@ -19,6 +18,7 @@ from keras_sparse_opt.tables.table import Table
 from keras_sparse_opt.training.constraints import couples_rows
 
 COMBINERS = "sum", "mean", "sqrtn"
+_SHARDED = "embeddings", "keys", "last_used", "counts"
 
 
 class TableLayer(keras.layers.Embedding):
@@ -45,10 +45,8 @@ class TableLayer(keras.layers.Embedding):
         if self.quantization_mode or kwargs.get("quantization_config"):
             TableLayer.quantize(self)  # Keras wraps the instance's method in checks of its own
         self.combiner, self.supports_masking, self._id_map = combiner, False, id_map
-        self.sharded, self._block = (
-            checks.flag("sharded", sharded),
-            BUCKET if id_map.id_shape else 1,
-        )
+        self.sharded = checks.flag("sharded", sharded)
+        self._block = BUCKET if id_map.id_shape else 1  # the rows that stay in one shard
         skips_zero = mask_zero and type(id_map) is IdMap  # any other map sees to padding itself
         ids = "within each feature's `input_dims`" if id_map.features else f"in [0, {id_map.size})"
         expected = f"ids {ids} for `{type(self).__name__}` '{self.name}'"
@@ -65,21 +63,13 @@ class TableLayer(keras.layers.Embedding):
 
     def add_weight(self, *args: Any, **kwargs: Any) -> Variable:
         """Shards the table and the arrays of its keys, where there are several devices."""
-        name, placement = kwargs.get("name"), None
-        if (
-            self.sharded
-            and not self.built
-            and name in ("embeddings", "keys", "last_used", "counts")
-        ):
-            size = kwargs["shape"][0] if name == "counts" else self.input_dim
-            placement = current_backend().shards.placement(size, self._block)
-        if placement is None:
+        if not self.sharded or self.built or kwargs.get("name") not in _SHARDED:
             return super().add_weight(*args, **kwargs)
-        if (
-            self.embeddings_regularizer
-            or self.lora_rank
-            or couples_rows(self.embeddings_constraint)
-        ):
+        size = kwargs["shape"][0] if kwargs["name"] == "counts" else self.input_dim
+        if (placement := current_backend().shards.placement(size, self._block)) is None:
+            return super().add_weight(*args, **kwargs)
+        is_coupled = couples_rows(self.embeddings_constraint)
+        if self.embeddings_regularizer or self.lora_rank or is_coupled:
             raise ValueError(
                 f"Expected nothing that needs all the rows of the sharded '{self.name}'. Received: "
                 "a regularizer, LoRA, or a constraint that couples rows. Use the optimizer's "
@@ -113,11 +103,10 @@ class TableLayer(keras.layers.Embedding):
     def call(
         self, ids: Tensor, weights: Tensor | None = None, training: bool | None = None
     ) -> Tensor:
+        uncompiled = current_backend().control.uncompiled
         if self.sharded:
-            current_backend().control.uncompiled(
-                sharding.check_step, Table(self).variable, training
-            )
-        vectors = current_backend().control.uncompiled(self._look_up, ids, weights, training)
+            uncompiled(sharding.check_step, Table(self).variable, training)
+        vectors = uncompiled(self._look_up, ids, weights, training)
         return self._id_map.checked_result(vectors, training)
 
     def _look_up(self, ids: Tensor, weights: Tensor | None, training: Any) -> Tensor:
@@ -160,12 +149,18 @@ class TableLayer(keras.layers.Embedding):
             raise NotImplementedError(f"Expected no LoRA on the sharded '{self.name}'.")
         super().enable_lora(*args, **kwargs)
 
+    def _saved_by_place(self) -> dict[str, Variable]:
+        """Returns its own variables by their keys in a file, unless `Embedding` saves them."""
+        variables: dict[str, Variable] = {}
+        if self._id_map.variables or shard_of(Table(self).variable):
+            keras.Layer.save_own_variables(self, variables)
+        return variables
+
     def save_own_variables(self, store: Any) -> None:
-        if self._id_map.variables or any(map(shard_of, self.weights)):
-            for place, variable in enumerate(self.weights):
-                store[str(place)] = savable(variable)
-        else:
+        if not (variables := self._saved_by_place()):
             super().save_own_variables(store)
+        for name, variable in variables.items():
+            store[name] = savable(variable)
         for name, entry in self._id_map.entries().items():
             store[name] = entry
 
@@ -173,9 +168,8 @@ class TableLayer(keras.layers.Embedding):
         id_map, saved = self._id_map, {name: store[name] for name in sorted(store.keys())}
         arrays = {name: array for name, array in saved.items() if name.isdecimal()}
         problem, shapes = id_map.mismatch(saved), [tuple(each.shape) for each in arrays.values()]
-        is_plain = not (id_map.variables or any(map(shard_of, self.weights)))
-        if not (is_plain or problem):
-            expected = list(map(whole_shape, self.weights))
+        if (variables := self._saved_by_place()) and not problem:
+            expected = [whole_shape(variables[name]) for name in sorted(variables)]
             problem = (
                 f"Expected arrays of the shapes {expected} for '{self.name}'. Received: {shapes}."
             )
@@ -185,10 +179,9 @@ class TableLayer(keras.layers.Embedding):
             self._problem_of_file = problem
         if problem := getattr(self, "_problem_of_file", problem):
             raise ValueError(f"{problem} Load the model that was saved, and call `kso.warm_start`.")
-        if is_plain:
-            super().load_own_variables(arrays)
-        elif arrays:
-            self.set_weights([np.asarray(array) for array in arrays.values()])
+        if variables:
+            arrays = {name: sharding.as_stored(variables[name], arrays[name]) for name in arrays}
+        (keras.Layer if variables else keras.layers.Embedding).load_own_variables(self, arrays)
         if id_map.entries().keys() - saved.keys():
             id_map.note_old_file(keras_internals.model_in_transit() or self)
 

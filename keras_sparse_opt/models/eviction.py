@@ -1,7 +1,7 @@
 """`evict`, which frees the rows of keys that have gone out of use."""
 
 import itertools
-from typing import Any
+from collections.abc import Iterator
 
 import keras
 import numpy as np
@@ -46,8 +46,9 @@ def evict(
     for table, states in evictable(model, optimizer):
         rows = table.id_map.idle_rows(idle_steps)
         freed += len(rows)
-        if batches := _with_fresh_weights(table, rows):
-            work.append((table, states, itertools.chain([next(batches)], batches)))
+        batches = _with_fresh_weights(table, rows)
+        first = list(itertools.islice(batches, 1))  # so that a failing initializer writes nothing
+        work.append((table, states, itertools.chain(first, batches)))
     with interrupts.held_back():
         for table, states, batches in work:
             for rows, weights in batches:
@@ -55,11 +56,10 @@ def evict(
     return freed
 
 
-def _with_fresh_weights(table: Table, rows: np.ndarray) -> Any:
-    """Returns an iterator over some rows at a time with their new weights, if there are any."""
+def _with_fresh_weights(table: Table, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     steps, length = table.id_map.steps_seen(), max(_MOST_DRAWN // table.layer.output_dim, 1)
-    parts = (rows[start : start + length] for start in range(0, len(rows), length))
-    return len(rows) and ((some, table.fresh_weights(some, steps)) for some in parts)
+    for some in (rows[start : start + length] for start in range(0, len(rows), length)):
+        yield some, table.fresh_weights(some, steps)
 
 
 def evictable(

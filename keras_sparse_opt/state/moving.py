@@ -87,9 +87,8 @@ def read_rows(source: Any, rows: Any = ...) -> np.ndarray:
         rows = np.arange(*(slice(None) if rows is ... else rows).indices(shard.size))
     result = np.empty((len(rows), *own.shape[1:]), numpy_dtype(own.dtype))
     is_own = shard.owners(rows) == shard.number
-    for its, values in current_backend().shards.gathered((is_own, own[shard.places(rows[is_own])]))[
-        0
-    ]:
+    parts, _ = current_backend().shards.gathered((is_own, own[shard.places(rows[is_own])]))
+    for its, values in parts:
         result[its] = values
     return result
 

@@ -117,14 +117,18 @@ def _get_weights(method: Callable[..., Any], layer: keras.Layer) -> list[np.ndar
 
 def _set_weights(method: Callable[..., Any], layer: keras.Layer, weights: Sequence[Any]) -> None:
     """Takes a whole table in place of a shard."""
-    weights = list(weights)
-    for place, (variable, values) in enumerate(zip(layer.weights, weights, strict=False)):
-        if shard_of(variable) and tuple(values.shape) == whole_shape(variable):
-            is_own, places = own_places(variable, np.arange(len(values)))
-            own = ops.convert_to_numpy(values)[is_own]
-            weights[place] = np.zeros(variable.shape, own.dtype)
-            weights[place][places] = own
-            if variable.name == "embeddings" and not is_local(variable):  # not by way of one device
-                layout = keras_internals.stored_layout(variable)
-                weights[place] = keras.distribution.distribute_tensor(weights[place], layout)
-    method(layer, weights)
+    weights, variables = list(weights), layer.weights
+    method(layer, [*map(as_stored, variables, weights), *weights[len(variables) :]])
+
+
+def as_stored(variable: Variable, values: Any) -> Any:
+    """Returns what a sharded variable stores of a whole array, and anything else as it is."""
+    if not (shard_of(variable) and tuple(values.shape) == whole_shape(variable)):
+        return values
+    is_own, places = own_places(variable, np.arange(len(values)))
+    own = ops.convert_to_numpy(values)[is_own]
+    (stored := np.zeros(variable.shape, own.dtype))[places] = own
+    if variable.name != "embeddings" or is_local(variable):
+        return stored
+    layout = keras_internals.stored_layout(variable)  # so that no one device gets all of it
+    return keras.distribution.distribute_tensor(stored, layout)

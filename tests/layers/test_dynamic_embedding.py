@@ -370,3 +370,16 @@ def test_the_kernel_gives_keys_the_rows_that_the_tensor_ops_do(capacity, min_cou
     assert tables[0][0].any(axis=1).mean() > 0.4
     for ours, theirs in zip(*tables, strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_subclass_that_has_a_layer_of_its_own_is_saved(tmp_path):
+    class Projected(DynamicEmbedding):
+        def build(self, input_shape=None):
+            self.dense = layers.Dense(2)
+            self.dense.build((None, 2))
+            super().build(input_shape)
+
+    saved, loaded = (model_of(Projected(20, 2), "sgd") for _ in range(2))
+    saved.save_weights(tmp_path / "model.weights.h5")
+    loaded.load_weights(tmp_path / "model.weights.h5")
+    assert_same_weights(saved, loaded)

@@ -30,7 +30,7 @@ from keras import ops
 
 import catalog
 import keras_sparse_opt as kso
-from helpers import BACKEND, array, assert_close, fit, lines
+from helpers import BACKEND, array, assert_close, fit, lines, quick_compiler
 from keras_sparse_opt.layers import DynamicEmbedding, EmbeddingBag, EmbeddingCollection
 from keras_sparse_opt.state.moving import read_rows
 
@@ -173,7 +173,8 @@ def softmax():
         model.compile(keras.optimizers.Adam(0.1, epsilon=1e-3), head.loss), kso.attach(model)
         given = x[:, :, 0]  # some are masked, and more in one rank's share than in another's
         for step in range(3):
-            batch = [share(x[step]), share(given[step])], share(Y[step])
+            cuts = [0, 5][: PROCESSES - 1] if step != 1 and BACKEND == "torch" else None
+            batch = [share(x[step], cuts), share(given[step], cuts)], share(Y[step], cuts)
             model.train_on_batch(*batch)
         outputs = [head(hidden, labels), head.logits(hidden), *head.top_k(hidden, 20, ids)]
         predicted = keras.Model([ids, labels], outputs).predict_on_batch(batch[0])
@@ -187,7 +188,11 @@ def uneven():
     train(model, range(2), [1, 3][: PROCESSES - 1])
     train(model, range(2, 4), [0, 5][: PROCESSES - 1])
     plain = train(model_of(bag(), kso.Adagrad(0.1)), range(3), [BATCH, BATCH][: PROCESSES - 1])
-    return [*whole(model), *whole(plain), plain.history.history["loss"]]
+    compiled = model_of(bag(), kso.Adagrad(0.1))
+    with quick_compiler():
+        compiled.jit_compile = True
+        train(compiled, range(2), [1, 3][: PROCESSES - 1])
+    return [*whole(model), *whole(compiled), *whole(plain), plain.history.history["loss"]]
 
 
 def exact_gradient():
