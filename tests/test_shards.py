@@ -72,7 +72,7 @@ def test_a_run_goes_from_two_ranks_to_jax_to_three_ranks_to_one(tmp_path):
             1,
             [*names, "files", "refusals", "large", "interrupted", "relay", "parting", "faults"],
         ),
-        ("jax", 2, 2, ["raw_ids", "files", "relay"]),
+        ("jax", 2, 2, ["raw_ids", "files", "model_parallel", "relay"]),
         ("torch", 3, 1, [*names[1:], "relay"]),
     ]
     for leg, (backend, processes, devices, checks) in enumerate(legs):

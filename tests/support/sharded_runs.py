@@ -30,7 +30,7 @@ from keras import ops
 
 import catalog
 import keras_sparse_opt as kso
-from helpers import BACKEND, array, assert_close, fit, lines, quick_compiler
+from helpers import BACKEND, array, assert_close, bag_model, fit, lines, quick_compiler
 from keras_sparse_opt.layers import DynamicEmbedding, EmbeddingBag, EmbeddingCollection
 from keras_sparse_opt.state.moving import read_rows
 
@@ -315,6 +315,23 @@ def files(folder):
     with pytest.raises(NotImplementedError, match=r"kso\.Checkpoints"):
         keras.saving.save_model(model, folder / f"{RANK}.keras")
     assert path.read_bytes() == b"earlier"
+
+
+def model_parallel(folder):
+    """A stock table that spans JAX's processes is saved if it is sharded by rows."""
+    mesh = keras.distribution.DeviceMesh((1, PROCESSES * DEVICES), ["batch", "model"])
+
+    def made(seed, *axes):
+        (layouts := keras.distribution.LayoutMap(mesh))[".*embeddings"] = axes
+        with keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch").scope():
+            (model := bag_model(4000, seed=seed)).compile(kso.Adagrad(), "mse")
+            return kso.Checkpoints(model, folder / "stock")
+
+    made(0, "model", None).save()
+    (other := made(5, "model", None)).restore()
+    assert_close(read_rows(other.model.weights[0]), array(start(1)((4000, 4))))
+    with pytest.raises(NotImplementedError, match="one run of whole rows"):
+        made(0, None, "model").save()
 
 
 def refusals(folder):
