@@ -5,6 +5,7 @@ import jax
 
 import hlo
 from keras_sparse_opt.core.keras_internals import stored_value
+from keras_sparse_opt.runtime import dispatch
 from keras_sparse_opt_jax.tracing import carrying
 
 USUAL_EMITTERS = {"xla_cpu_use_fusion_emitters": True} if jax.__version__[:5] == "0.10." else {}
@@ -44,6 +45,7 @@ def makes_a_table(model, x, y, size=None):
 
 def peak_bytes(function):
     """What the programs that it compiles hold beside their arguments."""
+    dispatch._replays.clear()  # so that it shares none with an earlier call
     with mock.patch.object(jax.stages.Lowered, "compile", autospec=True) as spy:
         spy.side_effect = lambda lowered: programs.append(compile_(lowered)) or programs[-1]
         programs = []
