@@ -38,15 +38,13 @@ class JaxShards(Shards):
             return shard_of(variable)
         indices = value.sharding.devices_indices_map(value.shape)
         local = [indices[device] for device in value.sharding.addressable_devices]
-        if len(set(map(str, local))) == len(set(map(str, indices.values()))):
+        parts_here, parts_in_all = len(set(map(str, local))), len(set(map(str, indices.values())))
+        if parts_here == parts_in_all:
             return shard_of(variable)
         parts = sorted({index[0].indices(len(value))[:2] for index in local})
         first, length = parts[0][0], parts[-1][1] - parts[0][0]
         count = len(value) // length
-        if (
-            len(set(map(str, local))) * count != len(set(map(str, indices.values())))
-            or first % length
-        ):
+        if parts_here * count != parts_in_all or first % length:
             raise NotImplementedError(
                 f"Expected each process to have one run of whole rows of '{path_of(variable)}'. "
                 f"Received: {value.sharding}. Shard it by rows, or save this model with Orbax."

@@ -196,7 +196,8 @@ class Keys(IdMap):
         rows = range(self.size - 1) if feature is None else self.layout.rows_of(feature)
         keys, ages = Held(self.table.keys), Held(self.table.last_used)
         part = slice(keys.shard.count_below(rows.start), keys.shard.count_below(rows.stop))
-        places = np.flatnonzero(keys[part][:, 0] | keys[part][:, 1]) + part.start
+        stored = keys[part]
+        places = np.flatnonzero(stored[:, 0] | stored[:, 1]) + part.start
         found = keys.shard.rows(places[ages[places].astype("int64") <= until])
         if keys.shard.shards == 1:
             return found
