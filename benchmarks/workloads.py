@@ -117,12 +117,23 @@ def wide(optimizer: Any, size: int = 8_000_000) -> Fit:
     return Fit(keras.Model(features, layers.Dense(1)(features)), optimizer, 1024, draw)
 
 
-def dlrm(optimizer: Any) -> Fit:
+class _Probe(layers.Layer):
+    """Draws the backward pass to a frozen table's rows, by adding a vector that is trained."""
+
+    def build(self, shape: tuple[int, ...]) -> None:
+        self.shift = self.add_weight(shape[-1:], "zeros")
+
+    def call(self, rows: Any) -> Any:
+        return rows + self.shift
+
+
+def dlrm(optimizer: Any, is_probed: bool = False) -> Fit:
     """26 tables of 10 to 5M rows and width 16, dot interactions, 2,048 examples of Zipf ids."""
     ids, numbers = keras.Input((26,), dtype="int32"), keras.Input((13,))
     bottom = layers.Dense(16, "relu")(layers.Dense(64, "relu")(numbers))
     vectors = [layers.Embedding(size, 16)(ids[:, i]) for i, size in enumerate(DLRM_SIZES)]
     stacked = ops.stack([bottom, *vectors], axis=1)
+    stacked = _Probe()(stacked) if is_probed else stacked
     dots = layers.Flatten()(ops.matmul(stacked, ops.transpose(stacked, (0, 2, 1))))
     top = layers.Dense(64, "relu")(layers.concatenate([bottom, dots]))
 

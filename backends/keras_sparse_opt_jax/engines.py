@@ -62,6 +62,7 @@ class JaxEngine(NativeEngine):
 
 class JaxCpuEngine(CpuEngine):
     smallest_pass = 2**21  # XLA fuses a pass too
+    smallest_look_up = 2**17  # a callback costs more than XLA's gathers lose
 
     def __init__(self, native: JaxEngine) -> None:
         self.native = native
@@ -104,9 +105,11 @@ class JaxCpuEngine(CpuEngine):
 
         return run
 
-    def call(self, launch: Call, operands: Operands, result: Result | None, writes: bool) -> Tensor:
+    def call(
+        self, launch: Call, operands: Operands, results: Sequence[Result], writes: bool
+    ) -> Sequence[Tensor]:
         old = [variable.value for variable in operands.variables]
-        count, likes = len(old) * writes, [jax.ShapeDtypeStruct(*result[:2])] if result else []
+        count, likes = len(old) * writes, [jax.ShapeDtypeStruct(*each[:2]) for each in results]
 
         def callback(context: Any, new: Any, *arguments: Any) -> None:
             *tables, inputs, scalars, histories = arguments
@@ -119,4 +122,4 @@ class JaxCpuEngine(CpuEngine):
         new = call(*old, operands.inputs, operands.scalars, operands.histories)
         for variable, table in zip(operands.variables, new[:count], strict=False):
             variable.assign(table)
-        return new[-1] if result else None
+        return new[count:]

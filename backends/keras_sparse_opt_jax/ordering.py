@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from keras_sparse_opt_jax.equations import CALLS
 
 _LOOKUPS = ("gather", "dynamic_slice", "cond", *CALLS)
+_CUTS = ("split", "unstack")
 
 
 def lookups_of(table: Any) -> list[jax.Array]:
@@ -60,6 +61,6 @@ def _upstream(value: Any) -> set[int]:
         if (key := id(getattr(tracer, "val", None))) not in seen:
             seen.add(key)
             equation = getattr(tracer, "parent", None)
-            if equation and (len(equation.outvars) == 1 or equation.primitive.name == "split"):
+            if equation and (len(equation.outvars) == 1 or equation.primitive.name in _CUTS):
                 stack.extend(equation.in_tracers)
     return seen

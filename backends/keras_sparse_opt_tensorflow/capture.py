@@ -15,7 +15,7 @@ from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
 from keras_sparse_opt.core.pooled import Spread
 from keras_sparse_opt.core.tensors import Variable, compute_dtype, is_large
 from keras_sparse_opt.runtime.interface import Capture, Findings
-from keras_sparse_opt_tensorflow import ordering
+from keras_sparse_opt_tensorflow import bridge, ordering
 from keras_sparse_opt_tensorflow.internals import is_in_xla
 
 _NOTE = "_keras_sparse_opt_pooled"
@@ -23,6 +23,7 @@ _NOTE = "_keras_sparse_opt_pooled"
 
 class TensorFlowCapture(Capture):
     def find(self, gradient: Any, variable: Variable, findings: Findings, is_on: bool) -> Gradient:
+        bridge.join_reads()  # the forward pass is over
         if isinstance(gradient, tf.SparseTensor):
             return Dense(tf.scatter_nd(gradient.indices, gradient.values, gradient.dense_shape))
         if not isinstance(gradient, tf.IndexedSlices):

@@ -72,6 +72,10 @@ def untaped() -> contextlib.AbstractContextManager[None]:
     return record.stop_recording()
 
 
+def set_first_input(op: tf.Operation, tensor: tf.Tensor) -> None:
+    op._update_input(0, tensor)
+
+
 def is_in_callback() -> bool:
     """Whether a graph is calling the running Python code, as by `tf.py_function`."""
     return is_called_from("tensorflow.python.ops.script_ops")

@@ -28,7 +28,9 @@ def after_lookups(
         for op in stack.pop().consumers():
             if op.type in _FORMS:
                 stack.append(op.outputs[0])
-            elif op.type in _LOOKUPS:
+            elif op.type in _LOOKUPS or (
+                op.type == "PyFuncStateless" and op.outputs[0].consumers()
+            ):
                 lookups.append(op)
     rows = [op.outputs[0] for op in lookups if op.type in _GATHERS]
     # Rows that have been caught up replace the stored ones in an `IdentityN`. They read state too.

@@ -46,16 +46,10 @@ class TorchBags(Bags):
         return needs_plain_ops()
 
     def full_sums(self, table: Variable, ids: Tensor) -> Tensor | None:
-        if ids.layout != torch.strided or ids.ndim != 2 or ids.dtype not in _INTEGERS:
+        is_plain = ids.ndim == 2 and keras_internals.torch_device() == "cpu"
+        if not is_plain or (flat := ids_on_host(table, ids)) is None:
             return None
-        if keras_internals.stateless_scope() or keras_internals.torch_device() != "cpu":
-            return None
-        matrix, flat = keras_internals.stored_value(table), ids.reshape(-1)
-        if not (is_on_host(ids) and is_on_host(matrix)) or needs_plain_ops():
-            return None
-        if not (matrix.dtype in _FLOATS and len(flat) and are_inside(flat.numpy(), len(matrix))):
-            return None
-        sums = in_equal_runs(matrix, flat, ids.shape[1])
+        sums = in_equal_runs(keras_internals.stored_value(table), flat, ids.shape[1])
         if node := sums.grad_fn:
             node.metadata[_SHAPE] = ids.shape
         return sums
@@ -69,6 +63,19 @@ class TorchBags(Bags):
         matrix, (_, bags, weights, _) = read(table), rows.pooling
         is_padded = not others and rows.inside and bags is None and matrix.dtype in _FLOATS
         return _Pool.apply(matrix, weights, _Parts(self.rows, table, rows, read_rows, is_padded))
+
+
+def ids_on_host(table: Variable, ids: Tensor) -> Tensor | None:
+    """Returns the ids as a vector, if all are in a table whose memory may be read directly."""
+    if keras_internals.stateless_scope() or needs_plain_ops() or ids.layout != torch.strided:
+        return None
+    matrix = keras_internals.stored_value(table)
+    if not (is_on_host(matrix) and matrix.dtype in _FLOATS):
+        return None
+    if not (is_on_host(ids) and ids.dtype in _INTEGERS and ids.numel()):
+        return None
+    flat = ids.reshape(-1).contiguous()
+    return flat if are_inside(flat.numpy(), table.shape[0]) else None
 
 
 def in_equal_runs(

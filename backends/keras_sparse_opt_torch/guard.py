@@ -132,7 +132,7 @@ class _Pending:
         name = getattr(func.__self__ if is_attribute else func, "__name__", None)
         if name in _HARMLESS or _is_dynamo_inspecting():
             # A backward pass inherits the scope, and its hooks may read the table.
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch._C.DisableTorchFunctionSubclass():  # not `_unwatched`, which is slower
                 if name in ("grad", "backward") and not is_attribute:
                     return func(*args, **kwargs)
                 with torch._C._ExcludeDispatchKeyGuard(_KEYS):

@@ -61,10 +61,6 @@ class TorchRows(RowAccess):
         values, places = torch.topk(matrix, k)  # Keras sorts whole rows, which no converter takes
         return values, places if ids is None else ids.gather(1, places)
 
-    def cross_entropy(self, label_scores: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
-        """One fused op, where each of several would make a pass over the scores."""
-        return -torch.cat([label_scores[:, None], others], 1).log_softmax(1)[:, 0]
-
     def gather(self, variable: Variable, rows: Rows) -> torch.Tensor:
         ids = rows.ids if rows.inside else rows.ids.clamp(0, variable.shape[0] - 1)
         return read(variable).index_select(0, ids)

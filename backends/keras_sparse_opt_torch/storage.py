@@ -107,12 +107,13 @@ class TorchStorage(Storage):
         return np.float32(scalar.item()) if is_free else scalar
 
     def other_device(self, variable: Variable) -> str | None:
-        return other_device(read(variable))
+        with torch._C.DisableTorchFunctionSubclass():  # a guard would run for each attribute
+            return other_device(read(variable))
 
     def to_device_of(self, value: Any, variable: Variable) -> Any:
-        if not isinstance(value, torch.Tensor) or value.device == (device := read(variable).device):
-            return value
-        return value.to(device)
+        with torch._C.DisableTorchFunctionSubclass():
+            device = read(variable).device if isinstance(value, torch.Tensor) else None
+        return value if device is None or value.device == device else value.to(device)
 
     def check_supported(self, variable: Variable) -> None:
         is_sharded = isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)

@@ -67,7 +67,7 @@ class Operands(NamedTuple):
 
 
 class Result(NamedTuple):
-    """The tensor that a call gives. A look-up's `stored` rows are like it, and may be reused."""
+    """A tensor that a call gives. A look-up's `stored` rows are like it, and may be reused."""
 
     shape: tuple[Tensor, ...]
     dtype: str
@@ -85,8 +85,8 @@ class Call(abc.ABC):
         scalars: Sequence[Any],
         team: Team | None = None,
     ) -> None:
-        """Takes contiguous memory and its bytes: the variables', the inputs', that for any result,
-        and the histories'."""
+        """Takes contiguous memory and its bytes: the variables', the inputs', the results' and the
+        histories'."""
 
     def on_arrays(self, arrays: Sequence[np.ndarray], scalars: Sequence[Any] = ()) -> None:
         """Makes the call on NumPy views of the memory."""

@@ -15,7 +15,7 @@ from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of, size_of
 from keras_sparse_opt.cpu.call import Call, Operands, Result
 from keras_sparse_opt.program.trace import trace
-from keras_sparse_opt.rules.formula import AnyFormula, Formula
+from keras_sparse_opt.rules.formula import AnyFormula, Formula, FromBuffer
 from keras_sparse_opt.runtime.engine import Engine, Job, Read, Runner, Update, Work
 
 NOT_ON_CPU = Cause("the CPU kernel serves the CPU alone")
@@ -35,12 +35,14 @@ class CpuEngine(Engine):
     Attributes:
         smallest_table: The elements from which a table, or a pooled batch, repays the call.
         smallest_pass: The same for a table whose elements all step.
+        smallest_look_up: Those of a look-up's rows, from which the kernel catches them up.
         smallest_step: Those of all its variables from which a step runs whole in the kernel.
     """
 
     path, takes_turns = "fused", True
     smallest_table: float = 2**17
     smallest_pass: float = 0
+    smallest_look_up: float = 0
     smallest_step: float = math.inf
 
     @abc.abstractmethod
@@ -50,8 +52,10 @@ class CpuEngine(Engine):
         """Why the framework can't lend this memory to a kernel, if it can't."""
 
     @abc.abstractmethod
-    def call(self, launch: Call, operands: Operands, result: Result | None, writes: bool) -> Tensor:
-        """Calls a kernel that may write the variables. Returns its result, if it has one."""
+    def call(
+        self, launch: Call, operands: Operands, results: Sequence[Result], writes: bool
+    ) -> Sequence[Tensor]:
+        """Calls a kernel that may write the variables, and returns its results."""
 
     def prepare(self, works: Sequence[Work], forced: str) -> list[Job | Cause]:
         is_whole = sum(_extent(w) for w in works if isinstance(w, Update)) >= self.smallest_step
@@ -69,6 +73,8 @@ class CpuEngine(Engine):
         return [answer(w) if wants else _NO_ROWS for w, wants in zip(works, wanted, strict=True)]
 
     def _gain(self, work: Work) -> int:
+        if self.smallest_look_up and isinstance(work, Read) and work.kind == "look_up":
+            return _extent(work) * (size_of(work.batch.values) >= self.smallest_look_up)
         is_pass = isinstance(work, Update) and work.is_by_element
         return 0 if is_pass and _extent(work) < self.smallest_pass else _extent(work)
 
@@ -77,8 +83,8 @@ class CpuEngine(Engine):
 
         plan = Plan(jobs)
         if isinstance(jobs[0].work, Read):
-            return lambda works: self.call(*plan.bind(works), _result_of(works[0]), False)
-        return lambda works: self.call(*plan.bind(works), None, True)
+            return lambda works: self.call(*plan.bind(works), [result_of(works[0])], False)[0]
+        return lambda works: self.call(*plan.bind(works), [], True)
 
 
 def _has_rows(work: Work) -> bool:
@@ -99,7 +105,7 @@ def _extent(work: Work) -> int:
     return expanded if is_plain_read else max(expanded, size_of(table))
 
 
-def _result_of(work: Read) -> Result:
+def result_of(work: Read) -> Result:
     table, rows = work.variables[0], work.batch
     count = ops.shape(rows.ids)[0]
     if rows.pooling is None:
@@ -126,7 +132,7 @@ def _fixed_width(work: Work) -> int | None:
     Deferred steps do too: they take the longest to compile, and gain the least.
     """
     table, formula = work.variables[0], work.formula
-    is_plain = isinstance(formula, Formula) and not formula.deferred
+    is_plain = isinstance(formula, Formula | FromBuffer) and not formula.deferred
     is_fixed = is_plain and isinstance(work.batch, Rows) and size_of(table) >= _SMALLEST_UNROLLED
     return math.prod(table.shape[1:]) if is_fixed else None
 

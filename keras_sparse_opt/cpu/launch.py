@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -185,12 +186,14 @@ def _rows_and_width(work: Work) -> tuple[int, int]:
 
 def _checked(parts: list[_Part], sizes: tuple[int, ...], scalars: int, *team: int) -> _Checked:
     first_input = 1 + max(max(part.arrays) for part in parts)
-    given = iter(range(first_input, len(sizes)))
     first_history = first_input + sum(len(part.inputs) for part in parts)
+    given = itertools.count(first_input)
+    results = itertools.count(first_history - sum(part.mode != skeleton.WRITES for part in parts))
     columns = skeleton.FIRST_ARRAY + 2 * max(len(part.row_bytes) for part in parts)
     tasks, numbers, bags = [], [], []
     for part in parts:
-        places = {name: next(given) for name in part.inputs}
+        result = None if part.mode == skeleton.WRITES else part.inputs[-1]
+        places = {name: next(results if name == result else given) for name in part.inputs}
         named = {name: sizes[place] for name, place in places.items()}
         count, bag_count = _counts(part, [sizes[place] for place in part.arrays], named)
         numbers += [(places["numbers"], named["numbers"])] if "numbers" in places else []

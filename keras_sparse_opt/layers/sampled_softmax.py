@@ -266,7 +266,9 @@ class SampledSoftmax(keras.Layer):
         if places is not None:
             is_itself = ops.equal(pooled.positions(labels)[:, None] + first, places)
             others = ops.where(is_itself, LOWEST, others)
-        return backend.rows.cross_entropy(label_scores, others)
+        top = ops.stop_gradient(ops.maximum(label_scores, ops.max(others, axis=1)))
+        total = ops.exp(label_scores - top) + ops.sum(ops.exp(others - top[:, None]), axis=1)
+        return ops.log(total) + (top - label_scores)
 
     def _check_shapes(self, hidden: Any, labels: Any = None, exclude: Any = None) -> None:
         hidden, width = tuple(hidden), getattr(self.table, "output_dim", None)

@@ -12,9 +12,9 @@ from keras_sparse_opt.core.shards import whole_shape
 from keras_sparse_opt.core.tensors import Variable, path_of
 from keras_sparse_opt.optimizers.base import Optimizer
 from keras_sparse_opt.optimizers.interface import state_in, updaters_in
-from keras_sparse_opt.rules.formula import AVERAGE, COUNTERS, FROZEN, LAST_STEP
+from keras_sparse_opt.rules.formula import AVERAGE, BUFFER, COUNTERS, FROZEN, LAST_STEP, SEEN
 from keras_sparse_opt.state.moving import copy_rows, read_rows
-from keras_sparse_opt.state.table import BUFFER, SEEN, TableState
+from keras_sparse_opt.state.table import TableState
 
 _MAY_DIFFER = (*COUNTERS, BUFFER, SEEN)  # they only keep track, and can start at any step
 

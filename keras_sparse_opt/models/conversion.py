@@ -24,10 +24,10 @@ from keras_sparse_opt.optimizers.interface import RowOptimizer, stores_in, updat
 from keras_sparse_opt.optimizers.rms import Adadelta, RMSprop
 from keras_sparse_opt.optimizers.sign import Lion
 from keras_sparse_opt.optimizers.wrappers import LossScaleOptimizer, MultiOptimizer
+from keras_sparse_opt.rules.formula import BUFFER
 from keras_sparse_opt.runtime.patches import Patches
 from keras_sparse_opt.state.moving import copy_rows
 from keras_sparse_opt.state.plan import has_idle_decay
-from keras_sparse_opt.state.table import BUFFER
 
 Stock: TypeAlias = keras.optimizers.Optimizer
 TablesOf: TypeAlias = Callable[[Stock], list[str]]

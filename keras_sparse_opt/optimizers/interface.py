@@ -15,7 +15,7 @@ from keras_sparse_opt.core.checks import Check
 from keras_sparse_opt.core.shards import whole_shape
 from keras_sparse_opt.core.tensors import Tensor, Variable, path_of
 from keras_sparse_opt.deferred.table import DeferredTable, reset_rows
-from keras_sparse_opt.rules.formula import AVERAGE
+from keras_sparse_opt.rules.formula import AVERAGE, BUFFER, SEEN
 from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.runtime.interface import Findings
 from keras_sparse_opt.runtime.steps import Host
@@ -23,7 +23,7 @@ from keras_sparse_opt.saving.config import deserialised
 from keras_sparse_opt.saving.store import Store
 from keras_sparse_opt.state.moving import copy_rows
 from keras_sparse_opt.state.rows import RowArrays
-from keras_sparse_opt.state.table import BUFFER, SEEN, TableState
+from keras_sparse_opt.state.table import TableState
 from keras_sparse_opt.training import diagnosis, report
 from keras_sparse_opt.training.arguments import Arguments
 from keras_sparse_opt.training.updater import Updater

@@ -1,4 +1,4 @@
-"""The formulas that engines evaluate on a row: a step, and the three that serve deferred steps."""
+"""The formulas that engines evaluate on a row: a step, and those that serve it."""
 
 import dataclasses
 import functools
@@ -18,6 +18,8 @@ from keras_sparse_opt.rules.rounding import round_stochastically
 # The arrays that a table may have beside its rule's state. The first two and the last hold a time.
 COUNTERS = LAST_STEP, LAST_CHARGED = "last_step", "last_charged"
 AVERAGE, STAMP = "average", "stamp"
+# Accumulation's arrays: the mean gradient so far, and a 1 for each row that is in it.
+BUFFER, SEEN = "gradient_accumulator", "seen"
 FROZEN = -1  # the time of a frozen row, which misses no step and owes nothing
 
 # Two scalars are int32: the optimizer's step, and the history's time once this formula has run.
@@ -138,6 +140,10 @@ class Formula:
     def with_norm(self) -> "Formula":
         return dataclasses.replace(self, has_norm=True)
 
+    @functools.cached_property
+    def from_buffer(self) -> "FromBuffer":
+        return FromBuffer(self)
+
     def evaluate(
         self, context: Context, old: Sequence[Tensor], gradient: Tensor, scalars: Scalars
     ) -> list[Tensor]:
@@ -169,6 +175,28 @@ class _OnArraysOf:
     arrays = property(lambda self: self.step.arrays)
     rounding = property(lambda self: self.step.rounding)
     deferred = property(lambda self: self.step.deferred)
+
+
+class FromBuffer(_OnArraysOf):
+    """Steps a row by its accumulated gradient, if it has one, and clears that."""
+
+    scalar_names = property(lambda self: self.step.scalar_names)
+
+    @functools.cached_property
+    def arrays(self) -> tuple[Array, ...]:  # type: ignore[override]
+        weight, *state = self.step.arrays
+        return weight, Array(BUFFER, self.dtype), Array(SEEN, self.dtype, per_row=True), *state
+
+    def evaluate(
+        self, context: Context, old: Sequence[Tensor], gradient: None, scalars: Scalars
+    ) -> list[Tensor]:
+        weight, mean, seen, *state = old
+        stepped = context.bind(Formula.evaluate)(
+            self.step, context, [weight, *state], mean, scalars
+        )
+        pairs = zip(stepped, [weight, *state], strict=True)
+        weight, *state = (ops.where(seen > 0, *pair) for pair in pairs)
+        return [weight, ops.zeros_like(mean), seen * 0, *state]
 
 
 class CatchUp(_OnArraysOf):
@@ -231,7 +259,7 @@ class Advance(_OnArraysOf):
         return [ops.where(ops.abs(entries) < _NEGLIGIBLE, 0.0, entries)]
 
 
-AnyFormula: TypeAlias = Formula | CatchUp | Advance | CurrentWeight
+AnyFormula: TypeAlias = Formula | FromBuffer | CatchUp | Advance | CurrentWeight
 
 
 class _Row(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable
-from keras_sparse_opt.rules.formula import Advance, CatchUp, CurrentWeight, Formula
+from keras_sparse_opt.rules.formula import Advance, CatchUp, CurrentWeight, Formula, FromBuffer
 
 ReadKind: TypeAlias = Literal["look_up", "sum", "dot", "square"]
 
@@ -30,7 +30,7 @@ class Update:
         history: For a formula with deferred steps, their entries. No update may write to it.
     """
 
-    formula: Formula | CatchUp | Advance
+    formula: Formula | FromBuffer | CatchUp | Advance
     variables: Sequence[Variable]
     gradient: Gradient
     scalars: Mapping[str, Tensor]

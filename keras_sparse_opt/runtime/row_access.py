@@ -94,12 +94,6 @@ class RowAccess:
         values, places = ops.top_k(matrix, k)
         return values, places if ids is None else ops.take_along_axis(ids, places, axis=1)
 
-    def cross_entropy(self, label_scores: Tensor, others: Tensor) -> Tensor:
-        """Returns each label's loss against a row of other scores."""
-        top = ops.stop_gradient(ops.maximum(label_scores, ops.max(others, axis=1)))
-        total = ops.exp(label_scores - top) + ops.sum(ops.exp(others - top[:, None]), axis=1)
-        return ops.log(total) + (top - label_scores)
-
     def divided(self, ids: Tensor, divisor: Tensor | int) -> tuple[Tensor, Tensor]:
         """`divmod` of integers that aren't negative."""
         return ids // divisor, ids % divisor

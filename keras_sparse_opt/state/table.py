@@ -11,9 +11,11 @@ from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable, as_column, compute_dtype, dtype_of
 from keras_sparse_opt.rules.formula import (
     AVERAGE,
+    BUFFER,
     COUNTERS,
     FROZEN,
     LAST_STEP,
+    SEEN,
     STAMP,
     AnyFormula,
     after_idling,
@@ -23,9 +25,6 @@ from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt.state.moving import bytes_of, for_each_slice
 from keras_sparse_opt.state.plan import Plan, has_idle_decay
 from keras_sparse_opt.state.rows import RowArrays
-
-# Accumulation's arrays: the mean gradient so far, and a 1 for each row that is in it.
-BUFFER, SEEN = "gradient_accumulator", "seen"
 
 # Those of all optimizers, since a layer knows none of them.
 live_states: "weakref.WeakSet[TableState]" = weakref.WeakSet()

@@ -83,7 +83,7 @@ class KeyTable(NamedTuple):
 
             call = KeyCall(self.parts, self.min_count, ticks, self.alarm.warn)
             operands = Operands(variables, [keys] if owners is None else [keys, owners], [], [])
-            return engine.call(call, operands, Result(ops.shape(keys)[:1], "int32"), trains)
+            return engine.call(call, operands, [Result(ops.shape(keys)[:1], "int32")], trains)[0]
         if is_local(self.keys):
             return self._from_homes(keys, owners, trains, ticks)
         return self._in_ops(keys, owners, None, trains, ticks)

@@ -3,7 +3,7 @@
 The updating step takes a large table's rows from its `IdLog`, and passes over any other variable.
 """
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -12,12 +12,12 @@ from keras import ops
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows
 from keras_sparse_opt.core.tensors import SMALL_TABLE, Tensor, Variable, dtype_of, size_of
 from keras_sparse_opt.rules.declaration import Rule, State
-from keras_sparse_opt.rules.formula import Formula
+from keras_sparse_opt.rules.formula import BUFFER, SEEN, Formula
 from keras_sparse_opt.runtime import dispatch
 from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt.runtime.engine import Update
 from keras_sparse_opt.runtime.patches import Patches
-from keras_sparse_opt.state.table import BUFFER, SEEN, TableState
+from keras_sparse_opt.state.table import TableState
 from keras_sparse_opt.training.id_log import IdLog
 
 PRESENT = "present"
@@ -82,11 +82,15 @@ class Accumulator:
         return self.storage.read(self.present)[self.states.index(state)] > 0
 
     def means(
-        self, logged: Logged, present: Container[TableState], deferring: Container[TableState]
+        self,
+        states: Iterable[TableState],
+        logged: Logged,
+        present: Container[TableState],
+        deferring: Container[TableState],
     ) -> dict[TableState, Gradient]:
         """The averaged gradients, of the rows that take a step or masked to them."""
         means: dict[TableState, Gradient] = {}
-        for state in self.states:
+        for state in states:
             if state in logged:
                 means[state] = self.logs[state].mean(*logged[state])
                 continue
@@ -104,6 +108,9 @@ class Accumulator:
         return means
 
     def reset(self, means: Mapping[TableState, Gradient]) -> None:
+        """Ends an accumulation. The rows that these were read from are cleared."""
+        for log in self.logs.values():
+            log.restart()
         for state, mean in means.items():
             if log := self.logs.get(state):
                 log.clear(mean if isinstance(mean, Rows) else None)

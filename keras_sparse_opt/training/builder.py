@@ -9,12 +9,12 @@ import keras
 from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core.shards import set_shard, shard_of, whole_shape
 from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype, path_of
-from keras_sparse_opt.rules.formula import AVERAGE
+from keras_sparse_opt.rules.formula import AVERAGE, BUFFER, SEEN
 from keras_sparse_opt.runtime.interface import Storage
 from keras_sparse_opt.state.hyperparameters import Hyperparameters
 from keras_sparse_opt.state.plan import Plan, make_plans
 from keras_sparse_opt.state.rows import filled
-from keras_sparse_opt.state.table import BUFFER, SEEN, first_average
+from keras_sparse_opt.state.table import first_average
 from keras_sparse_opt.training.accumulation import PRESENT
 
 

@@ -11,9 +11,10 @@ from keras_sparse_opt.core.gradients import Gradient, Rows, with_values
 from keras_sparse_opt.core.pooled import positions
 from keras_sparse_opt.core.tensors import Tensor, Variable, as_column, dtype_of
 from keras_sparse_opt.deferred.history import new_bookkeeping
+from keras_sparse_opt.rules.formula import BUFFER, SEEN
 from keras_sparse_opt.runtime.patches import Patches, before_assign
 from keras_sparse_opt.runtime.row_access import is_inside
-from keras_sparse_opt.state.table import BUFFER, SEEN, TableState
+from keras_sparse_opt.state.table import TableState
 
 _LONGEST = 2**30  # so that a count fits in int32
 _LOST = np.array([[0, -1]])
@@ -81,27 +82,34 @@ class IdLog:
             return ops.minimum(longest, self.length // steps) * steps
         return min(steps * self._longest_batch, self.length)
 
+    def listed(self, count: Tensor, capacity: Tensor) -> Rows:
+        """The ids that have been logged, repeats and all. Their values have no columns."""
+        with self.storage.on_device_of(self.ids):
+            places = ops.arange(capacity, dtype="int32")
+            nothing = ops.zeros((ops.shape(places)[0], 0))
+            ids = ops.cast(self.access.gather(self.ids, Rows(places, places, inside=True)), "int32")
+            return Rows(ops.where(places < count, ids, self.state.variable.shape[0]), nothing)
+
     def mean(self, count: Tensor, capacity: Tensor) -> Rows:
         """The accumulated gradient of the rows that have been logged, and not reset since."""
         state, size, access = self.state, self.state.variable.shape[0], self.access
         with self.storage.on_device_of(self.ids):
-            places = ops.arange(capacity, dtype="int32")
-            ones = ops.ones_like(places, "float32")
-            logged = ops.cast(access.gather(self.ids, Rows(places, ones, inside=True)), "int32")
-            if (known := self.storage.host_value(logged)) is not None:  # then no id is padding
-                ids = np.sort(known[: int(count)])
-                is_new = (np.diff(ids, prepend=-1) > 0) & (ids < size)
-                rows = Rows(self.storage.tensor(ids[is_new]), ones, distinct=True, inside=True)
+            ids = self.listed(count, capacity).ids
+            ones = ops.ones_like(ids, "float32")
+            if (known := self.storage.host_value(ids)) is not None:  # then no id is padding
+                known = np.sort(known)
+                is_new = (np.diff(known, prepend=-1) > 0) & (known < size)
+                rows = Rows(self.storage.tensor(known[is_new]), ones, distinct=True, inside=True)
                 rows.ids = rows.ids[access.gather(state.arrays[SEEN], rows) > 0]
                 return with_values(rows, access.gather(state.arrays[BUFFER], rows))
-            rows = access.merge(Rows(ops.where(places < count, logged, size), ones), size)
+            rows = access.merge(Rows(ids, ones), size)
             is_seen = is_inside(rows.ids, size) & (access.gather(state.arrays[SEEN], rows) > 0)
             values = access.gather(state.arrays[BUFFER], rows)
             values = ops.where(as_column(is_seen, len(values.shape)), values, 0.0)
             return Rows(ops.where(is_seen, rows.ids, size), values, distinct=True)
 
     def clear(self, mean: Rows | None) -> None:
-        """Ends an accumulation. It clears the rows of its `mean` in the buffers, or else all."""
+        """Clears the rows of an accumulation's `mean` in the buffers, or else all."""
         with self.storage.on_device_of(self.ids):
             for array in (self.state.arrays[BUFFER], self.state.arrays[SEEN]):
                 if mean is None:
@@ -110,6 +118,9 @@ class IdLog:
                     shape = ops.shape(mean.ids)[0], *array.shape[1:]
                     zeros = ops.broadcast_to(ops.zeros((), dtype_of(array)), shape)
                     self.access.scatter(array, mean, self.access.after(zeros, [mean.values]))
+
+    def restart(self) -> None:
+        with self.storage.on_device_of(self.ids):
             self._set_cursor(ops.zeros((), "int32"))
 
     def _now(self) -> Tensor:

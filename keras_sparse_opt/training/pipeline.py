@@ -2,20 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from keras import ops
 
 from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.gradients import Dense, Gradient, Rows, with_values
 from keras_sparse_opt.core.tensors import Tensor, dtype_of
+from keras_sparse_opt.cpu.engine import CpuEngine
 from keras_sparse_opt.deferred.steps import DeferredSteps
 from keras_sparse_opt.rules.common import blend
 from keras_sparse_opt.rules.formula import AVERAGE, L2, LIMIT, Formula
 from keras_sparse_opt.runtime import dispatch
 from keras_sparse_opt.runtime.backend import Backend
-from keras_sparse_opt.runtime.engine import Update
+from keras_sparse_opt.runtime.engine import Job, Update
 from keras_sparse_opt.state.hyperparameters import Hyperparameters, as_scalar
 from keras_sparse_opt.state.table import TableState
 from keras_sparse_opt.training import constraints
@@ -66,7 +67,11 @@ class Pipeline:
         deferring = set(filter(self.deferred.defers, self.states))
 
         def update(logged: Logged) -> None:
-            self._update(means := accumulator.means(logged, gradients, deferring), forced)
+            listed = {s: accumulator.logs[s].listed(*logged[s]) for s in logged}
+            listed = {s: rows for s, rows in listed.items() if self._reads_buffer(s, rows, forced)}
+            others = [state for state in self.states if state not in listed]
+            means = accumulator.means(others, logged, gradients, deferring)
+            self._update({s: listed.get(s) or means[s] for s in self.states}, forced, listed)
             for state in self.states:
                 if state not in gradients:
                     state.sit_out(ops.logical_not(accumulator.was_present(state)))
@@ -79,7 +84,20 @@ class Pipeline:
             run = functools.partial(update, logged)
             self.backend.control.run_if(ops.logical_and(is_due, flag), run, written)
 
-    def _update(self, gradients: Gradients, forced: str) -> None:
+    def _reads_buffer(self, state: TableState, rows: Rows, forced: str) -> bool:
+        """Whether the CPU kernel can take the mean from its buffer, as nothing else needs it."""
+        is_needed = state.plan.frozen or state.variable.constraint is not None
+        if is_needed or clip_of(self.parameters.optimizer) or forced not in ("auto", "fused"):
+            return False
+        table = self.deferred.tables[state] if self.deferred.defers(state) else None
+        formula = (table.formulas.step if table else state.plan.formula).from_buffer
+        trial = Update(formula, state.variables_for(formula), rows, {}, table=True)
+        kernels = [each for each in self.backend.engines if isinstance(each, CpuEngine)]
+        answers = [answer for kernel in kernels for answer in kernel.prepare([trial], forced)]
+        return any(isinstance(each, Job) for each in answers)
+
+    def _update(self, gradients: Gradients, forced: str, buffered: Container[Any] = ()) -> None:
+        """Steps all variables. For those that are `buffered`, the gradient only names the rows."""
         backend, storage = self.backend, self.backend.storage
         scalars, clip = self._scalars(gradients), clip_of(self.parameters.optimizer)
         moments = self.deferred.begin(scalars)
@@ -108,6 +126,10 @@ class Pipeline:
                 update.scalars = {**update.scalars, **norm}
             elif state.variable.constraint is not None:
                 constrained[state] = gradient
+            elif state in buffered:
+                assert isinstance(update.formula, Formula)
+                update.formula = update.formula.from_buffer
+                update.variables = state.variables_for(update.formula)
             updates.append(update)
         paths = dispatch.run(
             backend, [*updates, *afterwards, *self.deferred.upkeep(moments)], forced

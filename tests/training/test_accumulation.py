@@ -22,6 +22,7 @@ from helpers import (
     stepper,
     table,
 )
+from keras_sparse_opt.training.id_log import IdLog
 from oracle import Oracle
 from twins import X, Y, adamw, attached, compiled, is_pending, steps, stock
 
@@ -166,3 +167,17 @@ def test_batches_of_any_size_and_form_match_numpy(variant, options, batches):
             optimizer.reset_rows(variable, ids[:1])
             waiting = [each for each in waiting if each[0] != ids[0]]
     assert_close(variable, oracle.w, 1e-4)
+
+
+@pytest.mark.cpu
+@pytest.mark.everywhere
+@pytest.mark.parametrize("options", [{}, {"global_clipnorm": 0.5}], ids=str)
+def test_the_kernel_reads_the_buffer_unless_the_mean_is_needed(options, force, monkeypatch):
+    force("fused")
+    gathers, real = [], IdLog.mean
+    monkeypatch.setattr(IdLog, "mean", lambda *given: gathers.append(1) or real(*given))
+    models = [f(lambda: adamw(gradient_accumulation_steps=2, **options)) for f in (attached, stock)]
+    steps(models, 7)
+    assert is_pending(models[0])
+    assert bool(gathers) == bool(options)
+    assert_same_weights(*models)

@@ -167,7 +167,8 @@ def _gives_rows(readers: list[Any], parameter: torch.Tensor) -> bool:
 
 
 def _is_unhooked(parameter: torch.Tensor, found: dict[int, Cause | None]) -> bool:
-    cause = found[id(parameter)] = _Table(parameter, []).hindrance()
+    with torch._C.DisableTorchFunctionSubclass():  # a guard would run for each attribute
+        cause = found[id(parameter)] = _Table(parameter, []).hindrance()
     return cause is None
 
 

@@ -9,13 +9,11 @@ from typing import Any
 
 import torch
 
-from keras_sparse_opt.core import keras_internals
+from keras_sparse_opt.core.keras_internals import stored_value
 from keras_sparse_opt.core.tensors import Tensor, Variable
-from keras_sparse_opt.runtime.row_access import are_inside
-from keras_sparse_opt_torch.storage import is_on_host, needs_plain_ops
+from keras_sparse_opt_torch.bags import ids_on_host
 
 NAME = "_LookUpBackward"
-_FLOATS, _INTEGERS = (torch.float32, torch.float64), (torch.int32, torch.int64)
 
 
 def looked_up(table: Variable, ids: Tensor, read: Callable[..., Tensor]) -> Tensor | None:
@@ -23,15 +21,8 @@ def looked_up(table: Variable, ids: Tensor, read: Callable[..., Tensor]) -> Tens
 
     `read` gets a vector of ids that are all in the table, and may fill and return `spare`.
     """
-    matrix = keras_internals.stored_value(table)
-    if keras_internals.stateless_scope() or needs_plain_ops() or ids.layout != torch.strided:
-        return None
-    if not (is_on_host(matrix) and matrix.dtype in _FLOATS and len(table.shape) == 2):
-        return None
-    if not (is_on_host(ids) and ids.dtype in _INTEGERS and ids.numel()):
-        return None
-    flat = ids.reshape(-1).contiguous()
-    return _LookUp.apply(matrix, ids, flat, read) if are_inside(flat.numpy(), len(matrix)) else None
+    flat = ids_on_host(table, ids) if len(table.shape) == 2 else None
+    return None if flat is None else _LookUp.apply(stored_value(table), ids, flat, read)
 
 
 class _LookUp(torch.autograd.Function):

@@ -46,7 +46,9 @@ class TorchCpuEngine(InPlace, CpuEngine):
 
         return on_the_host if self.storage.other_device(jobs[0].work.variables[0]) else replay
 
-    def call(self, launch: Call, operands: Operands, result: Result | None, writes: bool) -> Tensor:
+    def call(
+        self, launch: Call, operands: Operands, results: Sequence[Result], writes: bool
+    ) -> Sequence[Tensor]:
         tables = list(map(writable if writes else read, operands.variables))
         inputs = [tensor.cpu().contiguous() for tensor in operands.inputs]
         if writes:  # a gradient that is a view of a table would change under the kernel's feet
@@ -54,11 +56,11 @@ class TorchCpuEngine(InPlace, CpuEngine):
             inputs = [t.clone() if t.untyped_storage().data_ptr() in written else t for t in inputs]
             # Autograd must see the write, to refuse a stale graph that saved these tensors.
             torch.autograd.graph.increment_version(tables)
-        inputs += [_memory_for(result)] if result else []
-        tensors = [*tables, *inputs, *operands.histories]
+        new = list(map(_memory_for, results))
+        tensors = [*tables, *inputs, *new, *operands.histories]
         sizes = tuple([tensor.nbytes for tensor in tensors])
         launch([tensor.data_ptr() for tensor in tensors], sizes, operands.scalars, team())
-        return inputs[-1] if result else None
+        return new
 
 
 def _memory_for(result: Result) -> torch.Tensor:

@@ -10,7 +10,9 @@ import pytest
 
 import hlo
 import keras_sparse_opt as kso
-from helpers import array, assert_close, assert_same_weights, bag_model, fit, lines
+from helpers import array, assert_close, assert_same_weights, bag_data, bag_model, fit, lines
+from keras_sparse_opt.cpu.launch import Launch
+from keras_sparse_opt_jax import ordering
 from on_jax.allocations import USUAL_EMITTERS
 from twins import X, Y, attached, is_pending, steps, twins
 
@@ -128,3 +130,25 @@ def test_predicting_between_steps_allocates_no_table(path, monkeypatch):
     monkeypatch.setattr("keras.src.backend.jax.trainer.jit", jit)
     model.predict_on_batch(X[:2])
     assert hlo.large_results(programs[0], 1_000_003) == [] and is_pending(model)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(("batch", "expected"), [(8, 1), (2**12, 2)])
+def test_a_small_look_up_is_caught_up_without_a_callback(batch, expected, monkeypatch):
+    calls, real = [], Launch.on_arrays
+    monkeypatch.setattr(Launch, "on_arrays", lambda *given: calls.append(1) or real(*given))
+    model = attached(model=lambda: bag_model(2**14, 16))
+    model.train_on_batch(*bag_data(batch, 2**14))
+    assert len(calls) == expected
+
+
+def test_an_update_waits_for_no_look_up_that_its_gradient_comes_from(monkeypatch):
+    waits, real = [], ordering.after
+    monkeypatch.setattr(ordering, "after", lambda v, rows: waits.extend(rows) or real(v, rows))
+    ids = keras.Input((3,), dtype="int32")
+    stacked = keras.ops.stack([keras.layers.Embedding(20, 4)(ids[:, i]) for i in range(3)], 1)
+    model = keras.Model(ids, keras.ops.sum(stacked * stacked, (1, 2)))
+    model.compile(kso.Adagrad(), "mse")
+    model.train_on_batch(*bag_data(2))
+    assert lines(model.optimizer)[0].update == "rows"
+    assert not waits

@@ -103,7 +103,7 @@ def test_a_training_graph_calls_the_kernel_for_its_sums_and_for_its_update(force
     model.compile(kso.Adagrad(), "mse")
     model.optimizer.build(model.trainable_variables)
     graph = tf.function(model.train_step).get_concrete_function(bag_data(4)).graph
-    assert [op.type for op in graph.get_operations()].count("PyFunc") == 2
+    assert sum(op.type.startswith("PyFunc") for op in graph.get_operations()) == 2
 
 
 @pytest.mark.cpu

@@ -11,6 +11,8 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 
 import keras_sparse_opt as kso
 from helpers import array, assert_close, assert_same_weights, bag_model, fit, lines, stepper
+from keras_sparse_opt.cpu import skeleton
+from keras_sparse_opt.cpu.launch import Launch
 from twins import X, Y, attached, is_pending, steps, twins
 
 
@@ -177,3 +179,49 @@ def test_autograph_still_converts_a_step_of_ones_own(way, monkeypatch):
     run(ours), run(theirs)
     assert is_pending(ours)
     assert_same_weights(ours, theirs)
+
+
+class Chained(keras.Model):
+    """Three look-ups that need no other, and one that has to wait for the first."""
+
+    def __init__(self, waits_for):
+        super().__init__()
+        start = keras.initializers.RandomUniform
+        self.tables = [keras.layers.Embedding(20, 4, start(-1, 1, seed)) for seed in range(4)]
+        self.waits_for = waits_for
+
+    def build(self, shape):
+        for table in self.tables:
+            table.build(shape)
+
+    def call(self, ids):
+        rows = [table(ids[:, place]) for place, table in enumerate(self.tables[:3])]
+        later = ids[:, 0]
+        if self.waits_for == "its ids":
+            later = later + tf.cast(rows[0][:, 0] > 100, "int32")
+        elif self.waits_for == "the order of ops":
+            tf.debugging.check_numerics(rows[0], "")
+            later = later + tf.random.uniform((), 0, 1, "int32")
+        return tf.reduce_sum(sum(rows) * self.tables[3](later), 1, keepdims=True)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("waits_for", "expected"), [(None, [4]), ("its ids", [1, 3]), ("the order of ops", [1, 3])]
+)
+def test_look_ups_share_one_call_of_the_kernel(waits_for, expected, force, monkeypatch):
+    force("fused")
+    ours, theirs = twins(model=lambda: Chained(waits_for))
+    calls, real = [], Launch.on_arrays
+
+    def count(launch, *arguments):
+        calls.append(sum(part.mode == skeleton.LOOKS_UP for part in launch.plan.parts))
+        real(launch, *arguments)
+
+    steps([ours, theirs])
+    monkeypatch.setattr(Launch, "on_arrays", count)
+    steps([ours, theirs], 1, 3)
+    assert sorted(filter(None, calls)) == expected
+    assert_same_weights(ours, theirs)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"\[0, 20\). Received: 20"):
+        ours.train_on_batch(np.array([[0, 1, 20]] * 2, "int32"), np.zeros((2, 1)))
