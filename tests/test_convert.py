@@ -71,7 +71,7 @@ def test_an_unbuilt_optimizer():
 
 
 def test_with_no_equivalent_it_lists_what_there_is():
-    subclass = type("Adam", (keras.optimizers.Adam,), {})
+    subclass = type("Adam", (keras.optimizers.Adam,), {"update_step": print})
     for optimizer in (keras.optimizers.Lamb(), subclass()):
         with pytest.raises(ValueError, match=r"Adadelta, Adagrad, Adam.*Received"):
             kso.from_keras(optimizer)

@@ -12,6 +12,7 @@ from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core import stock
 from keras_sparse_opt.core.shards import whole_shape
 from keras_sparse_opt.core.tensors import Variable, path_of
+from keras_sparse_opt.optimizers.hybrids import Hybrid
 from keras_sparse_opt.optimizers.interface import RowOptimizer, make_ready, state_in, stores_in
 from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.runtime.shards import Shards
@@ -106,7 +107,7 @@ class Inventory:
         ]
         optimizers = [
             stores[id(each)].layout_in(self.model)._asdict()
-            if id(each) in stores
+            if id(each) in stores and not isinstance(each, Hybrid)
             else {"optimizer": f"keras.optimizers.{type(each).__name__}"}
             for each in self.optimizers
         ]
@@ -160,8 +161,9 @@ class Inventory:
     def stores(self, saved: dict[str, Any]) -> list[tuple[Store, Layout]]:
         """Returns the store of each of our optimizers, with its layout in a manifest."""
         pairs = zip(self.optimizers, saved["optimizers"], strict=False)
-        ours = [(each, fields) for each, fields in pairs if isinstance(each, RowOptimizer)]
-        return [(stores_in(each)[0], Layout(**fields)) for each, fields in ours]
+        ours = [(stores_in(o)[0], fields) for o, fields in pairs if isinstance(o, RowOptimizer)]
+        # A hybrid is saved as the stock optimizer is, with no layout.
+        return [(s, Layout(**f) if "arrays" in f else s.layout_in(self.model)) for s, f in ours]
 
     def _misplaced(self, ours: list[str], theirs: list[str], kinds: list[Any]) -> list[int]:
         """Returns the places whose names the checkpoint has elsewhere. A new name says nothing."""

@@ -59,7 +59,7 @@ def _program_of(table: DeferredTable, inventory: Inventory) -> Program | None:
 
 
 def _add(pending: Pending, table: DeferredTable, program: Program, inventory: Inventory) -> None:
-    names = [inventory.names[id(each)] for each in table.guarded]
+    names = [inventory.names[id(each)] for each in table.variables[:-1]]
     stamps, entries = f"pending/{names[0]}/stamps", table.history.entries
     shared = (name for name, each in pending.variables.items() if each is entries)
     history = next(shared, f"pending/{names[0]}/history")

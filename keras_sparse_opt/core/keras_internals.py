@@ -35,6 +35,9 @@ STEP_HOOKS = (
 # Keras would load these attributes' optimizers again under a second name, and forget any error.
 ALIASES = ("_inner_optimizers",)
 
+# The attributes in which Keras's optimizers keep a scalar variable.
+SCALARS = "_iterations", "_learning_rate", "_u_product", "step_counter", "dynamic_scale"
+
 # An optimizer's variables
 
 
@@ -52,13 +55,13 @@ def stored_rate(optimizer: Optimizer) -> Any:
     return optimizer._learning_rate
 
 
-def config_with_live_rate(optimizer: Optimizer) -> dict[str, Any]:
-    """Returns the config with any schedule or function as it is, which needn't be serialisable."""
+def config_with_live_rate(optimizer: Optimizer, cls: type[Optimizer]) -> dict[str, Any]:
+    """Returns a class's config, with any schedule or function as it is."""
     if isinstance(rate := optimizer._learning_rate, keras.Variable):
-        return optimizer.get_config()
+        return cls.get_config(optimizer)
     vars(optimizer)["_learning_rate"] = None
     try:
-        return {**optimizer.get_config(), "learning_rate": rate}
+        return {**cls.get_config(optimizer), "learning_rate": rate}
     finally:
         vars(optimizer)["_learning_rate"] = rate
 
@@ -115,6 +118,16 @@ def wrap_strategy(optimizer: Optimizer, wrapper: Callable[[Any], Any]) -> None:
 def scalar_state(optimizer: Optimizer, name: str) -> keras.Variable:
     """State that a stock optimizer keeps once for all variables, such as Nadam's product."""
     return getattr(optimizer, f"_{name}")
+
+
+def factors_of(adafactor: Optimizer, variable: Any) -> tuple[keras.Variable, keras.Variable]:
+    """The means of the squared gradient of each row, and of each column."""
+    place = position_of(adafactor, variable)
+    return adafactor._r[place], adafactor._c[place]
+
+
+def takes_adamw(muon: Optimizer, variable: Any) -> bool:
+    return muon._should_use_adamw(variable)
 
 
 # The variables that it trains

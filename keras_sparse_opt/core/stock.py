@@ -31,6 +31,17 @@ _WITH_CONSTANT_STARTS = (
 WRAPPERS = keras.optimizers.LossScaleOptimizer, MultiOptimizer
 
 
+def stock_class(cls: type) -> Any:
+    """Returns the first of Keras's own classes among a class and its bases."""
+    return next(base for base in cls.__mro__ if base.__module__.startswith("keras."))
+
+
+def added_by(cls: type) -> set[str]:
+    """Returns the names of the members that a user's subclass and its mixins define."""
+    bases = set(cls.__mro__) - set(stock_class(cls).__mro__)
+    return {name for base in bases for name in vars(base)}
+
+
 def calling_wrapper() -> Cause | None:
     """The cause for the stock wrapper that is calling the optimizer, if one is.
 

@@ -32,6 +32,8 @@ def obstacle(state: TableState, parameters: Hyperparameters, is_attached: bool) 
         reason = "under accumulation, `use_ema` averages between the updates too"
     elif state.variable.constraint is not None:
         reason = CONSTRAINED
+    elif state.keras_side and (problem := state.keras_side.obstacle(state.variable)):
+        reason = problem
     elif plan.is_lazy or rule.still_when_idle:
         return None
     elif not isinstance(rule.idle, Idle):
@@ -43,7 +45,8 @@ def obstacle(state: TableState, parameters: Hyperparameters, is_attached: bool) 
         is_ours = optimizer.rule.__module__.startswith("keras_sparse_opt.")
         is_trusted = is_ours or not is_attached or _agrees(parameters, plan.formula)
         return None if is_trusted else causes.WRONG_IDLE
-    return causes.not_deferrable(reason)
+    cause = causes.not_deferrable(reason)
+    return dataclasses.replace(cause, way_out="") if state.keras_side else cause
 
 
 def _agrees(parameters: Hyperparameters, formula: Formula) -> bool:

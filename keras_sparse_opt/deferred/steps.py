@@ -12,6 +12,7 @@ from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.gradients import Gradient, Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable, keeping_float64, size_of
 from keras_sparse_opt.deferred import eligibility, history
+from keras_sparse_opt.deferred.factored import FactoredTable
 from keras_sparse_opt.deferred.history import History, Moment
 from keras_sparse_opt.deferred.table import DeferredTable, Formulas, deferred_table_of
 from keras_sparse_opt.rules.formula import NOW, CatchUp, CurrentWeight, Formula
@@ -102,7 +103,9 @@ class DeferredSteps:
                     step = formulas_of(formula, steps).step
                     histories[key] = History(self.backend.storage, step, state.variable)
                 formulas = formulas_of(formula, histories[key].steps)
-                self.tables[state] = DeferredTable(state, formulas, histories[key], self)
+                is_factored = state.keras_side and state.keras_side.is_factored
+                cls = FactoredTable if is_factored else DeferredTable
+                self.tables[state] = cls(state, formulas, histories[key], self)
         self._watches.undo()
         if self.tables:
             self.traces.forget()

@@ -50,7 +50,13 @@ class DeferredTable:
         defers: The latest step, or the latest trace of one, left the idle rows behind.
         was_read: In the running step, something other than a look-up has used the table.
         exposure: What could read the table unseen. While anything could, no step stays pending.
+        needs_gradient: `step` computes with its gradient, before the update runs.
+        derived: State that a catch-up works out from the rest, and from `derived_from`.
     """
+
+    needs_gradient = False
+    derived: Sequence[Variable] = ()
+    derived_from: Sequence[Variable] = ()
 
     def __init__(self, state: TableState, formulas: Formulas, history: History, owner: Any) -> None:
         self.state, self.formulas, self.history, self.owner = state, formulas, history, owner
@@ -63,11 +69,12 @@ class DeferredTable:
         set_shard(self.stamps, shard_of(self.variable))
         self.flag = new("pending", lambda: 0, ())
         self.variables = state.variables_for(formulas.step)
-        self.guarded = self.variables[:-1]
+        self.guarded = [*self.variables[:-1], *self.derived]
+        self.written = written = [*self.variables, *self.derived, self.flag]
         self.is_pending = self.defers = self.was_read = False
         self.exposure: Cause | None = None
         self._running_steps, self._patches, self._while_pending = 0, Patches(), Patches()
-        written, read = [*self.variables, self.flag], [history.entries, history.clock]
+        read = [history.entries, history.clock, *self.derived_from]
         salt = formulas.step.rounding and state.plan.salt  # all else that differs is a variable
         self._pass_now, self._rows_now = (
             state.between_steps(f, written, read, True, (formulas.catch_up, (f.__name__, salt)))
@@ -90,9 +97,11 @@ class DeferredTable:
 
     def fresh_bookkeeping(self) -> list[tuple[Variable, Tensor]]:
         """Values for `bookkeeping` that go with any table whose rows are all up to date."""
+        return list(zip(self.bookkeeping, self._fresh_values(), strict=True))
+
+    def _fresh_values(self) -> list[Tensor]:
         zero = ops.zeros((), "int32")
-        values = self.history.first_entries(), zero, self._first_stamps(), zero
-        return list(zip(self.bookkeeping, values, strict=True))
+        return [self.history.first_entries(), zero, self._first_stamps(), zero]
 
     def _first_stamps(self) -> Tensor:
         stamps, frozen = ops.zeros(self.variable.shape[:1], "int32"), self.state.plan.frozen
@@ -160,7 +169,7 @@ class DeferredTable:
 
     def trace_catch_up(self) -> None:
         """Puts that pass into the step that is being compiled."""
-        backend, written = self.backend, [*self.variables, self.flag]
+        backend, written = self.backend, self.written
 
         def if_pending() -> None:
             backend.control.run_if(backend.storage.read(self.flag) > 0, self._pass, written)
@@ -284,6 +293,9 @@ class DeferredTable:
             with self.backend.storage.on_device_of(self.variable):
                 start = moment.before[NOW] % period * count % size
                 rows = shares[key] = slice_at(start, count, size)
+        return self._catch_up_at_moment(rows, moment)
+
+    def _catch_up_at_moment(self, rows: Rows, moment: Moment) -> Update:
         formula, salt = self.formulas.catch_up, self.state.plan.salt
         return Update(formula, self.variables, rows, moment.before, salt, True, moment.entries)
 

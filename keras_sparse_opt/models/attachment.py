@@ -12,12 +12,18 @@ import keras
 from keras_sparse_opt.core import causes, checks, interrupts, per_table, stock
 from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core.shards import shard_of
-from keras_sparse_opt.core.tensors import Variable, path_of
+from keras_sparse_opt.core.tensors import Variable, is_schedule, path_of
 from keras_sparse_opt.deferred.lookups import watch_look_ups
 from keras_sparse_opt.deferred.table import deferred_tables_of
 from keras_sparse_opt.layers.base import TableLayer
 from keras_sparse_opt.layers.sampled_softmax import SampledSoftmax
-from keras_sparse_opt.models.conversion import check_revertible, revert, taken_over
+from keras_sparse_opt.models.conversion import (
+    check_revertible,
+    revert,
+    taken_over,
+    unknown_error,
+    why_unknown,
+)
 from keras_sparse_opt.optimizers.interface import (
     RowOptimizer,
     host_of,
@@ -38,17 +44,18 @@ _NO_SCOPE = contextlib.nullcontext()
 def attach(model: keras.Model, tables: Sequence[str] | None = None) -> None:
     """Gives the dense rule's results at the cost of the batch. Call it after `compile`.
 
-    A stock optimizer becomes ours with `lazy=False`, in place and with all its state. With one of
-    ours, this changes what a step costs and never its result. The idle steps of a table's row
-    are deferred, and applied before anything sees that row. Any layer may look the rows up, through
-    `Embedding`, `EmbeddingBag` or `keras.ops.take(table, ids, axis=0)`.
+    A stock optimizer becomes ours with `lazy=False`, in place and with all its state. `Muon`,
+    `ScheduleFreeAdamW` and `Adafactor` keep their class. With one of ours, this changes what a step
+    costs and never its result. The idle steps of a table's row are deferred, and applied before
+    anything sees that row. Any layer may look the rows up, through `Embedding`, `EmbeddingBag` or
+    `keras.ops.take(table, ids, axis=0)`.
 
     It also does what `exchange_rows` does, keeps look-ups on rows under `torch.compile`, and spares
     the cast of a whole table under a mixed policy, or its copy to another device. It lasts until
     the next `compile` or `detach`, and nothing of it is saved. Calling it twice is harmless.
 
     Args:
-        model: A model that is compiled with one of our optimizers, or one that `from_keras` knows.
+        model: A model that is compiled with one of our optimizers, or any of Keras's but `Lamb`.
         tables: Regular expressions that are added to the optimizer's `tables`, to find the paths of
             tables that aren't named `embeddings`.
 
@@ -61,6 +68,7 @@ def attach(model: keras.Model, tables: Sequence[str] | None = None) -> None:
     True False
     """
     optimizer, backend = _optimizer_of(model, "attach"), current_backend()
+    _check_known(model, tables or [])
     scope = backend.storage.scope_for_state_of(internals.step_variable(optimizer))
     with scope, taken_over(optimizer, _patterns_by_optimizer(model, tables or [])):
         if backend.replicas.needs_set_up():
@@ -150,6 +158,40 @@ def _optimizer_of(model: Any, function: str) -> Any:
             f"`kso.{function}(model)` after `model.compile` or `load_model`."
         )
     return optimizer
+
+
+def _check_known(model: keras.Model, patterns: Sequence[str]) -> None:
+    """Raises for an optimizer that can't be taken over, with the line that keeps it beside ours."""
+    optimizer, name, template = model.optimizer, "model.optimizer", "kso.MultiOptimizer({})"
+    if type(optimizer) is keras.optimizers.LossScaleOptimizer:
+        optimizer, name = optimizer.inner_optimizer, f"{name}.inner_optimizer"
+        template = f"kso.LossScaleOptimizer({template})"
+    if type(optimizer) is stock.MultiOptimizer:
+        received = next(filter(None, map(why_unknown, optimizer.optimizers)), "")
+        routes, inner = internals.optimizer_map(optimizer), list(optimizer.optimizers)
+        line = getattr(routes, "__name__", "optimizer_map")
+        if isinstance(routes, stock.OptimizerMap):
+            names = {id(each): f"{name}.optimizers[{at}]" for at, each in enumerate(inner)}
+            pairs = ", ".join(f"{pattern!r}: {names[id(each)]}" for pattern, each in routes.items())
+            line = f"kso.OptimizerMap({names[id(routes.default_optimizer)]}, {{{pairs}}})"
+    elif (received := why_unknown(optimizer)) and not isinstance(optimizer, stock.WRAPPERS):
+        patterns = checks.patterns("tables", patterns)
+        paths = [re.escape(v.path) for v in model.weights if per_table.is_table(v, patterns)]
+        rate = f"keras.optimizers.schedules.deserialize({name}.get_config()['learning_rate'])"
+        if not is_schedule(internals.stored_rate(optimizer)):
+            rate = f"{float(keras.ops.convert_to_numpy(optimizer.learning_rate)):.6g}"
+        ours = f"kso.Adam({rate}, weight_decay={name}.weight_decay)"
+        line = f"kso.OptimizerMap({name}, {{{'|'.join(paths) or '.*embeddings'!r}: {ours}}})"
+    else:
+        return
+    if received:
+        scale = optimizer.loss_scale_factor
+        line = template.format(line + (f", loss_scale_factor={scale}" if scale else ""))
+        raise unknown_error(
+            received,
+            "Nothing was changed. To keep it beside one of ours for the tables, compile with this "
+            f"and attach again:\n    optimizer = {line}",
+        )
 
 
 def _patterns_by_optimizer(model: keras.Model, tables: Sequence[str]) -> Callable[[Any], list[str]]:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from keras_sparse_opt.core import stock as keras_optimizers
 from keras_sparse_opt.core.stock import OptimizerMap, set_starting_value, starting_value
 from keras_sparse_opt.core.tensors import Variable, dtype_of
 from keras_sparse_opt.models.carrying import State, StepCount, take_progress
+from keras_sparse_opt.optimizers import hybrids
 from keras_sparse_opt.optimizers.adagrad import Adagrad, Ftrl
 from keras_sparse_opt.optimizers.adam import Adam, Adamax, AdamW, LazyAdam, Nadam
 from keras_sparse_opt.optimizers.base import Optimizer
@@ -43,6 +45,12 @@ _NAMES: dict[type, str] = {
     LazyAdam: "Adam",
     LossScaleOptimizer: "LossScaleOptimizer",
     MultiOptimizer: "MultiOptimizer",
+}
+# The members of Keras's optimizers that a subclass may override without changing the step.
+_BESIDE_THE_STEP = {
+    *("__init__", "__new__", "get_config", "from_config", "__repr__", "__str__"),
+    *vars(type("Plain", (), {"__annotations__": {}})),
+    *("_api_export_path", "_api_export_symbol_id", "_tf_api_names", "_tf_api_names_v1"),
 }
 _OURS_ALONE = {"table_l2": None, "frozen_rows": None, "update_slots": True}
 
@@ -107,23 +115,43 @@ def taken_over(optimizer: Stock, tables_of: TablesOf) -> Iterator[None]:
 def _take_over(optimizer: Stock, tables_of: TablesOf, undo: contextlib.ExitStack) -> Any:
     if isinstance(optimizer, RowOptimizer):
         for inner in keras_optimizers.inner_of(optimizer):
-            if isinstance(inner, keras_optimizers.WRAPPERS) or _has_equivalent(inner):
+            if not why_unknown(inner):
                 _take_over(inner, tables_of, undo)
         return optimizer
-    cls, arguments = _equivalent(optimizer, lambda inner: _take_over(inner, tables_of, undo))
     if replaced := [n for n in vars(optimizer) if callable(getattr(type(optimizer), n, None))]:
         raise ValueError(
             f"Expected an optimizer with Keras's own methods. Received: '{optimizer.name}', whose "
             f"`{replaced[0]}` has been replaced. Call `kso.attach` first, or subclass "
             "`kso.Optimizer`."
         )
+    parent = keras_optimizers.stock_class(was := type(optimizer))
+    if parent.__name__ in hybrids.SIDES:
+        undo.callback(hybrids.retract, optimizer)
+        hybrids.extend(optimizer, parent.__name__, tables_of(optimizer) or None)
+        return optimizer
+    cls, arguments = _equivalent(optimizer, lambda inner: _take_over(inner, tables_of, undo))
     if issubclass(cls, Optimizer):
         rate, tables = internals.stored_rate(optimizer), tables_of(optimizer) or None
         arguments |= {"learning_rate": rate, "lazy": False, "tables": tables}
-    load_stock = functools.partial(_load_stock, type(optimizer), optimizer)
+    attributes = dict(vars(optimizer))
     _become(optimizer, cls, arguments, undo)
-    stores_in(optimizer)[0].load_stock = load_stock
+    stores_in(optimizer)[0].load_stock = functools.partial(_load_stock, parent, optimizer)
+    if was is not parent:
+        own = {n: v for n, v in attributes.items() if n not in vars(optimizer) and not _is_state(v)}
+        vars(optimizer).update(own, _subclass=_Subclass(was, tuple(own)))
     return optimizer
+
+
+@dataclasses.dataclass
+class _Subclass:
+    """The user's class that an optimizer had, and the private attributes that it gave it."""
+
+    cls: type
+    names: tuple[str, ...]
+
+
+def _is_state(value: Any) -> bool:
+    return any(isinstance(each, keras.Variable) for each in keras.tree.flatten(value))
 
 
 def _become(optimizer: Any, cls: type, arguments: Any, undo: contextlib.ExitStack) -> None:
@@ -166,14 +194,40 @@ def _move_attributes(source: Stock, target: Stock) -> Stock:
     return target
 
 
-def _has_equivalent(stock: Stock) -> bool:
-    """A user's subclass may compute anything. On torch, Keras has subclasses of its own."""
-    return type(stock).__name__ in EQUIVALENTS and type(stock).__module__.startswith("keras.")
+def why_unknown(stock: Stock) -> str:
+    """Says what a stock optimizer is if `attach` can't take it over, and is otherwise empty."""
+    cls, parent = type(stock), keras_optimizers.stock_class(type(stock))
+    if isinstance(stock, RowOptimizer):
+        return ""
+    if parent.__name__ not in (*_NAMES.values(), *hybrids.SIDES):
+        return f"{cls.__module__}.{cls.__name__}"
+    if cls is parent:
+        return ""
+    arguments = inspect.signature(parent.__init__).parameters
+    changed = {n for n in keras_optimizers.added_by(cls) if hasattr(parent, n) or n in arguments}
+    variables = {n for n, value in vars(stock).items() if isinstance(value, keras.Variable)}
+    changed = changed - _BESIDE_THE_STEP | variables - {*arguments, *internals.SCALARS}
+    return f"{cls.__name__}, which has its own `{min(changed)}`" if changed else ""
+
+
+def unknown_error(received: str, fix: str) -> ValueError:
+    return ValueError(
+        f"Expected one of Keras's {', '.join([*EQUIVALENTS, *hybrids.SIDES])}, LossScaleOptimizer "
+        f"or MultiOptimizer. Received: {received}. {fix}"
+    )
 
 
 def _equivalent(stock: Stock, convert: Callable[[Stock], Any]) -> tuple[Any, dict[str, Any]]:
     """Our class and its arguments. `convert` gives ours for an inner optimizer."""
-    cls, name = type(stock), stock.name
+    cls, name = keras_optimizers.stock_class(type(stock)), stock.name
+    if received := why_unknown(stock):
+        fix = "Subclass `kso.Optimizer` for its rule, or keep it for the dense layers"
+        raise unknown_error(received, f"{fix} with `kso.MultiOptimizer`.")
+    if cls.__name__ in hybrids.SIDES:
+        raise ValueError(
+            f"Expected a rule that has a class of ours. Received: `{cls.__name__}`. Compile with "
+            "it as it is, and call `kso.attach(model)`."
+        )
     if cls is keras.optimizers.LossScaleOptimizer:
         names = "initial_scale", "dynamic_growth_steps", "name"
         arguments = {name: getattr(stock, name) for name in names}
@@ -181,13 +235,7 @@ def _equivalent(stock: Stock, convert: Callable[[Stock], Any]) -> tuple[Any, dic
     if cls is keras_optimizers.MultiOptimizer:
         routes, scale = _routes(stock, convert), stock.loss_scale_factor
         return MultiOptimizer, {"optimizer_map": routes, "loss_scale_factor": scale, "name": name}
-    if not _has_equivalent(stock):
-        raise ValueError(
-            f"Expected one of Keras's {', '.join(EQUIVALENTS)}, LossScaleOptimizer or "
-            f"MultiOptimizer. Received: {cls.__module__}.{cls.__name__}. Subclass `kso.Optimizer` "
-            "for its rule, or keep it for the dense layers with `kso.MultiOptimizer`."
-        )
-    return EQUIVALENTS[cls.__name__], internals.config_with_live_rate(stock)
+    return EQUIVALENTS[cls.__name__], internals.config_with_live_rate(stock, cls)
 
 
 def _routes(stock: Stock, convert: Callable[[Stock], Any]) -> Any:
@@ -235,7 +283,8 @@ def _load_stock(cls: type[Stock], ours: RowOptimizer, store: Any) -> bool:
                 copy_rows(np.asarray(store[str(index)]), variable)
         return fits
     names = inspect.signature(cls.__init__).parameters
-    stock = cls(**{n: v for n, v in internals.config_with_live_rate(ours).items() if n in names})
+    config = internals.config_with_live_rate(ours, type(ours))
+    stock = cls(**{name: value for name, value in config.items() if name in names})
     if ours.built:
         stock.build(internals.trained_variables(ours))
     if len(store.keys()) != len(stock.variables):
@@ -258,6 +307,8 @@ def check_revertible(optimizer: keras.optimizers.Optimizer) -> None:
 
 
 def _what_keras_lacks(ours: RowOptimizer) -> str:
+    if isinstance(ours, hybrids.Hybrid):
+        return ""
     if type(ours) not in _NAMES:
         return f"`{type(ours).__name__}`"
     for name, off in _OURS_ALONE.items():
@@ -284,10 +335,18 @@ def revert(optimizer: keras.optimizers.Optimizer) -> None:
     """Turns each of our optimizers in one that has passed `check_revertible` into Keras's own."""
     for store in reversed(stores_in(optimizer)):
         store.arguments.traces.forget()
-        for updater in updaters_in(ours := store.optimizer):
+        if isinstance(ours := store.optimizer, hybrids.Hybrid):
+            hybrids.retract(ours)
+            continue
+        for updater in updaters_in(ours):
             updater.release()
-        cls = getattr(keras.optimizers, _NAMES[type(ours)])  # on torch, it makes a subclass
-        _become(ours, type(cls.__new__(cls)), _stock_arguments(ours), contextlib.ExitStack())
+        cls, attributes = getattr(keras.optimizers, _NAMES[type(ours)]), dict(vars(ours))
+        was = attributes.get("_subclass")
+        cls = cls if was else type(cls.__new__(cls))  # on torch, Keras makes a subclass of its own
+        _become(ours, cls, _stock_arguments(ours), contextlib.ExitStack())
+        if was:
+            vars(ours).update({name: attributes[name] for name in was.names if name in attributes})
+            object.__setattr__(ours, "__class__", was.cls)
 
 
 def _stock_arguments(ours: RowOptimizer) -> dict[str, Any]:

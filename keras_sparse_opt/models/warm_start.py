@@ -142,7 +142,7 @@ def _states(optimizer: Any, model: keras.Model) -> dict[int, State]:
     """Returns each trained weight's state, by the weight's `id`."""
     states = {}
     for leaf in (leaf for leaf in stock.leaves_of(optimizer) if leaf.built):
-        if not isinstance(leaf, Optimizer):
+        if not isinstance(leaf, Optimizer) or isinstance(leaf, keras.optimizers.Adafactor):
             stock.check_state_is_named(leaf)
         for weight in stock.trained_by(leaf, model.weights):
             if state := State.of(leaf, weight):

@@ -1,6 +1,7 @@
 """The methods that our optimizers and our wrappers share, and the way in for other modules."""
 
 import functools
+import inspect
 import typing
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -49,6 +50,9 @@ class RowOptimizer(keras.optimizers.Optimizer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._set_up()
+
+    def _set_up(self) -> None:
         arguments = Arguments(self, self._checks)
         self._updater: Any = Updater(arguments) if self._has_rule else None
         self._store, self._findings = Store(arguments, self._updater), Findings()
@@ -66,6 +70,14 @@ class RowOptimizer(keras.optimizers.Optimizer):
             super().__setattr__(name, value)
         else:
             self._arguments.set(name, value, self._follow_argument)
+
+    def __getattr__(self, name: str) -> Any:
+        """Finds the members of the user's subclass that this was before `kso.attach`."""
+        was = vars(self).get("_subclass")
+        if was and name in stock.added_by(was.cls) and not name.startswith("__"):
+            member = inspect.getattr_static(was.cls, name)
+            return member.__get__(self, was.cls) if hasattr(member, "__get__") else member
+        return object.__getattribute__(self, name)
 
     def _follow_argument(self, name: str, old: Any) -> None:
         """Follows the change of an attribute, or raises to have it undone."""

@@ -146,7 +146,7 @@ class LossScaleOptimizer(Wrapper, keras.optimizers.LossScaleOptimizer):
         """
         if name == "optimizers":
             return self.inner_optimizer.optimizers
-        return object.__getattribute__(self, name)
+        return super().__getattr__(name)
 
     def _follow_argument(self, name: str, old: Any) -> None:
         if self.built and name in ("initial_scale", "inner_optimizer"):

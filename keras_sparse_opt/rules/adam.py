@@ -64,6 +64,34 @@ def adam_scalars(
     return {"rate": corrected_rate(learning_rate, beta_1**step, beta_2**step)}
 
 
+def muons_adam(
+    weight: Tensor,
+    m: Tensor,
+    v: Tensor,
+    v_max: None,
+    gradient: Tensor,
+    rate: Tensor,
+    beta_1: Tensor,
+    beta_2: Tensor,
+    epsilon: Tensor,
+) -> Step:
+    """`adam` without its `nesterov`, as Keras's `Muon` has another argument of that name."""
+    return adam(weight, m, v, v_max, gradient, rate, beta_1, beta_2, epsilon)
+
+
+def muons_scalars(
+    learning_rate: Tensor,
+    step: Tensor,
+    adam_lr_ratio: Tensor,
+    adam_beta_1: Tensor,
+    adam_beta_2: Tensor,
+    adam_weight_decay: Tensor,
+) -> dict[str, Tensor]:
+    decay = 0.0 if adam_weight_decay is None else adam_weight_decay
+    rate = adam_scalars(learning_rate * adam_lr_ratio, step, adam_beta_1, adam_beta_2)
+    return {**rate, "beta_1": adam_beta_1, "beta_2": adam_beta_2, "weight_decay": decay}
+
+
 def _idle(grid: Grid | str, advance: Callable[..., Past], catch_up: Callable[..., Step]) -> Any:
     if isinstance(grid, str):
         return grid

@@ -13,6 +13,7 @@ from keras_sparse_opt.rules import rounding
 from keras_sparse_opt.rules.declaration import Rule
 from keras_sparse_opt.rules.formula import Formula
 from keras_sparse_opt.state.freezing import Frozen
+from keras_sparse_opt.state.hybrid import keras_side_of
 from keras_sparse_opt.state.hyperparameters import Hyperparameters
 
 PER_TABLE = ("table_l2", "frozen_rows")
@@ -60,7 +61,8 @@ def make_plans(
 ) -> list[Plan]:
     """Returns a plan for each variable. `decayed` has the `id`s of those with weight decay."""
     optimizer, rule, flags = parameters.optimizer, parameters.rule, parameters.flags()
-    has_decay = not (optimizer.weight_decay is None or checks.is_zero(optimizer.weight_decay))
+    decay = getattr(optimizer, side.decay if (side := keras_side_of(optimizer)) else "weight_decay")
+    has_decay = not (decay is None or checks.is_zero(decay))
     # Whatever the weight decay or constraint, so that they don't change the saved layout.
     has_last_step = not optimizer.lazy and rule.still_when_idle and has_idle_decay(rule)
 

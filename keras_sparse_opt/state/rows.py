@@ -48,15 +48,15 @@ class RowArrays:
             self.backend.rows.scatter(array, rows, ops.cast(value, dtype_of(array)))
 
     def fresh_rows(self, rows: Rows) -> dict[str, Tensor]:
-        """Returns the state of rows that were never used. An average holds their weights."""
+        """Returns the state of rows that were never used. An array with no first value, as an
+        average, holds their weights."""
         count, arrays = rows.ids.shape[0], self.arrays
         values = {
             role: filled((count, *arrays[role].shape[1:]), value, dtype_of(arrays[role]))
             for role, value in self.initial_values.items()
         }
-        if AVERAGE in arrays:
-            values[AVERAGE] = self.backend.rows.gather(self.variable, rows)
-        return values
+        copies = arrays.keys() - values.keys()
+        return values | dict.fromkeys(copies, self.backend.rows.gather(self.variable, rows))
 
     def check_resettable(self) -> None:
         """Raises unless every array has a row for each of the variable's, with a known start."""

@@ -11,17 +11,16 @@ from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable, as_column, compute_dtype, dtype_of
 from keras_sparse_opt.rules.formula import (
     AVERAGE,
-    BUFFER,
     COUNTERS,
     FROZEN,
     LAST_STEP,
-    SEEN,
     STAMP,
     AnyFormula,
     after_idling,
     steps_since,
 )
 from keras_sparse_opt.runtime.backend import Backend
+from keras_sparse_opt.state.hybrid import keras_side_of
 from keras_sparse_opt.state.moving import bytes_of, for_each_slice
 from keras_sparse_opt.state.plan import Plan, has_idle_decay
 from keras_sparse_opt.state.rows import RowArrays
@@ -36,6 +35,7 @@ class TableState(RowArrays):
     Attributes:
         arrays: By role, all that is saved: the rule's state, the counters with which a row makes
             up for its idle steps when it is next used, the average and accumulation's two.
+        keras_side: In a hybrid, it takes each step that isn't deferred.
         stamps: While the table defers its steps, the time at which each row was last written.
             They are no state, as a table is caught up before anyone sees it.
         log: Under accumulation, the ids of the micro-batches so far, which are no state either.
@@ -54,6 +54,7 @@ class TableState(RowArrays):
     ) -> None:
         super().__init__(backend, optimizer, plan.variable, arrays)
         self.plan, self.idle_decays = plan, idle_decays
+        self.keras_side = keras_side_of(optimizer)
         self.stamps: Variable | None = None
         self.log: Variable | None = None
         self.restored_at: int | None = None
@@ -96,8 +97,9 @@ class TableState(RowArrays):
 
     @property
     def initial_values(self) -> dict[str, float]:
-        values = {spec.role: spec.initial for spec in self.plan.specs} | {BUFFER: 0, SEEN: 0}
-        return {role: values[role] for role in self.arrays if role != AVERAGE}
+        values = {spec.role: spec.initial for spec in self.plan.specs}
+        copies = AVERAGE, *(self.keras_side.copies if self.keras_side else ())
+        return {role: values.get(role, 0) for role in self.arrays if role not in copies}
 
     def check_resettable(self) -> None:
         pass

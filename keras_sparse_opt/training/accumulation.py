@@ -104,7 +104,10 @@ class Accumulator:
                 with self.storage.on_device_of(state.variable):
                     mask = ops.broadcast_to(self.was_present(state), tuple(seen.shape))
             used = seen if steps_all and state.plan.formula.has_l2 else None
-            means[state] = Dense(self.storage.read(state.arrays[BUFFER]), mask, used=used)
+            mean = self.storage.read(state.arrays[BUFFER])
+            means[state] = Dense(
+                self.storage.tensor(mean, state.plan.formula.dtype), mask, used=used
+            )
         return means
 
     def reset(self, means: Mapping[TableState, Gradient]) -> None:

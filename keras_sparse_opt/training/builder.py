@@ -8,9 +8,10 @@ import keras
 
 from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core.shards import set_shard, shard_of, whole_shape
-from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype, path_of
+from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype, dtype_of, path_of
 from keras_sparse_opt.rules.formula import AVERAGE, BUFFER, SEEN
 from keras_sparse_opt.runtime.interface import Storage
+from keras_sparse_opt.state.hybrid import keras_side_of
 from keras_sparse_opt.state.hyperparameters import Hyperparameters
 from keras_sparse_opt.state.plan import Plan, make_plans
 from keras_sparse_opt.state.rows import filled
@@ -33,15 +34,22 @@ class Builder:
         self.optimizer, self.storage, self.roles = optimizer, storage, dict[int, Role]()
 
     def for_keras(self, variable: Variable, role: str) -> Variable:
-        """An average or accumulation's buffer, which Keras's `build` asks for."""
-        initial = (lambda: first_average(variable)) if role == AVERAGE else 0.0
-        return self._add(variable, role, len(variable.shape), initial, compute_dtype(variable))
+        """State that Keras's `build` asks for. A hybrid's has the dtype that Keras gives it."""
+        side = keras_side_of(self.optimizer)
+        # Keras assigns such a copy afterwards, which is lost if TensorFlow is tracing the step.
+        is_copy = role == AVERAGE or (side and role in side.copies)
+        initial = (lambda: first_average(variable)) if is_copy else 0.0
+        dtype = dtype_of(variable) if side else compute_dtype(variable)
+        return self._add(variable, role, len(variable.shape), initial, dtype)
 
     def arrays_for(self, plan: Plan) -> dict[str, Variable]:
         optimizer, variable = self.optimizer, plan.variable
         # Frozen rows' counters are stopped at once, and a graph may make its variables later.
         with self.storage.eagerly() if plan.frozen else contextlib.nullcontext():
-            arrays = {spec.role: self._add(variable, *spec) for spec in plan.specs}
+            if side := keras_side_of(optimizer):
+                arrays = side.arrays_of(variable)
+            else:
+                arrays = {spec.role: self._add(variable, *spec) for spec in plan.specs}
         if plan.is_table:
             self.storage.tune_memory([variable, *arrays.values()])
         if optimizer.use_ema:
@@ -89,4 +97,6 @@ class _Initial(keras.initializers.Initializer):
         self.value = value
 
     def __call__(self, shape: Sequence[int], dtype: str) -> Tensor:
-        return self.value() if callable(self.value) else filled(shape, self.value, dtype)
+        if callable(self.value):
+            return keras.ops.cast(self.value(), dtype)
+        return filled(shape, self.value, dtype)

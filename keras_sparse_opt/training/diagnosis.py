@@ -55,7 +55,8 @@ def worth_capturing(deferred: DeferredSteps, report: Report) -> Iterator[Variabl
 def _check_row_wise(state: TableState) -> None:
     """A row-wise rule is another rule on a variable that is no table."""
     optimizer, variable, rule = state.optimizer, state.variable, state.plan.formula.rule
-    if is_row_wise(rule) and optimizer.tables is None and any(n > 1 for n in variable.shape[1:]):
+    is_wide = any(n > 1 for n in variable.shape[1:]) and not state.keras_side
+    if is_row_wise(rule) and optimizer.tables is None and is_wide:
         raise ValueError(
             "Expected each looked-up variable to be a table, as tables alone get the row-wise "
             f"state of `{type(optimizer).__name__}`. Received: '{path_of(variable)}', which isn't "

@@ -17,6 +17,7 @@ from keras_sparse_opt.rules.formula import AVERAGE, L2, LIMIT, Formula
 from keras_sparse_opt.runtime import dispatch
 from keras_sparse_opt.runtime.backend import Backend
 from keras_sparse_opt.runtime.engine import Job, Update
+from keras_sparse_opt.state.hybrid import KerasSide
 from keras_sparse_opt.state.hyperparameters import Hyperparameters, as_scalar
 from keras_sparse_opt.state.table import TableState
 from keras_sparse_opt.training import constraints
@@ -90,6 +91,8 @@ class Pipeline:
         if is_needed or clip_of(self.parameters.optimizer) or forced not in ("auto", "fused"):
             return False
         table = self.deferred.tables[state] if self.deferred.defers(state) else None
+        if table and table.needs_gradient:
+            return False
         formula = (table.formulas.step if table else state.plan.formula).from_buffer
         trial = Update(formula, state.variables_for(formula), rows, {}, table=True)
         kernels = [each for each in self.backend.engines if isinstance(each, CpuEngine)]
@@ -103,12 +106,18 @@ class Pipeline:
         moments = self.deferred.begin(scalars)
         pairs = [(state.variable, self._unfrozen(state, each)) for state, each in gradients.items()]
         clipped = clip.of(backend, forced, pairs) if clip and pairs else [each for _, each in pairs]
-        constrained, updates, afterwards = {}, [], []
+        constrained, updates, afterwards = dict[TableState, Gradient](), {}, []
         for state, gradient in zip(gradients, clipped, strict=True):
             limit = clip and clip.limit_for(storage, state.variable, gradient)
+            if limit and state.keras_side:
+                gradient, limit = _limited(state, gradient, limit), None
             if self.deferred.defers(state):
                 table = self.deferred.tables[state]
                 update = table.step(gradient, moments[table.history])
+            elif state.keras_side:
+                dense = self._step_by_keras(state.keras_side, state, gradient)
+                constrained |= {} if state.variable.constraint is None else {state: dense}
+                continue
             else:
                 if isinstance(gradient, Rows) and state.moves_idle_rows:
                     gradient = _on_all_rows(state, gradient)
@@ -130,11 +139,11 @@ class Pipeline:
                 assert isinstance(update.formula, Formula)
                 update.formula = update.formula.from_buffer
                 update.variables = state.variables_for(update.formula)
-            updates.append(update)
+            updates[state] = update
         paths = dispatch.run(
-            backend, [*updates, *afterwards, *self.deferred.upkeep(moments)], forced
+            backend, [*updates.values(), *afterwards, *self.deferred.upkeep(moments)], forced
         )
-        self.report.note_paths(gradients, paths[: len(updates)])
+        self.report.note_paths(updates, paths[: len(updates)])
         self.deferred.end(moments)
         for state, gradient in constrained.items():
             with storage.on_device_of(state.variable):
@@ -143,6 +152,17 @@ class Pipeline:
         for name, variable in self.parameters.shared_state.items():
             if name in widest:
                 storage.write(variable, storage.tensor(widest[name], dtype_of(variable)))
+
+    def _step_by_keras(self, side: KerasSide, state: TableState, gradient: Gradient) -> Dense:
+        optimizer, variable = state.optimizer, state.variable
+        dense = _on_all_rows(state, gradient) if isinstance(gradient, Rows) else gradient
+        self.report.note_paths([state], [dispatch.Path("stock")])
+        if dense.mask is None:  # or else the last micro-step had no gradient, which Keras skips
+            with self.backend.guard.foreign():
+                rate = optimizer.learning_rate
+            decays = keras_internals.uses_weight_decay(optimizer, variable)
+            side.step(variable, dense.values, rate, decays)
+        return dense
 
     def _scalars(self, states: Iterable[TableState]) -> dict[str, dict[str, Tensor]]:
         """Returns the scalars that the step's formulas read, by dtype."""
@@ -168,6 +188,13 @@ def _on_all_rows(state: TableState, rows: Rows) -> Dense:
         used = access.named(rows, variable) if plan.formula.has_l2 else None
         mask = ~plan.frozen.mask() if plan.frozen else None
         return Dense(access.densify(rows, variable), mask, used=used)
+
+
+def _limited(state: TableState, gradient: Gradient, limit: float) -> Gradient:
+    with state.backend.storage.on_device_of(state.variable):
+        if isinstance(gradient, Rows) and not gradient.distinct:
+            gradient = state.backend.rows.merge(gradient, state.variable.shape[0])
+        return with_values(gradient, ops.clip(gradient.values, -limit, limit))
 
 
 def _updates(state: TableState, gradient: Gradient, scalars: Mapping[str, Tensor]) -> list[Update]:
@@ -198,8 +225,9 @@ def _average(
             weight = ops.cast(storage.read(state.variable), dtype)
             share = storage.to_device_of(parameters.average_momentum(dtype), average)
             with storage.on_device_of(average):
-                new = blend(storage.read(average), weight, share)
-                storage.write(average, frozen.keep(weight, new) if frozen else new)
+                new = blend(storage.tensor(storage.read(average), dtype), weight, share)
+                new = frozen.keep(weight, new) if frozen else new
+                storage.write(average, storage.tensor(new, dtype_of(average)))
     if frequency := optimizer.ema_overwrite_frequency:
         overwrite_if(ops.equal((optimizer.iterations + 1) % frequency, 0), states, deferred)
 
@@ -220,5 +248,5 @@ def overwrite_if(flag: Tensor, states: Sequence[TableState], deferred: DeferredS
                 storage.write(variable, frozen.keep(storage.read(variable), new) if frozen else new)
 
     written = [state.variable for state in states]
-    written += [variable for table in tables for variable in (*table.variables[1:], table.flag)]
+    written += [variable for table in tables for variable in table.written[1:]]
     backend.control.run_if(flag, overwrite, written)

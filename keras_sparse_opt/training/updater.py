@@ -15,6 +15,7 @@ from keras_sparse_opt.runtime.intake import take_in
 from keras_sparse_opt.runtime.interface import Findings
 from keras_sparse_opt.runtime.patches import Patches
 from keras_sparse_opt.state.counters import CounterWatch
+from keras_sparse_opt.state.hybrid import keras_side_of
 from keras_sparse_opt.state.hyperparameters import Hyperparameters
 from keras_sparse_opt.state.plan import PER_TABLE, Plan, check_patterns, make_plans
 from keras_sparse_opt.state.table import TableState, live_states
@@ -87,6 +88,8 @@ class Updater:
             checks.trainable(variable)
             backend.storage.check_supported(variable)
             constraints.check_claim(backend.storage, variable)
+            if side := keras_side_of(optimizer):
+                side.check(variable)
         make_plans(parameters, stepped)
         check_patterns(optimizer, stepped)
         with keeping_float64(stepped):
