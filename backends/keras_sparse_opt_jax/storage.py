@@ -15,6 +15,8 @@ from keras_sparse_opt_jax import guard
 
 
 class JaxStorage(Storage):
+    is_donated = True
+
     @property
     def flushes_denormals(self) -> bool:  # type: ignore[override]
         return jax.default_backend() == "cpu"

@@ -3,9 +3,10 @@
 So a step does no work for it, and a write is seen whoever made it.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from keras_sparse_opt.checkpoints.directory import Name
 from keras_sparse_opt.checkpoints.files import Blocks
 from keras_sparse_opt.core.tensors import Variable, dtype_of
 from keras_sparse_opt.state.moving import Held, bytes_of, read_rows, slices_of
+
+Scope: TypeAlias = Callable[[], contextlib.AbstractContextManager[Any]]
 
 _BLOCK_BYTES = 64  # the least that one fingerprint stands for
 
@@ -33,15 +36,19 @@ class Changes:
         count, self._keys = -(-self.size // self.length), new_keys(np.random.default_rng())
         self._fingerprints, self._is_changed = np.zeros(count, "int64"), np.ones(count, bool)
 
-    def scan(self, variables: Mapping[str, Variable]) -> int:
-        """Reads them all once. Returns the number of blocks that have changed."""
+    def scan(
+        self, variables: Mapping[str, Variable], reading: Scope = contextlib.nullcontext
+    ) -> int:
+        """Reads them all once, each slice in that scope. Returns how many blocks have changed."""
         from keras_sparse_opt.cpu.fingerprints import compare
 
         for rows in slices_of(self.size, self.row_bytes, 32):
-            arrays = [read_rows(variable, rows) for variable in variables.values()]
             blocks = slice(rows.start // self.length, -(-rows.stop // self.length))
             results = self._fingerprints[blocks], self._is_changed[blocks]
-            compare(arrays, self.length, self._keys, *results)
+            with reading():
+                arrays = [read_rows(variable, rows) for variable in variables.values()]
+                compare(arrays, self.length, self._keys, *results)
+                arrays.clear()  # JAX can't update a variable in place while it has a view
         return int(np.count_nonzero(self._is_changed))
 
     def blocks(self) -> Blocks:

@@ -1,12 +1,13 @@
 """All that a checkpoint holds of a model, under names that no backend or process changes."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
 
 from keras_sparse_opt.checkpoints import run_state
+from keras_sparse_opt.checkpoints.floats import Floats
 from keras_sparse_opt.checkpoints.holders import Holders
 from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core import stock
@@ -40,7 +41,11 @@ def check_has_weights(model: keras.Model) -> None:
 class Inventory:
     """The model's variables as they are now. It builds the optimizer if need be.
 
+    Args:
+        saved: A manifest that is to be restored. It may have floats for a quantized layer.
+
     Attributes:
+        floats: The weights in the manifest's order, and what becomes of those floats.
         variables: By name: the weights, and with an optimizer its state and the seeds.
         held: The same, with a `Held` in place of each that is sharded.
         spread: The shard of each of which other processes have a part.
@@ -48,17 +53,20 @@ class Inventory:
         holders: The layers and optimizers that have other state.
     """
 
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, model: keras.Model, saved: Mapping[str, Any] | None = None) -> None:
         check_has_weights(model)
         internals.sync_state(model)
         self.model, self.optimizers = model, list[Any]()
         if (optimizer := getattr(model, "optimizer", None)) is not None:
             make_ready(optimizer, model, "a checkpoint", builds=True)
             self.optimizers = stock.optimizers_in(optimizer)
-        weights = model.weights
-        self.variables = {f"weights/{index}": each for index, each in enumerate(weights)}
+        self.floats = Floats.of(model, saved)
+        self.weights = self.floats.weights
+        self.variables = {f"weights/{index}": each for index, each in enumerate(self.weights)}
+        for name, table in self.floats.tables.items():
+            self.variables[f"{name}/scales"] = table.layer.embeddings_scale
         if self.optimizers:
-            known = set(map(id, weights))
+            known = set(map(id, model.weights))
             seeds = {id(each): each for each in model.variables if id(each) not in known}
             self.variables |= {f"seeds/{i}": each for i, each in enumerate(seeds.values())}
         for place, optimizer in enumerate(self.optimizers):
@@ -79,7 +87,10 @@ class Inventory:
             state = state_in(self.optimizers[0], first) if self.optimizers else None
             names = [name, *(self.names[id(v)] for v in (state.arrays.values() if state else ()))]
             rows = large[name].shape[:1]
-            yield {n: large.pop(n) for n in names if n in large and large[n].shape[:1] == rows}
+            group = {n: large.pop(n) for n in names if n in large and large[n].shape[:1] == rows}
+            if (scales := f"{name}/scales") in self.held:
+                group[scales] = large.pop(scales, self.held[scales])
+            yield group
 
     def split_forms(self) -> dict[str, dict[str, Any]]:
         """Returns a manifest's `arrays` for those whose rows are in the shards' files."""
@@ -102,9 +113,7 @@ class Inventory:
         stores = {
             id(store.optimizer): store for each in self.optimizers[:1] for store in stores_in(each)
         }
-        weights = [
-            {"path": path_of(v), "features": features.get(id(v))} for v in self.model.weights
-        ]
+        weights = [{"path": path_of(v), "features": features.get(id(v))} for v in self.weights]
         optimizers = [
             stores[id(each)].layout_in(self.model)._asdict()
             if id(each) in stores and not isinstance(each, Hybrid)
@@ -132,7 +141,7 @@ class Inventory:
             yield f"{len(ours['weights'])} weights", str(len(saved["weights"]))
         pairs = list(zip(ours["weights"], saved["weights"], strict=True))
         sides = [[each["path"] for each in side["weights"]] for side in (ours, saved)]
-        swapped = self._misplaced(sides[0], sides[1], list(map(whole_shape, self.model.weights)))
+        swapped = self._misplaced(sides[0], sides[1], list(map(whole_shape, self.weights)))
         for index, (new, old) in enumerate(pairs):
             name, paths = f"weights/{index}", [each["path"] for each in (new, old)]
             shapes = [whole_shape(self.variables[name]), tuple(saved["arrays"][name]["shape"])]

@@ -5,6 +5,7 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -16,6 +17,7 @@ from keras_sparse_opt.checkpoints.changes import Position
 from keras_sparse_opt.checkpoints.directory import DamagedError, Directory, chain_of
 from keras_sparse_opt.checkpoints.files import File
 from keras_sparse_opt.checkpoints.inventory import Inventory
+from keras_sparse_opt.checkpoints.locking import Lock
 from keras_sparse_opt.checkpoints.reading import Copies, Restore
 from keras_sparse_opt.checkpoints.run_state import step_of
 from keras_sparse_opt.core import checks, interrupts, keras_internals
@@ -29,7 +31,8 @@ class Checkpoints:
     """Saves the rows that have changed, in such a way that no crash loses an earlier save.
 
     A checkpoint has all that `save_weights` would, the layers' assets and their seeds. A model with
-    no optimizer restores the rest, and so a server can follow a run.
+    no optimizer restores the rest, and so a server can follow a run. If it is quantized, it
+    quantizes the weights as they arrive.
 
     Args:
         model: A built model, with any optimizer or none.
@@ -125,7 +128,9 @@ class Checkpoints:
             )
         return shards.gathered(str(name))[0]
 
-    def restore(self, step: int | None = None) -> int | None:
+    def restore(
+        self, step: int | None = None, lock: AbstractContextManager[Any] | None = None
+    ) -> int | None:
         """Loads the latest complete checkpoint, and warns of any that it skips.
 
         Of the files that this object has saved or restored, it reads only what it has to. If it
@@ -133,11 +138,14 @@ class Checkpoints:
 
         Args:
             step: That of a checkpoint to load instead. It raises if there is none.
+            lock: One that a server's requests hold too, such as a `threading.Lock`. All is read and
+                checked first, and the lock is held for the writes.
 
         Returns:
             The step, which counts the batches so far, or `None` if there is no checkpoint.
         """
-        manifest = self._restore(checks.optional(checks.at_least(0))("step", step))
+        step = checks.optional(checks.at_least(0))("step", step)
+        manifest = self._restore(step, lock=Lock(lock))
         return None if manifest is None else manifest["step"]
 
     def close(self) -> None:
@@ -178,10 +186,13 @@ class Checkpoints:
                 raise
 
     def _restore(
-        self, step: int | None, is_wanted: Callable[[Mapping[str, Any]], bool] = lambda _: True
+        self,
+        step: int | None,
+        is_wanted: Callable[[Mapping[str, Any]], bool] = lambda _: True,
+        lock: Lock = Lock(None),  # noqa: B008
     ) -> Mapping[str, Any] | None:
         """Returns the manifest, also of a checkpoint that isn't wanted and so isn't loaded."""
-        chain, restore = self._find(step, is_wanted)
+        chain, restore = self._find(step, is_wanted, lock)
         if chain is None:
             return None
         with interrupts.held_back():
@@ -190,7 +201,7 @@ class Checkpoints:
             except OSError as error:
                 if error.errno != errno.ESTALE:
                     raise
-                chain = self._restore_again(step)
+                chain = self._restore_again(step, lock)
             self._follow(chain.manifest)
         if step not in (None, chain.manifest["step"]):
             raise ValueError(
@@ -199,11 +210,11 @@ class Checkpoints:
             )
         return chain.manifest
 
-    def _restore_again(self, step: int | None) -> Chain:
+    def _restore_again(self, step: int | None, lock: Lock) -> Chain:
         """Writes over a half-written model, from copies of the files, which nobody can remove."""
         self._position, self._copies = Position(), {}
         is_there = step in [name.step for name in self._directory.names().values()]
-        chain, restore = self._find(step if is_there else None, lambda _: True, is_copied=True)
+        chain, restore = self._find(step if is_there else None, lambda _: True, lock, True)
         if not (chain and restore):
             raise OSError(f"'{self._directory.path}' was emptied during a restore. Load another.")
         self._position = restore.write()
@@ -213,11 +224,13 @@ class Checkpoints:
         self,
         step: int | None,
         is_wanted: Callable[[Mapping[str, Any]], bool],
+        lock: Lock,
         is_copied: bool = False,
         tries: int = _MOST_STALE_READS,
     ) -> tuple[Chain | None, Restore | None]:
         """Chooses the checkpoint, and checks all that can be checked before a write."""
-        inventory, directory, skipped = Inventory(self.model), self._directory, list[str]()
+        with lock.reading():
+            inventory, directory, skipped = Inventory(self.model), self._directory, list[str]()
 
         def listed() -> Any:  # by the first process, so that all choose alike
             return inventory.shards.gathered(directory.names())[0][0]
@@ -234,16 +247,16 @@ class Checkpoints:
                 with inventory.shards.together():
                     chain, restore = Chain(directory, chain_of(name, names), is_copied), None
                     if is_wanted(chain.manifest):
-                        restore = Restore(inventory, chain, self._position, self._copies)
+                        restore = Restore(self.model, chain, self._position, self._copies, lock)
                     else:
                         inventory.check(chain.manifest, False, "Use another directory.")
             except OSError as error:  # over NFS, a file that is removed fails its readers
                 if error.errno != errno.ESTALE or not tries:
                     raise
-                return self._find(step, is_wanted, is_copied, tries - 1)
+                return self._find(step, is_wanted, lock, is_copied, tries - 1)
             except DamagedError as error:
                 if listed() != names:  # the writer has removed it, and so has a newer one
-                    return self._find(step, is_wanted, is_copied, tries)
+                    return self._find(step, is_wanted, lock, is_copied, tries)
                 skipped.append(f"That of step {name.step} is damaged: {error}.")
                 continue
             if skipped:

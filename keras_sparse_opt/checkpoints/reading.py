@@ -3,9 +3,11 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_sparse_opt.checkpoints import holders, run_state
@@ -13,10 +15,12 @@ from keras_sparse_opt.checkpoints.chain import Chain, Copy
 from keras_sparse_opt.checkpoints.changes import Position, Trail
 from keras_sparse_opt.checkpoints.directory import Name
 from keras_sparse_opt.checkpoints.inventory import Inventory
+from keras_sparse_opt.checkpoints.locking import Lock, Write
 from keras_sparse_opt.checkpoints.pending import SavedSteps
 from keras_sparse_opt.core.shards import Shard, is_local
+from keras_sparse_opt.core.tensors import Variable
 from keras_sparse_opt.deferred.table import deferred_tables_of
-from keras_sparse_opt.state.moving import copy_rows, row_writer, slices_of
+from keras_sparse_opt.state.moving import LEAST_SLICE, bytes_of, copy_rows, row_writer, slices_of
 from keras_sparse_opt.tables.table import tables_in
 
 _FIX = (
@@ -38,19 +42,26 @@ class Restore:
 
     Attributes:
         kept: The rates that stay as they were compiled.
+        quantized: The writes of the quantized layers that are no tables.
         sources: By folder, the checkpoint's own chain and those of the shards that are needed.
     """
 
     def __init__(
-        self, inventory: Inventory, chain: Chain, old: Position, copies: dict[str, Copies]
+        self,
+        model: keras.Model,
+        chain: Chain,
+        old: Position,
+        copies: dict[str, Copies],
+        lock: Lock,
     ) -> None:
-        self.inventory, self.old, self.manifest = inventory, old, chain.manifest
-        inventory.check(self.manifest, True, _FIX)
-        for table in deferred_tables_of(inventory.model):
-            table.before_access()
-        self.kept = run_state.kept(
-            inventory.model, inventory.names, self.manifest["starts"], chain.whole
-        )
+        self.old, self.manifest, self.lock = old, chain.manifest, lock
+        with lock.reading():
+            self.inventory = inventory = Inventory(model, self.manifest)
+            inventory.check(self.manifest, True, _FIX)
+            for table in deferred_tables_of(model):
+                table.before_access()
+            self.kept = run_state.kept(model, inventory.names, self.manifest["starts"], chain.whole)
+        self.quantized = inventory.floats.quantized(chain.whole)
         self.states = holders.saved_states(inventory.holders, self._listed_holders(), chain.whole)
         untouched, self.sources = functools.cache(self._untouched), dict[str, _Source]()
         for folder, each in {"": chain, **chain.shards(self._own_shard())}.items():
@@ -87,32 +98,39 @@ class Restore:
             return set()  # JAX's processes write together, so none may leave out a write
         # A layer's own loading may write anything into its variables.
         weights = [weight for layer in inventory.holders.layers for weight in layer.weights]
-        loaded = {inventory.names[id(weight)] for weight in weights}
-        groups = [group for group in inventory.groups() if loaded.isdisjoint(group)]
-        return {name for g in groups if not self.old.changes_of(g).scan(g) for name in g}
+        loaded = {inventory.names.get(id(weight)) for weight in weights}
+        groups = [group for group in self._groups() if loaded.isdisjoint(group)]
+        reading = self.lock.reading
+        return {name for g in groups if not self.old.changes_of(g).scan(g, reading) for name in g}
+
+    def _groups(self) -> list[dict[str, Variable]]:
+        twinned = self.inventory.floats.twinned
+        return [group for group in self.inventory.groups() if twinned.isdisjoint(group)]
 
     def write(self) -> Position:
         inventory, sources = self.inventory, self.sources.values()
         new = Position({folder: source.trail for folder, source in self.sources.items()})
         written = {name for source in sources for name in source.written()}
         kept = {n: c for n, c in self.old.changes.items() if written.isdisjoint(c.form)}
-        self.old.trails, self.old.changes = {}, {}
-        holders.load(inventory.model, self.states)  # first, as a layer may refuse
-        for store, layout in (stores := inventory.stores(self.manifest)):
-            store.before_restore(layout)
-        for source in sources:
-            source.write(self.kept)
-        for group in inventory.groups():
+        writes = itertools.chain(self.quantized, *(each.writes(self.kept) for each in sources))
+        with self.lock.writing(writes) as writes:
+            self.old.trails, self.old.changes = {}, {}
+            holders.load(inventory.model, self.states)  # first, as a layer may refuse
+            for store, layout in (stores := inventory.stores(self.manifest)):
+                store.before_restore(layout)
+            for write, arguments in writes:
+                write(*arguments)
+            for store, layout in stores:
+                store.after_restore(layout)
+            for table in tables_in(inventory.model) if self.manifest["format"] == 1 else ():
+                if table.id_map:
+                    table.id_map.note_old_file(inventory.model)
+        for group in self._groups():
             if (first := next(iter(group))) in kept:
                 new.changes[first] = kept[first]
             else:
-                new.changes_of(group).scan(group)
+                new.changes_of(group).scan(group, self.lock.reading)
                 new.changes[first].clear()
-        for store, layout in stores:
-            store.after_restore(layout)
-        for table in tables_in(inventory.model) if self.manifest["format"] == 1 else ():
-            if table.id_map:
-                table.id_map.note_old_file(inventory.model)
         return new
 
 
@@ -134,7 +152,8 @@ class _Source:
     ) -> None:
         self.chain, manifest, is_server = chain, chain.manifest, not inventory.optimizers
         self.forms = forms = {n: f for n, f in manifest["arrays"].items() if "split" not in f}
-        self.variables = {name: each for name, each in inventory.variables.items() if name in forms}
+        self.tables, names = inventory.floats.tables, forms.keys() - inventory.floats.twinned
+        self.variables = {name: each for name, each in inventory.variables.items() if name in names}
         tables = [table for table in manifest["pending"] if table["moves"] or not is_server]
         stale = {name for table in tables for name in table["arrays"]}
         self.trail = Trail(chain.links, {n: form for n, form in forms.items() if n not in stale})
@@ -148,8 +167,8 @@ class _Source:
         self.caught_up = [name for table in tables for name in table["arrays"]]
         copied = copies.arrays if chain.names[: len(copies.names)] == copies.names else {}
         counts = dict.fromkeys(known, len(old.chain)) | dict.fromkeys(copied, len(copies.names))
-        names = [*self.variables, *self.caught_up]
-        self.arrays = {name: chain.array(name, counts.get(name, 0)) for name in names}
+        needed = [*self.variables, *self.caught_up]
+        self.arrays = {name: chain.array(name, counts.get(name, 0)) for name in needed}
         copies.names, copies.arrays = [], {}  # in case the disk fills up
         copies.arrays = self._renewed(copied) if is_server else {}
         copies.names = list(chain.names)
@@ -170,35 +189,39 @@ class _Source:
     def written(self) -> list[str]:
         return [name for name, each in self.arrays.items() if each.base is not None or each.updates]
 
-    def write(self, kept: set[str]) -> None:
+    def writes(self, kept: set[str]) -> Iterator[Write]:
+        """Reads each piece only when it is asked for."""
         for catch_up in self.catch_ups:
-            self._write_caught_up(catch_up)
-        for name in self.variables:
-            if name not in self.caught_up and name not in kept:
-                self._write(name)
+            names = catch_up.saved["arrays"]
+            arrays = [self.arrays[name] for name in names]
+            for rows in slices_of(arrays[0].shape[0], arrays[0].row_bytes):
+                catch_up(values := [array[rows] for array in arrays], rows.start)
+                for name, piece in zip(names, values, strict=True):
+                    if name in self.variables:
+                        yield from self._writes(name, np.arange(rows.start, rows.stop), piece)
+        for name in (n for n in self.variables if n not in self.caught_up and n not in kept):
+            array, variable = self.arrays[name], self.variables[name]
+            if array.base is None:
+                for places, piece in array.updated_rows():
+                    yield from self._writes(name, places, piece)
+            elif bytes_of(variable) <= LEAST_SLICE and not (
+                "shard" in self.forms[name] or name in self.tables
+            ):
+                yield functools.partial(copy_rows, target=variable), (array[...],)
+            else:
+                for rows in slices_of(array.shape[0], array.row_bytes):
+                    yield from self._writes(name, np.arange(rows.start, rows.stop), array[rows])
         self.arrays.clear()
         self.chain.close()  # before the fingerprints take their memory
 
-    def _writer(self, name: str) -> Callable[[np.ndarray, np.ndarray], None]:
-        """Returns a function that takes places in the saved array, and their values."""
-        shard, write = Shard(*self.forms[name].get("shard", [0])), row_writer(self.variables[name])
-        return lambda places, values: write(shard.rows(places), values)
+    def _writes(self, name: str, places: np.ndarray, values: np.ndarray) -> Iterator[Write]:
+        """Takes places in the saved array, and their values."""
+        rows, table = Shard(*self.forms[name].get("shard", [0])).rows(places), self.tables.get(name)
+        for variable, stored in (
+            table.as_stored(values) if table else [(self.variables[name], values)]
+        ):
+            yield functools.partial(_write_rows, variable), (rows, stored)
 
-    def _write(self, name: str) -> None:
-        array = self.arrays[name]
-        if array.base is not None and "shard" not in self.forms[name]:
-            return copy_rows(array, self.variables[name])
-        write = self._writer(name)
-        for places, values in array.updated_rows() if array.base is None else ():
-            write(places, values)
-        for rows in () if array.base is None else slices_of(array.shape[0], array.row_bytes):
-            write(np.arange(rows.start, rows.stop), array[rows])
 
-    def _write_caught_up(self, catch_up: SavedSteps) -> None:
-        names = catch_up.saved["arrays"]
-        arrays = [self.arrays[name] for name in names]
-        writers = {at: self._writer(n) for at, n in enumerate(names) if n in self.variables}
-        for rows in slices_of(arrays[0].shape[0], arrays[0].row_bytes):
-            catch_up(values := [array[rows] for array in arrays], rows.start)
-            for place, write in writers.items():
-                write(np.arange(rows.start, rows.stop), values[place])
+def _write_rows(variable: Variable, rows: np.ndarray, values: np.ndarray) -> None:
+    row_writer(variable)(rows, values)

@@ -16,6 +16,7 @@ from keras.src import backend
 from keras.src.backend import config
 from keras.src.backend.common import global_state, masking
 from keras.src.backend.common import stateless_scope as _scopes
+from keras.src.quantizers import utils as _quantizers
 from keras.src.trainers.data_adapters import data_adapter_utils
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer
@@ -254,6 +255,8 @@ _PLAIN_SAVERS = (
     *("keras.src.optimizers.", "keras_sparse_opt."),
 )
 
+passes_filters = _quantizers.should_quantize_layer  # those of `model.quantize`
+
 # The method by which JAX's trainer takes the values out of the variables.
 TAKE_JAX_STATE = "_get_jax_state"
 
@@ -322,7 +325,7 @@ def unmeasured_compile_config() -> dict[str, Any] | None:
     """The running model's arguments to `compile`, until Keras's own step has built its metrics."""
     model = getattr(global_state.get_global_attribute("current_call_ctx"), "entry_layer", None)
     metrics = getattr(model, "_compile_metrics", None)
-    if model is None or metrics is None or metrics.built:
+    if model is None or metrics is None or metrics.built or not hasattr(model, "_compile_config"):
         return None
     names = "compute_metrics", "train_step", "test_step"
     is_stock = all(getattr(type(model), name) is getattr(keras.Model, name) for name in names)
@@ -367,6 +370,11 @@ def layers_fed_sparse_tensors() -> list[keras.Layer]:
     ]
 
 
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """Returns a layer's weights without those of the layers in it, in the order of `weights`."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
 def table_of(layer: keras.layers.Embedding) -> keras.Variable | None:
     """Returns the stored weights. `embeddings` is computed under LoRA, and raises if unbuilt."""
     return getattr(layer, "_embeddings", None)
@@ -376,6 +384,13 @@ def record_optimizer(model: keras.Model) -> None:
     """Puts the optimizer among the saved arguments to `compile`, which lack any wrapper."""
     if compile_config := getattr(model, "_compile_config", None):
         compile_config.config["optimizer"] = model.optimizer
+
+
+def drop_optimizer(model: keras.Model) -> None:
+    """Leaves a model that still evaluates. It is saved as not compiled, or Keras's load fails."""
+    getattr(model, "_delete_tracking", str)("optimizer")  # TensorFlow would keep it
+    model.optimizer = None
+    vars(model).pop("_compile_config", None)
 
 
 def ddp_model(model: keras.Model) -> Any:
@@ -437,12 +452,13 @@ def renew_jax_state() -> None:
 
 
 def call_between_steps(callback: keras.callbacks.Callback, is_last: bool) -> None:
-    """Has a callback called in `fit`'s own thread, and perhaps last. Call it as training begins."""
+    """Has a callback called in `fit`'s own thread, first or last. Call it as training begins."""
     lists = {id(c): c for c in callers("self") if isinstance(c, keras.callbacks.CallbackList)}
     for each in lists.values():
         each._async_train = False
-        if is_last and callback in each.callbacks:  # a new list, as the old one is being walked
-            each.callbacks = [*(c for c in each.callbacks if c is not callback), callback]
+        if callback in each.callbacks:  # a new list, as the old one is being walked
+            others = [c for c in each.callbacks if c is not callback]
+            each.callbacks = [*others, callback] if is_last else [callback, *others]
         callback = each
 
 

@@ -18,7 +18,15 @@ Variable: TypeAlias = Any  # a keras.Variable, or a bare tf.Variable
 SMALL_TABLE = 2**16
 
 SIXTEEN_BIT = {"float16", "bfloat16"}
-ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "int32": 4, "int64": 8}
+ITEM_BYTES = {
+    "int8": 1,
+    "float16": 2,
+    "bfloat16": 2,
+    "float32": 4,
+    "float64": 8,
+    "int32": 4,
+    "int64": 8,
+}
 
 
 def dtype_of(value: Tensor) -> str:
@@ -40,7 +48,7 @@ def dtype_name(value: Any) -> str:
 def compute_dtype(variable: Variable) -> str:
     """The dtype of the arithmetic on a variable, and of its optimizer state."""
     dtype = dtype_of(variable)
-    return "float32" if dtype in SIXTEEN_BIT else dtype
+    return "float32" if dtype in SIXTEEN_BIT or dtype == "int8" else dtype
 
 
 def is_complex_number(value: Any) -> bool:

@@ -145,7 +145,8 @@ def _compiled(
     except (ImportError, OSError) as error:
         return Cause(f"numba can't be imported ({error})")
     try:
-        if read == "square" or (read and dtypes == (formula.dtype,)):
+        is_coded = (read, dtypes) == ("sum", ("int8", "float32"))
+        if read == "square" or (read and dtypes == (formula.dtype,)) or is_coded:
             return None  # the skeleton needs no help
         result = formula.dtype if read in ("sum", "dot") else None
         return emit.row_step(trace(formula), dtypes, result, width)

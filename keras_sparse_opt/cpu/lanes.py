@@ -20,6 +20,7 @@ TYPES = {
     "bfloat16": INT16,
     "float32": FLOAT,
     "float64": DOUBLE,
+    "int8": ir.IntType(8),
     "int32": INT32,
     "int64": INT64,
 }

@@ -52,7 +52,7 @@ _MOST_PREFETCHED = 512  # bytes of a row; the processor's own prefetcher follows
 _GOLDEN = 0x9E3779B1  # 2**32 / the golden ratio
 _FLAGS = 64  # those that are tested at once
 
-_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
+_INT32, _INT64, _FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 
 def scratch_bytes(count: int, width: int) -> int:
@@ -149,54 +149,68 @@ def prefetch_bytes(builder: ir.IRBuilder, address: Any, length: Any) -> None:
 prefetch, _prefetch_row = on_words(emit_prefetch), on_words(prefetch_bytes)
 
 
-@on_words
-def _sum_rows(
-    builder: Any,
-    target: Any,
-    first: Any,
-    matrix: Any,
-    indices: Any,
-    weights: Any,
-    count: Any,
-    width: Any,
-    item_bytes: Any,
-) -> None:
+def _emit_sum(builder: Any, kind: Any, operands: tuple[Any, ...], scales: Any = None) -> None:
     """Stores at `target` the row `first`, plus `count` rows of a matrix, each times its weight.
 
-    All but the last three are addresses. `weights` may be 0, and `indices` are int32, with `_AHEAD`
-    more to prefetch. A block of columns stays in registers while it is summed.
+    All but the last two operands are addresses. `weights` may be 0, and `indices` are int32, with
+    `_AHEAD` more to prefetch. A block of columns stays in registers while it is summed.
+
+    Args:
+        scales: If the matrix has int8 codes, the address of the float32 that divides each row.
     """
-    stride = builder.mul(width, item_bytes)
+    target, first, matrix, indices, weights, count, width = operands
+    stored, item_bytes = (kind, 4 << (kind != _FLOAT)) if scales is None else (ir.IntType(8), 1)
+    stride = builder.mul(width, _INT64(item_bytes))
+    # Codes take less time a row. The working memory goes on beyond the indices, whatever it holds.
+    distance = _INT64(_AHEAD if scales is None else 3 * _AHEAD)
     indices = builder.inttoptr(indices, _INT32.as_pointer())
     is_weighted = builder.icmp_signed("!=", weights, _INT64(0))
+    one = builder.ptrtoint(cgutils.alloca_once_value(builder, kind(1)), _INT64)
+    factors = builder.select(is_weighted, weights, one)
 
-    def row_at(place: Any) -> Any:
-        index = builder.sext(builder.load(builder.gep(indices, [place])), _INT64)
-        return builder.add(matrix, builder.mul(index, stride))
+    def index_at(place: Any) -> Any:
+        return builder.sext(builder.load(builder.gep(indices, [place])), _INT64)
 
-    def add_block(kind: Any, factors: Any, column: Any, lanes: int) -> None:
-        def load(row: Any) -> Any:
-            return builder.load(_lanes_at(builder, row, kind, column, lanes), align=1)
+    def load(row: Any, kind: Any, column: Any, lanes: int) -> Any:
+        return builder.load(_lanes_at(builder, row, kind, column, lanes), align=1)
 
-        total = cgutils.alloca_once_value(builder, load(first))
-        offset = builder.mul(column, item_bytes)
+    def add_block(column: Any, lanes: int) -> None:
+        total = cgutils.alloca_once_value(builder, load(first, kind, column, lanes))
+        offset = builder.mul(column, _INT64(item_bytes))
         with cgutils.for_range(builder, count) as loop:
-            later = builder.add(row_at(builder.add(loop.index, _INT64(_AHEAD))), offset)
-            for line in range(0, lanes * (4 if kind == ir.FloatType() else 8), _LINE):
-                emit_prefetch(builder, builder.add(later, _INT64(line)))
-            place = builder.select(is_weighted, loop.index, _INT64(0))
-            weight = builder.load(_lanes_at(builder, factors, kind, place, 1), align=1)
+            index, later = index_at(loop.index), index_at(builder.add(loop.index, distance))
+            ahead = builder.add(matrix, builder.add(builder.mul(later, stride), offset))
+            for line in range(0, lanes * item_bytes, _LINE):
+                emit_prefetch(builder, builder.add(ahead, _INT64(line)))
+            weight = load(factors, kind, builder.select(is_weighted, loop.index, _INT64(0)), 1)
+            row = load(builder.add(matrix, builder.mul(index, stride)), stored, column, lanes)
+            if scales is not None:
+                emit_prefetch(builder, builder.add(scales, builder.mul(later, _INT64(4))))
+                weight = builder.fdiv(weight, load(scales, kind, index, 1))
+                row = builder.sitofp(row, ir.VectorType(kind, lanes))
             weight = builder.shuffle_vector(weight, weight, ir.VectorType(_INT32, lanes)(None))
-            term = builder.fmul(load(row_at(loop.index)), weight)
-            builder.store(builder.fadd(builder.load(total), term), total)
+            builder.store(builder.fadd(builder.load(total), builder.fmul(row, weight)), total)
         builder.store(builder.load(total), _lanes_at(builder, target, kind, column, lanes), 1)
 
-    def add(kind: Any) -> None:
-        one = builder.ptrtoint(cgutils.alloca_once_value(builder, kind(1)), _INT64)
-        block = functools.partial(add_block, kind, builder.select(is_weighted, weights, one))
-        along_row(builder, width, block, _BLOCKS if kind == ir.FloatType() else _BLOCKS[-2:])
+    blocks = _BLOCKS[-2:] if kind != _FLOAT else _BLOCKS if scales is None else (32, *_BLOCKS[1:])
+    along_row(builder, width, add_block, blocks)
 
-    _for_each_float(builder, item_bytes, add)
+
+@on_words
+def _sum_rows(
+    builder: Any, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any, g: Any, item_bytes: Any
+) -> None:
+    """Takes the operands of `_emit_sum`."""
+    _for_each_float(
+        builder, item_bytes, lambda kind: _emit_sum(builder, kind, (a, b, c, d, e, f, g))
+    )
+
+
+@on_words
+def _sum_codes(
+    builder: Any, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any, g: Any, scales: Any
+) -> None:
+    _emit_sum(builder, _FLOAT, (a, b, c, d, e, f, g), scales)
 
 
 @on_words
@@ -503,11 +517,17 @@ def _by_row(address: int, at: _Scratch) -> None:
         start = ends[i]
 
 
+@_inner
+def _scales_of(task: Any) -> int:
+    """Returns the address of the scales if the task reads int8 codes by itself, and else 0."""
+    return task[FIRST_ARRAY + 2] if task[FIRST_ARRAY + 1] == task[WIDTH] and not task[STEP] else 0
+
+
 @_inlined
 def _by_bag(address: int, at: _Scratch) -> None:
     """Adds each bag's rows to its sum, or takes each row's product with its bag's gradient."""
     task, keys = pointer(address, np.int64), pointer(at.keys, np.int64)
-    is_singly = task[MODE] == DOTS or task[STEP] != 0
+    is_singly, scales = task[MODE] == DOTS or task[STEP] != 0, _scales_of(task)
     runs = _list_runs(task, at, keys, _select_bags(task, at), at.bags, is_singly)
     rows, bags = pointer(at.rows, np.int32), pointer(at.bags, np.int32)
     ends, start = pointer(at.ends, np.int32), 0
@@ -522,8 +542,11 @@ def _by_bag(address: int, at: _Scratch) -> None:
         elif is_singly:
             _prefetch_row(matrix + later * width * item, width * item)
         if task[MODE] == SUMS:
-            weights = (at.weights + start * item) * is_weighted
-            _sum_rows(total, total, matrix, indices, weights, ends[i] - start, width, item)
+            weights, count = (at.weights + start * item) * is_weighted, ends[i] - start
+            if scales:
+                _sum_codes(total, total, matrix, indices, weights, count, width, scales)
+            else:
+                _sum_rows(total, total, matrix, indices, weights, count, width, item)
         else:
             _dot(task[NUMBERS] + np.int32(keys[start]) * item, total, row, width, item)
         start = ends[i]
@@ -544,10 +567,14 @@ def _sum_full_bags(task: Any, at: _Scratch) -> bool:
     if outside:
         return False
     _clear(at.rows + 4 * length, 4 * _AHEAD)
+    matrix, scales = task[FIRST_ARRAY], _scales_of(task)
     for bag in range(low, high):
         weights = (task[WEIGHTS] + bag * run * item) * (task[WEIGHTS] != 0)
         total, indices = task[VALUES] + bag * width * item, at.rows + 4 * (bag - low) * run
-        _sum_rows(total, at.zeros, task[FIRST_ARRAY], indices, weights, run, width, item)
+        if scales:
+            _sum_codes(total, at.zeros, matrix, indices, weights, run, width, scales)
+        else:
+            _sum_rows(total, at.zeros, matrix, indices, weights, run, width, item)
     return True
 
 
@@ -581,7 +608,9 @@ def _work(call_address: Any) -> None:
         at, has_runs = _laid_out(task, spare), task[MODE] == SUMS and not (task[BAGS] or task[STEP])
         if task[MODE] < SUMS:
             _by_row(address, at)
-        elif has_runs and task[COUNT] == task[BAG_COUNT] and not task[WEIGHTS]:
+        elif (
+            has_runs and task[COUNT] == task[BAG_COUNT] and not (task[WEIGHTS] or _scales_of(task))
+        ):
             _copy_rows(task, at)
         elif not (has_runs and _sum_full_bags(task, at)):
             _by_bag(address, at)

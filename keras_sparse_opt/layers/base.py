@@ -12,7 +12,7 @@ from keras_sparse_opt.core.shards import shard_of, whole_shape
 from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype
 from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.state.moving import savable
-from keras_sparse_opt.tables import pooling, sharding
+from keras_sparse_opt.tables import pooling, quantizing, sharding
 from keras_sparse_opt.tables.id_maps import IdMap
 from keras_sparse_opt.tables.table import Table
 from keras_sparse_opt.training.constraints import couples_rows
@@ -42,10 +42,11 @@ class TableLayer(keras.layers.Embedding):
             )
         weights = kwargs.pop("weights", None)
         super().__init__(id_map.size, output_dim, mask_zero=mask_zero, **kwargs)
-        if self.quantization_mode or kwargs.get("quantization_config"):
-            TableLayer.quantize(self)  # Keras wraps the instance's method in checks of its own
         self.combiner, self.supports_masking, self._id_map = combiner, False, id_map
         self.sharded = checks.flag("sharded", sharded)
+        quantizing.watch_quantize()
+        if self.quantization_mode:
+            self._check_can_quantize(self.quantization_mode)
         self._block = BUCKET if id_map.id_shape else 1  # the rows that stay in one shard
         skips_zero = mask_zero and type(id_map) is IdMap  # any other map sees to padding itself
         ids = "within each feature's `input_dims`" if id_map.features else f"in [0, {id_map.size})"
@@ -133,10 +134,35 @@ class TableLayer(keras.layers.Embedding):
     def compute_mask(self, inputs: Tensor, mask: Any = None) -> Tensor | None:
         return None
 
-    def quantize(self, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError(
-            f"Expected a float table in `{type(self).__name__}` '{self.name}'. Received: a request "
-            "to quantize it. Use a 16-bit dtype, or load its weights into an `Embedding`."
+    def quantized_call(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.call(*args, **kwargs)
+
+    def quantize(
+        self, mode: str | None = None, type_check: bool = True, config: Any = None
+    ) -> None:
+        """Turns the table into int8, with a scale for each row. It no longer trains."""
+        self._check_can_quantize(mode or getattr(config, "mode", None))
+        super().quantize(mode, False, config)
+
+    def _check_can_quantize(self, mode: str | None) -> None:
+        is_sharded = self.sharded and (
+            shard_of(Table(self).variable)
+            if self.built
+            else current_backend().shards.placement(self.input_dim, 1)
+        )
+        if mode != quantizing.MODE:
+            received, fix = f"mode={mode!r}", "Use that, or leave the layer out with `filters`"
+        elif is_sharded:
+            received, fix = "a sharded table", "Restore a checkpoint on one device first"
+        elif self.lora_rank:
+            received, fix = "a table with LoRA", "Load its saved weights into a plain layer first"
+        elif self.compute_dtype == "float16":
+            received, fix = "float16 arithmetic", "Keras needs float32 or bfloat16 for it"
+        else:
+            return
+        raise ValueError(
+            f"Expected the mode 'int8' for a plain table in `{type(self).__name__}` '{self.name}'. "
+            f"Received: {received}. Nothing was changed. {fix}."
         )
 
     def enable_lora(self, *args: Any, **kwargs: Any) -> None:
@@ -145,8 +171,10 @@ class TableLayer(keras.layers.Embedding):
                 f"Expected no LoRA on `{type(self).__name__}` '{self.name}', whose rows change "
                 "their keys."
             )
-        if self.built and shard_of(Table(self).variable):
-            raise NotImplementedError(f"Expected no LoRA on the sharded '{self.name}'.")
+        if self.quantization_mode or (self.built and shard_of(Table(self).variable)):
+            raise NotImplementedError(
+                f"Expected no LoRA on the sharded or quantized '{self.name}'."
+            )
         super().enable_lora(*args, **kwargs)
 
     def _saved_by_place(self) -> dict[str, Variable]:

@@ -105,5 +105,18 @@ class DynamicEmbedding(TableLayer):
         self.build()
         return self._id_map.items(0)
 
+    def set_items(self, keys: Tensor, vectors: Tensor) -> None:
+        """Gives each of some keys a row, whatever its count, and sets that row's vector.
+
+        The state of our optimizers for those rows starts afresh. If a key finds no room, this
+        raises with nothing written.
+
+        Args:
+            keys: Distinct keys from `kso.keys`, of shape `(n, 2)`.
+            vectors: Numbers of shape `(n, output_dim)`.
+        """
+        self.build()
+        self._id_map.set_items(0, keys, vectors)
+
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "capacity": self.capacity, "min_count": self.min_count}

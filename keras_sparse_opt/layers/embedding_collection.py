@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_sparse_opt.core import checks, keras_internals
+from keras_sparse_opt.core import checks, interrupts, keras_internals
 from keras_sparse_opt.core.tensors import Tensor, dtype_of, is_tensor_or_variable
 from keras_sparse_opt.layers.base import TableLayer
 from keras_sparse_opt.runtime.backend import current_backend
@@ -88,6 +88,10 @@ class EmbeddingCollection(TableLayer):
         """Returns a feature's keys that have a row, as `kso.keys` gives them, and their vectors."""
         return self._built_map("items", True).items(feature)
 
+    def set_items(self, feature: Feature, keys: Tensor, vectors: Tensor) -> None:
+        """Admits some keys of a feature and sets their vectors, as `DynamicEmbedding` does."""
+        self._built_map("set_items", True).set_items(feature, keys, vectors)
+
     def get_table(self, feature: Feature) -> np.ndarray:
         """Returns a copy of one feature's table."""
         rows = self._built_map("get_table", False).features.rows_of(feature)
@@ -102,13 +106,15 @@ class EmbeddingCollection(TableLayer):
                 f"Received: shape {shape}. Nothing was written."
             )
         values = ops.convert_to_numpy(values) if is_tensor_or_variable(values) else values
-        Table(self).import_rows(np.arange(rows.start, rows.stop), values)
+        with interrupts.held_back():
+            Table(self).import_rows(np.arange(rows.start, rows.stop), values)
 
     def _built_map(self, method: str, needs_keys: bool) -> Any:
         if self.raw_ids != needs_keys:
             raise ValueError(
                 f"Expected raw_ids={needs_keys} for `{method}`. Received: '{self.name}', with "
-                f"raw_ids={self.raw_ids}. Read it by `{'items' if self.raw_ids else 'get_table'}`."
+                f"raw_ids={self.raw_ids}. Use "
+                + ("`items` and `set_items`." if self.raw_ids else "`get_table` and `set_table`.")
             )
         self.build()
         return self._id_map

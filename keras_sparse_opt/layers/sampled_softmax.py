@@ -17,7 +17,7 @@ from keras_sparse_opt.layers.dynamic_embedding import DynamicEmbedding
 from keras_sparse_opt.layers.embedding_bag import EmbeddingBag
 from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.runtime.row_access import is_inside
-from keras_sparse_opt.tables import calls, pooling
+from keras_sparse_opt.tables import calls, pooling, quantizing
 from keras_sparse_opt.tables.id_maps import IdMap
 from keras_sparse_opt.tables.key_table import without_sign
 from keras_sparse_opt.tables.sharding import check_step
@@ -95,6 +95,7 @@ class SampledSoftmax(keras.Layer):
         self.seed_generator = keras.random.SeedGenerator(seed)
         self._lost = pooling.lost_ids(f"labels in [0, {size}) for '{self.name}'", size, False)
         self.supports_masking, self._quantized = True, dict[str, Any]()
+        quantizing.watch_quantize()
         self.autocast = False  # a mixed policy would round labels that come as floats
 
     def build(self, hidden_shape: tuple[Any, ...]) -> None:

@@ -33,6 +33,7 @@ from keras_sparse_opt.optimizers.interface import (
 )
 from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.runtime.patches import Patches
+from keras_sparse_opt.tables.quantizing import watch_quantize
 from keras_sparse_opt.tables.table import Table
 from keras_sparse_opt.training import report
 
@@ -74,6 +75,7 @@ def attach(model: keras.Model, tables: Sequence[str] | None = None) -> None:
         if backend.replicas.needs_set_up():
             exchange_rows(model)
     internals.record_optimizer(model)
+    watch_quantize()
     if (earlier := vars(model).get(_ATTACHMENT)) and earlier.optimizer is optimizer:
         return earlier.refresh()
     if earlier:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import keras
 import numpy as np
@@ -16,18 +17,23 @@ _MOST_DRAWN = 2**24  # numbers at a time
 
 
 def evict(
-    model: keras.Layer, idle_steps: int, optimizer: keras.optimizers.Optimizer | None = None
+    model: keras.Layer,
+    idle_steps: int | None = None,
+    optimizer: keras.optimizers.Optimizer | None = None,
+    max_load: float | None = None,
 ) -> int:
-    """Frees the rows of raw ids that training hasn't used for that many steps.
+    """Frees the rows of raw ids that training hasn't used for long, or for longest.
 
     A freed row gets new weights from the layer's initializer, and the optimizer's initial state.
     Its key starts again as one that was never seen.
 
     Args:
         model: A model that has a `DynamicEmbedding`, or a collection with `raw_ids`, at any depth.
-            A frozen layer is left as it is.
+            A frozen or quantized layer is left as it is.
         idle_steps: The training steps that a row must have missed. 0 frees all.
         optimizer: The one that trains them, ours or stock, if that isn't the model's own.
+        max_load: The share of its capacity that each table or feature may keep. With `idle_steps`
+            too, a row goes if either says so.
 
     Returns:
         The number of rows that were freed.
@@ -42,10 +48,26 @@ def evict(
     >>> print(kso.evict(model, idle_steps=1), table.usage().used)
     1 2
     """
-    idle_steps, work, freed = checks.at_least(0)("idle_steps", idle_steps), [], 0
+    return sum(map(len, freed_rows(model, *limits(idle_steps, max_load), optimizer).values()))
+
+
+def limits(idle_steps: Any, max_load: Any) -> tuple[int | None, float | None]:
+    """Checks the two limits of an eviction."""
+    if idle_steps is None and max_load is None:
+        raise ValueError("Expected `idle_steps`, `max_load` or both. Received: neither")
+    if max_load is not None:
+        checks.fraction("max_load", max_load)
+        max_load = float(max_load)
+    return checks.optional(checks.at_least(0))("idle_steps", idle_steps), max_load
+
+
+def freed_rows(
+    model: keras.Layer, idle_steps: int | None, max_load: float | None, optimizer: Any = None
+) -> dict[Keys, np.ndarray]:
+    """Evicts, and returns the rows that each table has lost."""
+    work, freed = [], {}
     for table, states in evictable(model, optimizer):
-        rows = table.id_map.idle_rows(idle_steps)
-        freed += len(rows)
+        rows = freed[table.id_map] = table.id_map.idle_rows(idle_steps, max_load)
         batches = _with_fresh_weights(table, rows)
         first = list(itertools.islice(batches, 1))  # so that a failing initializer writes nothing
         work.append((table, states, itertools.chain(first, batches)))
@@ -79,7 +101,7 @@ def evictable(
             "that isn't compiled. Compile it, or pass `optimizer`."
         )
     make_ready(optimizer, model, "`evict`")
-    tables = [Table(layer) for layer in layers if layer.built and layer.trainable]
+    tables = [Table(layer) for layer in layers if layer.built and Table(layer).is_trained]
     found = [(table, table.states([optimizer])) for table in tables]
     for state in (state for _, states in found for state in states):
         state.check_resettable()

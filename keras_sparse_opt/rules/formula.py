@@ -235,6 +235,20 @@ def stored_weight(dtype: str) -> CurrentWeight:
     return CurrentWeight(Formula(Rule(lambda weight, gradient: weight), dtype))
 
 
+class Dequantized(CurrentWeight):
+    """Gives the vector that a row of int8 codes stands for."""
+
+    arrays = property(lambda self: (*self.step.arrays, Array("scale", self.dtype, per_row=True)))
+
+    def evaluate(
+        self, context: Context, old: Sequence[Tensor], gradient: None, scalars: Scalars
+    ) -> list[Tensor]:
+        return [old[0] / old[1]]
+
+
+DEQUANTIZED = Dequantized(stored_weight("float32").step)
+
+
 class Advance(_OnArraysOf):
     """Adds one idle step to the history of the tables of `step`. Each row is one entry."""
 

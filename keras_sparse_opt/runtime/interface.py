@@ -76,10 +76,12 @@ class Storage:
     """Makes tensors, and places, reads and writes variables.
 
     Attributes:
+        is_donated: A prediction takes the variables' values, so no other thread may read them.
         flushes_denormals: The framework's arithmetic turns a denormal number into zero.
         narrow_integer: The dtype for a variable of int32s, which TensorFlow can't keep on a GPU.
     """
 
+    is_donated = False
     flushes_denormals = False
     narrow_integer = "int32"
 

@@ -88,11 +88,15 @@ def read(access: RowAccess, work: Read) -> Tensor:
     if work.kind == "square":
         return ops.sum(ops.square(access.merge(rows, table.shape[0]).values), axis=1)
     assert rows.pooling
-    if work.kind == "sum" and not formula.deferred:
+    if work.kind == "sum" and not work.variables[1:]:
         return access.pool(access.storage.read(table), rows.ids, rows.pooling, formula.dtype)
     ids = ops.clip(rows.ids, 0, table.shape[0] - 1)
     found = ops.take(access.storage.read(table), ids, axis=0)
-    return reduced(access, work, caught_up(access, work, ids, found) if formula.deferred else found)
+    if work.variables[1:]:  # its steps are pending, or it is quantized
+        found = caught_up(
+            access, work, ids, found if formula.deferred else ops.cast(found, "float32")
+        )
+    return reduced(access, work, found)
 
 
 def reduced(access: RowAccess, work: Read, found: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.runtime.interface import Kind
 
 SLICES = 256  # of a large array
-_LEAST_SLICE = 2**20  # bytes; smaller ones would spend their time in Python
+LEAST_SLICE = 2**20  # bytes; smaller ones would spend their time in Python
 
 _SHARE = 0.04  # of the table's bytes, for the temporaries of one slice
 
@@ -36,7 +36,7 @@ def bytes_of(variable: Variable) -> int:
 
 def slices_of(size: int, row_bytes: int, share: int = SLICES) -> Iterator[slice]:
     """Yields slices that each have a power of two of rows: of a large array, 1/`share` at most."""
-    length = 2 ** (max(size // share, _LEAST_SLICE // row_bytes, 1).bit_length() - 1)
+    length = 2 ** (max(size // share, LEAST_SLICE // row_bytes, 1).bit_length() - 1)
     return (slice(start, min(start + length, size)) for start in range(0, size, length))
 
 
@@ -121,7 +121,7 @@ def copy_rows(
         fresh: Another source, for the rows whose id is outside the first. By default they stay.
     """
     backend, shape, dtype = current_backend(), whole_shape(target), dtype_of(target)
-    is_whole = bytes_of(target) <= _LEAST_SLICE or isinstance(source, np.ndarray | float | int)
+    is_whole = bytes_of(target) <= LEAST_SLICE or isinstance(source, np.ndarray | float | int)
     if source is target and rows is None:
         return
     # A source of the shape that is stored needs no exchange. That may be a shard of the same rows.
@@ -229,7 +229,7 @@ def for_each_slice(
         bytes_per_row: What the function allocates for each row of its slice.
     """
     backend, size = current_backend(), table.shape[0]
-    allowed = max(_SHARE * bytes_of(table), _LEAST_SLICE)
+    allowed = max(_SHARE * bytes_of(table), LEAST_SLICE)
     slices = math.ceil(size / max(allowed // bytes_per_row, 2))  # XLA copies for a lone id
     count = math.ceil(size / slices)
 

@@ -287,6 +287,26 @@ class KeyTable(NamedTuple):
             )
         return sources[:-1]
 
+    def admitted(self, rows: range, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Works out on a copy the rows that keys would get in a part, and the counts that end."""
+        from keras_sparse_opt.cpu.key_kernel import KeyCall
+
+        first, length = self.parts[self.part_at(rows), 2:].tolist()
+        parts = np.array([[0, len(rows), 0, length]])
+        stored, ages, counts, totals = (np.zeros(s, "int32") for s in shapes_for(parts).values())
+        stored[: len(rows)] = read_rows(self.keys, slice(rows.start, rows.stop))
+        counts[:] = before = np.array(read_rows(self.counts, slice(first, first + length)))
+        places, call = np.empty(len(keys), "int32"), KeyCall(parts, 1, False, lambda: None)
+        for some in slices_of(len(keys), 8):
+            call.on_arrays([stored, ages, counts, totals, keys[some], places[some]])
+        if lost := int((places == len(rows)).sum()):
+            raise ValueError(
+                f"Expected room for {len(keys):,} keys. Received: a capacity of {len(rows):,}, in "
+                f"which {lost:,} of them find none. Nothing was written. Give it a quarter more "
+                "rows than there will be keys, or evict some first."
+            )
+        return places + rows.start, np.flatnonzero(counts != before) + first
+
     def part_at(self, rows: range) -> int:
         return self.parts[:, 0].tolist().index(rows.start)
 

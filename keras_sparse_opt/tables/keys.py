@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -11,14 +12,15 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_sparse_opt.core import checks, keras_internals, stock
+from keras_sparse_opt.core import checks, interrupts, keras_internals, stock
 from keras_sparse_opt.core.key_format import REFUSED, look_like_ids, may_be_hashes
 from keras_sparse_opt.core.shards import is_local, shard_of
-from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_name
+from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_name, is_tensor_or_variable
+from keras_sparse_opt.deferred.table import reset_rows
 from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.runtime.bags import Alarm
 from keras_sparse_opt.runtime.patches import Patches, before_assign
-from keras_sparse_opt.state.moving import Held, read_rows
+from keras_sparse_opt.state.moving import Held, read_rows, row_writer
 from keras_sparse_opt.state.table import TableState
 from keras_sparse_opt.tables import calls
 from keras_sparse_opt.tables.id_maps import Feature, Features, IdMap
@@ -152,7 +154,7 @@ class Keys(IdMap):
 
     def _rows_of(self, keys: Tensor, owners: Tensor | None, training: Any) -> Tensor:
         backend, layer, keys = current_backend(), self.layer, ops.reshape(keys, (-1, 2))
-        if trains := bool(training and layer.trainable):
+        if trains := bool(training and Table(layer).is_trained):
             if backend.replicas.see_different_batches() and not shard_of(self.table.keys):
                 raise NotImplementedError(
                     f"Expected one copy of `{type(layer).__name__}` '{layer.name}' in training. "
@@ -178,7 +180,7 @@ class Keys(IdMap):
         return self.table.keys_at(rows)
 
     def checked_result(self, result: Tensor, training: Any) -> Tensor:
-        if training is None and self.layer.trainable:
+        if training is None and Table(self.layer).is_trained:
             what = f"`{type(self.layer).__name__}` '{self.layer.name}'"
             return calls.on_gradient(result, functools.partial(_refuse_gradient, what))
         return result
@@ -210,17 +212,61 @@ class Keys(IdMap):
         return totals
 
     def usage(self, feature: Feature) -> Usage:
-        rows, (steps, *no_room) = self.layout.rows_of(feature), self._totals()
-        used = len(self.used_rows(feature))
-        return Usage(used, len(rows), no_room[self.table.part_at(rows)], steps)
+        used, capacity = len(self.used_rows(feature)), len(self.layout.rows_of(feature))
+        return Usage(used, capacity, self.no_room(feature), self._totals()[0])
+
+    def no_room(self, feature: Feature) -> int:
+        part = self.table.part_at(self.layout.rows_of(feature))
+        return int(read_rows(self.table.totals)[1 + part])
 
     def items(self, feature: Feature) -> tuple[np.ndarray, np.ndarray]:
         rows = self.used_rows(feature)
         return read_rows(self.table.keys, rows).astype("int32"), Table(self.layer).export_rows(rows)
 
-    def idle_rows(self, idle_steps: int) -> np.ndarray:
-        """Returns the rows whose keys have missed at least that many steps."""
-        return self.used_rows(until=self._totals()[0] - idle_steps)
+    def idle_rows(self, idle_steps: int | None, max_load: float | None) -> np.ndarray:
+        """Returns the rows that have missed that many steps, or are the idlest beyond that load."""
+        steps, found = self._totals()[0], []
+        if idle_steps is not None:
+            found.append(self.used_rows(until=steps - idle_steps))
+        for feature, *_ in () if max_load is None else self.layout.groups:
+            rows, capacity = self.used_rows(feature), len(self.layout.rows_of(feature))
+            if (excess := len(rows) - math.floor(round(capacity * (max_load or 0), 6))) > 0:
+                ages = read_rows(self.table.last_used, rows)
+                found.append(rows[np.argsort(ages, kind="stable")[:excess]])
+        return np.unique(np.concatenate([np.zeros(0, "int64"), *found]))
+
+    def set_items(self, feature: Feature, keys: Any, vectors: Any) -> None:
+        table, part = Table(self.layer), self.layout.rows_of(feature)
+        keys, vectors = self._checked_items(keys, vectors)
+        rows, counts = self.table.admitted(part, keys)
+        stored = table.as_stored(vectors) if len(rows) else []
+        with interrupts.held_back():
+            for variable, values in stored:
+                states = [state for state in table.states([]) if state.variable is variable]
+                reset_rows(variable, rows, states, values)
+            row_writer(self.table.keys)(rows, keys)
+            row_writer(self.table.last_used)(rows, self.steps_seen())
+            row_writer(self.table.counts)(counts, 0)
+
+    def _checked_items(self, *given: Any) -> tuple[np.ndarray, np.ndarray]:
+        keys, vectors = (
+            ops.convert_to_numpy(each) if is_tensor_or_variable(each) else each for each in given
+        )
+        self.check(keys, self.size, False)
+        vectors, shape = np.asarray(vectors), (len(keys), self.layer.output_dim)
+        distinct = len(np.unique(np.ascontiguousarray(keys).view("int64")))
+        if keys.ndim != 2 or vectors.shape != shape or vectors.dtype.kind not in "biufV":
+            received = f"keys of shape {keys.shape}, and {vectors.dtype} of shape {vectors.shape}"
+        elif distinct < len(keys) or not keys.any(axis=1).all():
+            received = "a repeated key" if distinct < len(keys) else "the padding key"
+        elif not np.isfinite(vectors).all():
+            received = "a number that isn't finite"
+        else:
+            return np.ascontiguousarray(keys), vectors
+        raise ValueError(
+            f"Expected distinct keys of shape (n, 2), and for each a vector of {shape[1]} numbers. "
+            f"Received: {received}. Nothing was written."
+        )
 
     def rows_from(self, old: "Keys") -> np.ndarray | None:
         if self.layout == old.layout:

@@ -16,13 +16,14 @@ from keras_sparse_opt.core.shards import is_local, shard_of, whole_shape
 from keras_sparse_opt.core.tensors import Tensor, Variable, compute_dtype, dtype_of, keeping_float64
 from keras_sparse_opt.deferred.table import deferred_table_of, reset_rows
 from keras_sparse_opt.optimizers.interface import RowOptimizer, state_in
+from keras_sparse_opt.rules.formula import DEQUANTIZED
 from keras_sparse_opt.runtime import dispatch
 from keras_sparse_opt.runtime.backend import current_backend
-from keras_sparse_opt.runtime.engine import forced_path
+from keras_sparse_opt.runtime.engine import Read, ReadKind, forced_path
 from keras_sparse_opt.state.moving import read_rows, row_writer
 from keras_sparse_opt.state.rows import RowArrays
 from keras_sparse_opt.state.table import live_states
-from keras_sparse_opt.tables import initial
+from keras_sparse_opt.tables import initial, quantizing
 
 # A function from a first row and a count to those vectors, for use in a loop.
 Scanner: TypeAlias = Callable[[Any, Any], Tensor]
@@ -57,7 +58,7 @@ class Table:
     def gather(self, rows: Tensor) -> Tensor:
         """Returns the vectors of some rows, all of which are in the table."""
         if self.layer.quantization_mode:
-            return self.beside(self.layer.quantized_call, rows)
+            return self.beside(keras.layers.Embedding.quantized_call, self.layer, rows)
         if is_local(self.variable):
             fetched = current_backend().shards.fetched
             return self.beside(lambda at: fetched(self.variable, Rows(at, None), self._take), rows)
@@ -83,6 +84,8 @@ class Table:
         weights = rows.pooling.weights
         if self.layer.lora_enabled:
             return backend.bags.plain_sums(self.layer.embeddings, rows, compute_dtype(variable))
+        if self.layer.quantization_mode:
+            return self._quantized_sums(rows)
         if is_local(variable):
             return backend.shards.fetched(variable, rows, self._take)
         if shard := shard_of(variable):  # the rows that even out the shards are outside too
@@ -92,6 +95,25 @@ class Table:
             return deferred.pool(rows)
         read = functools.partial(dispatch.read_stored, backend, variable, forced_path())
         return backend.bags.pool(variable, rows, read)
+
+    def _quantized_sums(self, rows: Rows) -> Tensor:
+        backend, variables = current_backend(), [self.variable, self.layer.embeddings_scale]
+        scope, forced = keras_internals.stateless_scope(), forced_path()
+        assert rows.pooling
+
+        def read(kind: ReadKind, rows: Rows) -> Tensor:
+            with keras_internals.back_in(scope):  # the backward pass calls it too
+                return dispatch.read(backend, Read(kind, DEQUANTIZED, variables, rows), forced)
+
+        if backend.bags.needs_plain_ops():  # each row's scale joins its weight in the bag
+            codes, scales = map(backend.storage.read, variables)
+            scales = backend.rows.take(scales, ops.clip(rows.ids, 0, codes.shape[0] - 1))
+            weights = 1.0 if rows.pooling.weights is None else rows.pooling.weights
+            pooling = rows.pooling._replace(weights=weights / ops.cast(scales, "float32"))
+            return backend.bags.plain_sums(codes, Rows(rows.ids, None, pooling=pooling), "float32")
+        if rows.pooling.weights is None:  # then nothing has a gradient
+            return read("sum", rows)
+        return backend.bags.pool(self.variable, rows, read, variables[1:])
 
     def full_sums(self, rows: Tensor) -> Tensor | None:
         """Returns `sums` for a matrix of rows by the backend's short cut, if there is one."""
@@ -124,13 +146,28 @@ class Table:
 
     def export_rows(self, rows: np.ndarray) -> np.ndarray:
         """Returns a copy of some rows' vectors."""
+        if self.layer.quantization_mode:
+            scales = read_rows(self.layer.embeddings_scale, rows)
+            return read_rows(self.variable, rows).astype(scales.dtype) / scales[:, None]
         if self.layer.lora_enabled:
             return np.array(ops.convert_to_numpy(self.gather(rows.astype("int32"))))
         return np.array(read_rows(self.variable, rows))
 
     def import_rows(self, rows: np.ndarray, values: np.ndarray) -> None:
         """Sets the weights of some distinct rows, and nothing else."""
-        row_writer(self.variable)(rows, values)
+        for variable, stored in self.as_stored(values):
+            row_writer(variable)(rows, stored)
+
+    def as_stored(self, vectors: np.ndarray) -> list[tuple[Variable, np.ndarray]]:
+        """Returns each variable that holds a part of some vectors, with that part."""
+        if not self.layer.quantization_mode:
+            return [(self.variable, vectors)]
+        variables = self.variable, self.layer.embeddings_scale
+        return list(zip(variables, quantizing.quantized_rows(self.layer, vectors), strict=True))
+
+    @property
+    def is_trained(self) -> bool:
+        return self.layer.trainable and not self.layer.quantization_mode
 
     def rows_from(self, old: "Table", given: Any, by_place: np.ndarray | None) -> np.ndarray | None:
         """Returns each row's id in an old table: as `given`, by the id maps, or by place."""

@@ -169,6 +169,22 @@ def test_many_features_of_raw_ids_retrieve_keys_that_were_not_seen(form, tmp_pat
     np.testing.assert_allclose(exported(model, form, served, tmp_path), expected, 1e-4)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("form", FORMATS)
+def test_int8_tables_leave_as_int8(form, tmp_path):
+    keys, weights = keras.Input((3, 2), dtype="int32", name="a"), keras.Input((3,), name="b")
+    bags = kso.layers.DynamicEmbedding(20_000, 32, combiner="mean")
+    features = kso.layers.EmbeddingCollection([9, 40, 17], 32, raw_ids=True)
+    model = keras.Model([keys, weights], bags(keys, weights)[:, None] + features(keys))
+    ids = kso.keys([["hat", 2**63 + 5, -7], [3, None, "hat"], ["hat", "new", 4], [2**40, 3, None]])
+    bags(ids[:3], training=True), features(ids[1:], training=True)
+    model.quantize("int8")
+    expected = keras.ops.convert_to_numpy(model(served := [ids, WEIGHTS[:4]]))
+    assert_close(exported(model, form, served, tmp_path), expected, 1e-6)
+    size = sum(each.stat().st_size for each in tmp_path.rglob("*") if each.is_file())
+    assert size < 20_000 * 32 * 4
+
+
 @pytest.mark.only("tensorflow")
 @pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag"])
 def test_litert_from_a_concrete_function(kind, expected, tmp_path):

@@ -281,9 +281,9 @@ def test_bad_arguments():
     for ids, weights in ((IDS, WEIGHTS.T), (keras.Input((3,)), keras.Input((3, 1)))):
         with pytest.raises(ValueError, match="one weight for each id"):
             layer(ids, weights)
-    with pytest.raises(NotImplementedError, match="quantize"):
-        layer.quantize("int8")
-    with pytest.raises(NotImplementedError, match="quantize"):
+    with pytest.raises(ValueError, match="Expected the mode 'int8'"):
+        layer.quantize("int4")
+    with pytest.raises(ValueError, match="Expected the mode 'int8'"):
         EmbeddingBag(7, 11, dtype="int8_from_float32")
 
 

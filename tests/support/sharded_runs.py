@@ -163,6 +163,18 @@ def raw_ids():
     return results
 
 
+def upkeep():
+    """Pretrained keys, eviction by load, and two of Keras's optimizers that keep their class."""
+    results = []
+    for name in ("Muon", "ScheduleFreeAdamW"):
+        optimizer = getattr(keras.optimizers, name)(0.05, epsilon=1e-3, global_clipnorm=0.1)
+        model = attached(model_of(layer := raw(combiner="mean"), optimizer))
+        layer.set_items(kso.keys(np.arange(4, 14)), np.arange(40).reshape(10, 4) / 40)
+        assert kso.evict(train(model, range(3)), max_load=0.2) > 0
+        results += whole(train(model, range(3, 5)))
+    return results
+
+
 def softmax():
     results = []
     for table, sampler, x in ((bag(), "log_uniform", X), (raw(combiner="sum"), "in_batch", KEYS)):
@@ -231,7 +243,7 @@ def as_users_do():
 
 
 RUNS = [every_rule, options, accumulated, without_other_layers, raw_ids, softmax, uneven]
-RUNS += [exact_gradient, as_users_do]
+RUNS += [upkeep, exact_gradient, as_users_do]
 
 
 # Checkpoints. Each leg of a relay resumes the one before, which had other processes.
@@ -350,6 +362,10 @@ def refusals(folder):
         keras.layers.Lambda(lambda ids: ops.take(layer.embeddings, ids, 0))(X[0])
     with pytest.raises(ValueError, match="Set the distribution up first"):
         too_early(X[0])
+    with pytest.raises(ValueError, match="a sharded table"):
+        model_of(layer, "adam").quantize("int8")
+    with pytest.raises(NotImplementedError, match="as `Adafactor` needs"):
+        train(attached(model_of(bag(), "adafactor")))
     with pytest.raises(ValueError, match="only our optimizers"):
         kso.detach(attached(model_of(layer, "adam")))
 

@@ -24,6 +24,7 @@ from keras_sparse_opt_torch.storage import is_capturing, is_plain, read
 _WIDEST = 8192  # a row must fit in registers
 
 _SIZE = Cause(f"the GPU kernel takes rows of 1 to {_WIDEST:,} elements, and fewer than 2**31")
+_QUANTIZED = Cause("the GPU kernel reads no quantized table")
 _NO_TABLE = Cause("the GPU kernel steps the rows of a dense gradient for tables alone")
 _GRAPH = Cause(
     "a CUDA graph is being captured, and the GPU kernel has yet to be tried",
@@ -84,6 +85,8 @@ class TorchGpuEngine(InPlace):
             is_there = is_plain(tensor) and tensor.device == device
             if not (is_there and tensor.is_contiguous()) or tensor.data_ptr() % 16:
                 return STRIDED
+        if not table.is_floating_point():
+            return _QUANTIZED
         width = math.prod(table.shape[1:])
         if isinstance(work, Update) and isinstance(gradient, Dense) and not work.table:
             if gradient.mask is not None or (isinstance(formula, Formula) and formula.row_wise):
