@@ -20,7 +20,7 @@ from matplotlib.figure import Figure
 
 from benchmarks import daily, peers
 from benchmarks.publish import PAGE, ROOT, publish, table
-from benchmarks.results import BACKENDS, Results, by_backend, on_each, ratio
+from benchmarks.results import ATTACHED, BACKENDS, Results, by_backend, on_each, ratio
 from benchmarks.timing import HEAP_KEPT, measure
 
 VECTORS = {"avx2": "AVX2", "fma": "FMA", "avx512f": "AVX-512", "neon": "NEON", "sve": "SVE"}
@@ -69,15 +69,15 @@ def _headline() -> list[Results]:
 
 
 @functools.cache
-def _dense_results() -> list[Results]:
-    return on_each("dense_results", **HEAP_KEPT)
+def _dense_results(place: int) -> list[Results]:
+    return [measure(name, "steps", "dense_results", place, **HEAP_KEPT) for name in BACKENDS]
 
 
 def speed() -> str:
     """The README's table."""
     rows = []
     for stock, ours, results in (
-        ("Keras's AdamW", "With `kso.attach`", _dense_results()),
+        ("Keras's AdamW", "With `kso.attach`", _dense_results(0)),
         ("Keras's Adagrad", "`kso.Adagrad`", _headline()),
     ):
         rows += [
@@ -89,28 +89,50 @@ def speed() -> str:
 
 
 def headline() -> str:
-    rows: dict[str, Callable[[Results], str]] = {
-        "`keras.optimizers.Adagrad` at its best": lambda r: f"{best(r):.0f} ms",
-        "`kso.Adagrad`": lambda r: f"{r['ours']:.1f} ms",
-        "**Speed-up**": lambda r: f"**{best(r) / r['ours']:.0f}x**",
-        "Speed-up without the CPU kernel": lambda r: f"{best(r) / r['native']:.0f}x",
-        "Both as installed": lambda r: (
-            f"{r['installed']:.0f} / {r['beside']:.1f} ms = {r['installed'] / r['beside']:.0f}x"
-        ),
+    def speed_up(r: Results) -> str:
+        most = f" ({best(r) / r['frozen']:.0f}x)" if "frozen" in r else ""
+        return f"{best(r):.0f} / {r['ours']:.1f} ms = **{best(r) / r['ours']:.0f}x**{most}"
+
+    rows = [
+        [f"`{n}`, attached", *map(speed_up, _dense_results(at))] for at, n in enumerate(ATTACHED)
+    ]
+    others: dict[str, Callable[[Results], str]] = {
+        "`Adagrad` / `kso.Adagrad`": speed_up,
+        "The same without the CPU kernel": lambda r: f"{best(r) / r['native']:.0f}x",
+        "The same, both as installed": lambda r: f"{r['installed'] / r['beside']:.0f}x",
     }
-    return by_backend("One `fit` step, 1M x 64 table", _headline(), rows)
+    rows += [[label, *map(cell, _headline())] for label, cell in others.items()]
+    return table(["Keras at its best / ours, 1M x 64", *BACKENDS.values()], rows)
 
 
 def attached() -> str:
-    rows: dict[str, Callable[[Results], str]] = {
-        "`keras.optimizers.AdamW` at its best": lambda r: f"{best(r):.0f} ms",
-        "The same with `kso.attach`": lambda r: f"{r['ours']:.1f} ms",
-        "**Speed-up, with the same results**": lambda r: f"**{best(r) / r['ours']:.0f}x**",
-        "Attached / `kso.AdamW(lazy=True)`": ratio("ours", "lazy"),
-        "Attached, 10M rows / 1M rows": ratio("10M", "1M"),
-        "One pass, to catch up all rows": lambda r: f"{r['pass']:.0f} ms",
+    def kernels(r: Results) -> str:
+        return f"{r['attached reads']:.1f} + {r['attached update']:.1f} / {r['lazy update']:.1f} ms"
+
+    def beyond_frozen(name: str) -> Callable[[Results], str]:
+        return lambda r: f"{(r[name] - r['frozen']) / r[f'{name} update']:.1f}x"
+
+    shared = {
+        "**Attached / `kso.AdamW(lazy=True)`**": ratio("attached", "lazy"),
+        "Of that in the kernel: look-ups + update / update": kernels,
     }
-    return by_backend("One `fit` step, 1M x 64 table", _dense_results(), rows)
+    sections: dict[tuple[str, str], dict[str, Callable[[Results], str]]] = {
+        ("The reference workload", "over_lazy"): {
+            **shared,
+            "Attached, 10M rows / 1M rows": ratio("10M", "1M"),
+            "One pass, to catch up all rows": lambda r: f"{r['pass']:.0f} ms",
+        },
+        ("26 stock layers of 100k x 16", "many_layers"): {
+            **shared,
+            "The step with the tables frozen": lambda r: f"{r['frozen']:.1f} ms",
+            "The lazy step less that / its update's kernel": beyond_frozen("lazy"),
+            "The same, attached": beyond_frozen("attached"),
+        },
+    }
+    return "\n\n".join(
+        by_backend(title, [measure(b, "attached", name, **HEAP_KEPT) for b in BACKENDS], rows)
+        for (title, name), rows in sections.items()
+    )
 
 
 def sizes() -> str:
@@ -133,31 +155,19 @@ def sizes() -> str:
     return by_backend("`kso.Adagrad`", results, rows)
 
 
-def ratios(section: str, title: str) -> str:
-    results = on_each(section)
-    return table(
-        [title, *BACKENDS.values()], [[n, *(f"{r[n]:.2f}x" for r in results)] for n in results[0]]
-    )
-
-
-def small() -> str:
-    results = on_each("small")
-    for backend, own in zip(BACKENDS, results, strict=True):
-        with tempfile.TemporaryDirectory() as empty:
-            own.update(measure(backend, "steps", "first_step", NUMBA_CACHE_DIR=empty))
-    rows = {
-        "1,000-row table, ours / stock": ratio("table ours", "table stock"),
-        "No table, ours / stock": ratio("none ours", "none stock"),
-        "First step: importing numba and compiling": lambda r: f"{r['compiling']:.1f} s",
-        "First step: moving 512 MB to huge pages": lambda r: f"{r['pages']:.1f} s",
-    }
-    return by_backend("Adagrad", results, rows)
+def options() -> str:
+    results = on_each("options", **HEAP_KEPT)
+    rows = [[name, *(f"{r[name]:.2f}x" for r in results)] for name in results[0]]
+    return table(["Step / a plain one, 2M rows", *BACKENDS.values()], rows)
 
 
 def frozen() -> str:
     models = {"bags": "Reference", "dlrm": "DLRM-like", "linear": "Width-1 linear"}
     rows = {label: ratio(f"{name} ours", f"{name} frozen") for name, label in models.items()}
-    return by_backend("Ours / tables frozen", on_each("frozen"), rows)
+    rows["DLRM-like, with the backward pass to the frozen rows"] = ratio(
+        "probe ours", "probe probed"
+    )
+    return by_backend("`kso.Adagrad` / tables frozen", on_each("frozen", **HEAP_KEPT), rows)
 
 
 def update() -> str:
@@ -169,29 +179,17 @@ def update() -> str:
         ("TensorFlow's op, after merging repeats", "tensorflow", "ours"),
         ("`kso.RowwiseAdagrad`", "ours row-wise", "ours row-wise"),
         ("FBGEMM `EXACT_ROWWISE_ADAGRAD` backward", "fbgemm row-wise", "ours row-wise"),
+        ("A bare pass over the rows", "bare pass", "ours row-wise"),
     ]
 
     def cell(name: str, ours: str, kind: str) -> str:
         time, base = results[f"{name} {kind}"], results[f"{ours} {kind}"]
-        return f"{time:.1f} ms" + (f" ({time / base:.1f}x ours)" if name != ours else "")
+        return f"{time:.1f} ms" + (f" ({time / base:.2f}x ours)" if name != ours else "")
 
     rows = [
         [label, *(cell(*names, kind) for kind in ("uniform", "Zipf"))] for label, *names in rivals
     ]
     return table(["32,768 ids, 1M x 64", "Uniform ids", "Zipf ids"], rows)
-
-
-def tuning() -> str:
-    results = measure("torch", "updates", "tuning")
-    rows = {
-        f"`apply` / moving its bytes once at the measured {results['GB/s']:.0f} GB/s": ratio(
-            "ours", "floor"
-        ),
-        "4 KiB pages / huge pages": ratio("small pages", "ours"),
-    }
-    return table(
-        ["`kso.Adagrad` on torch", "Ratio"], [[k, cell(results)] for k, cell in rows.items()]
-    )
 
 
 def quality() -> str:
@@ -223,17 +221,17 @@ def sweep() -> str:
 
 def online() -> str:
     results = [
-        measure(backend, "attached", "online") | measure(backend, "attached", "accumulation")
+        measure(backend, "attached", "online", **HEAP_KEPT)
+        | measure(backend, "attached", "accumulation", **HEAP_KEPT)
         for backend in BACKENDS
     ]
     rows = {
-        "Predict and train / the two timed apart": ratio("both", "apart"),
-        "The same, 2M rows / 200k rows": ratio("both", "both small"),
-        "Accumulation's update, attached, 2M / 200k": ratio("attached large", "attached small"),
-        "The same under lazy Adagrad": ratio("lazy large", "lazy small"),
+        "Attached Adam: predict and train / the two timed apart": ratio("both", "apart"),
+        "Accumulation's update / a plain step on as many ids": ratio("lazy", "lazy plain"),
+        "The same under attached Adam": ratio("attached", "attached plain"),
     }
     results = [{**r, "apart": r["predict"] + r["train"]} for r in results]
-    return by_backend("Attached Adam, 2M x 64", results, rows)
+    return by_backend("`train_on_batch`", results, rows)
 
 
 def penalty() -> str:
@@ -245,14 +243,6 @@ def penalty() -> str:
             rows.append([name, f"{batch:,}", *errors])
     header = ["Held-out RMSE", "Batch", "No penalty", "`embeddings_regularizer`", "`table_l2`"]
     return table(header, rows)
-
-
-def wide() -> str:
-    rows = []
-    for backend in ("tensorflow", "jax"):
-        results = measure(backend, "steps", "wide_model", **HEAP_KEPT)
-        rows.append([BACKENDS[backend], ratio("stock", "ours")(results)])
-    return table(["A sparse input into `Dense`", "Keras's Adagrad / ours"], rows)
 
 
 def replicas() -> str:
@@ -307,11 +297,20 @@ def start() -> str:
             cells = [(ours[key] / unit, stock[key] / unit) for ours, stock in pairs]
             rows.append(
                 [
-                    f"{count} layers, {name}",
+                    f"{count} layers, attached / stock Adam, {name}",
                     *(f"{a:.1f} / {b:.1f} = {a / b:.2f}x" for a, b in cells),
                 ]
             )
-    return table(["Attached / stock Adam", *BACKENDS.values()], rows)
+    many = [measure(backend, "attached", "many_tables") for backend in BACKENDS]
+    rows.append(["The first catch-up of 100 tables", *(f"{r['catch up']:.1f} s" for r in many)])
+    rows.append(["The first `restore` of 30", *(f"{r['restore']:.1f} s" for r in many)])
+    firsts = []
+    for backend in BACKENDS:
+        with tempfile.TemporaryDirectory() as empty:
+            firsts.append(measure(backend, "steps", "first_step", NUMBA_CACHE_DIR=empty))
+    labels = {"compiling": "Importing numba and compiling", "pages": "Moving 512 MB to huge pages"}
+    rows += [[label, *(f"{r[key]:.1f} s" for r in firsts)] for key, label in labels.items()]
+    return table(["The first step", *BACKENDS.values()], rows)
 
 
 def shards() -> str:
@@ -339,14 +338,13 @@ def shard_memory() -> str:
 
 
 SECTIONS: dict[str, Callable[[], str]] = {
-    **{f.__name__: f for f in (machine, headline, sizes, small, frozen, update, tuning, quality)},
-    **{f.__name__: f for f in (attached, speed, sweep, online, penalty, wide)},
-    **{f.__name__: f for f in (peers.fbgemm, peers.steps, peers.profile, peers.growth)},
-    "rules": lambda: ratios("rules", "Step / `kso.Adagrad`'s"),
-    "options": lambda: ratios("options", "Step / a plain one, 2M rows"),
-    "replicas": replicas,
-    **{f.__name__: f for f in (traffic, shards, shard_memory, launches, start)},
-    **{f.__name__: f for f in (daily.raw_ids, daily.features, daily.softmax, daily.checkpoints)},
+    section.__name__: section
+    for section in (
+        *(machine, headline, speed, sizes, attached, sweep, online, options, frozen, start),
+        *(peers.fbgemm, peers.profile, update, daily.raw_ids, daily.features, daily.softmax),
+        *(daily.serving, daily.checkpoints, shards, traffic, shard_memory, replicas),
+        *(penalty, quality, launches),
+    )
 }
 
 if __name__ == "__main__":

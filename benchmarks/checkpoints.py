@@ -1,5 +1,6 @@
 """Checkpoints of a 10M x 32 table, beside `save_weights`, in the system's temporary folder."""
 
+import collections
 import gc
 import os
 import statistics
@@ -24,6 +25,17 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+class _TimedLock:
+    def __init__(self) -> None:
+        self.holds: list[float] = []
+
+    def __enter__(self) -> None:
+        self._start = time.perf_counter()
+
+    def __exit__(self, *error: object) -> None:
+        self.holds.append(time.perf_counter() - self._start)
+
+
 def saves(is_attached: int) -> dict[str, float]:
     """Seconds and bytes. The steps before each save look up 1% of the rows."""
     make, rule = (attached, keras.optimizers.AdamW) if is_attached else (bags, kso.Adagrad)
@@ -35,7 +47,7 @@ def saves(is_attached: int) -> dict[str, float]:
             model.train_on_batch(fit.draw(fit.batch), targets)
 
     results: dict[str, float] = {}
-    times: dict[str, list[float]] = {"ours": [], "follow": [], "keras": [], "flush": []}
+    times: dict[str, list[float]] = collections.defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         run, keras_file = Path(folder) / "run", Path(folder) / "model.weights.h5"
         checkpoints = kso.Checkpoints(model, run, keep=2)
@@ -45,11 +57,21 @@ def saves(is_attached: int) -> dict[str, float]:
         results["saving memory"] = memory.peak / (4 * ROWS * WIDTH)
         follower, (base,) = kso.Checkpoints(bag_model(ROWS, WIDTH), run), run.glob("*.h5")
         follower.restore()
-        for _ in range(3):
+        layer = kso.layers.EmbeddingBag(ROWS, WIDTH, dtype="int8_from_float32")
+        stack = [keras.Input((8,), dtype="int32"), layer, keras.layers.Dense(1)]
+        (quantized := kso.Checkpoints(keras.Sequential(stack), run)).restore()
+        for turn in range(4 if is_attached else 6):
             train(), times["ours"].append(_seconds(checkpoints.save))
-            times["follow"].append(_seconds(follower.restore))
+            if turn % 2 == 0:
+                times["follow"].append(_seconds(follower.restore))
+                quantized.restore()
+                continue
+            for name, each in (("held", follower), ("held int8", quantized)):
+                each.restore(lock=(lock := _TimedLock()))
+                times[name].append(max(lock.holds))
+                times[f"all {name}"].append(sum(lock.holds))
         results["bytes"] = max(run.glob("*.h5")).stat().st_size
-        del follower
+        del follower, quantized, layer, stack, each
         gc.collect()
         while max(run.glob("*-on0-*")) == base:  # the last before a new base has the longest chain
             train(), train(), checkpoints.save()
@@ -59,7 +81,7 @@ def saves(is_attached: int) -> dict[str, float]:
         results["restoring memory"] = memory.peak / (4 * ROWS * WIDTH)
         for _ in range(2):  # these come last, as they catch every row up
             train(), times["keras"].append(_seconds(lambda: model.save_weights(keras_file)))
-            times["flush"].append(_seconds(os.sync))
+            os.sync()
         results["keras bytes"] = keras_file.stat().st_size
     return results | {name: statistics.median(each) for name, each in times.items()}
 

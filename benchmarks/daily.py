@@ -1,4 +1,4 @@
-"""The tables for raw ids, the sampled softmax and checkpoints."""
+"""The tables for raw ids, the sampled softmax, serving and checkpoints."""
 
 from collections.abc import Callable
 
@@ -20,6 +20,7 @@ def raw_ids() -> str:
         "A step / `Embedding`'s": ratio("keys", "plain"),
         "With a combiner / `EmbeddingBag`'s": ratio("bags of keys", "plain bags"),
         "A capacity of 10M / 1M": ratio("10M", "keys"),
+        "10,000 ids, at a capacity of 4,095 / 4,096": ratio("4095", "4096"),
         "Keys without room, at 90% of the capacity": lambda r: f"{r['no room']:.3%}",
         "Bytes a row beside its vector": lambda r: f"{r['bytes 1']:.1f}",
         "The same with a `min_count`": lambda r: f"{r['bytes 2']:.1f}",
@@ -58,8 +59,10 @@ def softmax() -> str:
         "The full softmax under stock Adam": lambda r: f"{r['full']:.0f} ms",
         "**Speed-up, Adam attached**": lambda r: f"**{r['full'] / r['attached 100k']:.0f}x**",
         "Speed-up, `kso.Adagrad`": lambda r: f"{r['full'] / r['lazy 100k']:.0f}x",
+        "The most, as a step with no table has the scores alone": lambda r: (
+            f"{r['full'] / r['no table']:.0f}x"
+        ),
         "1M classes / 100k, Adam attached": ratio("attached 1M", "attached 100k"),
-        "The same under `kso.Adagrad`": ratio("lazy 1M", "lazy 100k"),
         "Ours / `tf.nn.sampled_softmax_loss`, SGD": against("sgd", "their sgd"),
         "The same under Adagrad": against("lazy 100k", "their adagrad"),
         "The exact loss of one batch, 1M classes": cost("loss"),
@@ -68,22 +71,40 @@ def softmax() -> str:
     return by_backend("`SampledSoftmax`, 100k x 64", results, rows)
 
 
+def serving() -> str:
+    def smaller(what: str) -> Callable[[Results], str]:
+        return lambda r: f"{r[f'short float {what}'] / r[f'short int8 {what}']:.2f}x"
+
+    rows: Rows = {
+        "1M x 32, 1,024 x 8 uniform ids": ratio("short int8", "short float"),
+        "1M x 32, 2,048 x 64 Zipf ids": ratio("long int8", "long float"),
+        "26 x 100k x 16, 2,048 x 1": ratio("stacked int8", "stacked float"),
+        "At width 32, smaller in memory": smaller("memory"),
+        "The same in its file": smaller("file"),
+    }
+    results = [measure(backend, "serving", "predictions", **HEAP_KEPT) for backend in BACKENDS]
+    return by_backend("`predict_on_batch`, int8 / float32", results, rows)
+
+
 def checkpoints() -> str:
     rows: Rows = {
         "`save_weights`": lambda r: f"{r['keras']:.1f} s, {r['keras bytes'] / 1e6:,.0f} MB",
         "`save`, after the first": lambda r: f"{r['ours']:.2f} s, {r['bytes'] / 1e6:.0f} MB",
         "**Quicker**": lambda r: f"**{r['keras'] / r['ours']:.0f}x**",
         "**Smaller**": lambda r: f"**{r['keras bytes'] / r['bytes']:.0f}x**",
-        "Quicker, once Keras's file is on the disk too": lambda r: (
-            f"{(r['keras'] + r['flush']) / r['ours']:.0f}x"
-        ),
         "A whole `save`": lambda r: f"{r['base']:.1f} s",
         "`restore`: the longest chain / its base": lambda r: (
             f"{r['restore chain']:.1f} / {r['restore base']:.1f} s"
         ),
         "A server's next `restore`": lambda r: f"{r['follow']:.2f} s",
-        "Extra memory in saving, of the table's": lambda r: f"{r['saving memory']:.1%}",
-        "The same in restoring": lambda r: f"{r['restoring memory']:.1%}",
+        "**With `lock=`, the writes hold it for**": lambda r: (
+            f"**{1e3 * r['held']:.0f} ms = {r['held'] / r['follow']:.2f}x**"
+        ),
+        "The same in an int8 server": lambda r: f"{1e3 * r['held int8']:.0f} ms",
+        "All holds of the float server, in sum": lambda r: f"{1e3 * r['all held']:.0f} ms",
+        "Extra memory in saving / restoring, of the table's": lambda r: (
+            f"{r['saving memory']:.0%} / {r['restoring memory']:.0%}"
+        ),
     }
     tables = []
     for is_attached, title in enumerate(("`kso.Adagrad`", "AdamW, attached")):

@@ -1,7 +1,6 @@
 """What a step's update can't go below, and the time that the kernel takes for it."""
 
 import time
-from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 from unittest import mock
@@ -11,8 +10,8 @@ import numpy as np
 
 from benchmarks.ids import Shape
 from benchmarks.timing import Runner, repeating
-from keras_sparse_opt.cpu import threads
-from keras_sparse_opt.cpu.skeleton import prefetch
+from keras_sparse_opt.cpu.launch import Launch
+from keras_sparse_opt.cpu.skeleton import WRITES, prefetch
 
 _AHEAD = 16
 
@@ -29,7 +28,7 @@ def _add_one(table: np.ndarray, rows: np.ndarray) -> None:
             table[row, column] += np.float32(1)
 
 
-def bare_pass(shape: Shape) -> Runner:
+def bare_pass(shape: Shape, draw: Any = None) -> Runner:
     """Reads and writes each of a batch's rows once, with no gradient and no state.
 
     The rows are sorted and distinct before the clock starts. NumPy asks for huge pages by itself.
@@ -44,26 +43,33 @@ def bare_pass(shape: Shape) -> Runner:
         _add_one(table, shares[0])
         futures.wait(helpers)
 
-    return repeating(
-        step, lambda: np.array_split(np.unique(shape.draw(shape.batch) + starts), count)
-    )
+    draw = draw or (lambda: shape.draw(shape.batch))
+    return repeating(step, lambda: np.array_split(np.unique(draw() + starts), count))
 
 
-def with_kernel_clock(fit: Runner, seconds: list[float]) -> Runner:
-    """The same steps. It notes how long each one's last call of the kernel, the update, took."""
-    real: Callable[..., None] = threads.Schedule.run
+class KernelClock:
+    """A runner of the same steps, which notes the time that their calls of the kernel take."""
 
-    def run(steps: int) -> list[float]:
-        calls = []
+    def __init__(self, fit: Runner) -> None:
+        self.fit, self.updates, self.reads = fit, list[float](), list[float]()
 
-        def timed(*arguments: Any) -> None:
-            start = time.perf_counter()
-            real(*arguments)
-            calls.append(time.perf_counter() - start)
+    def __call__(self, steps: int) -> list[float]:
+        real, reads = Launch.__call__, []
 
-        with mock.patch.object(threads.Schedule, "run", timed):
-            times = fit(steps)
-        seconds.extend(np.reshape(calls, (steps + 1, -1))[1:, -1])
-        return times
+        def timed(launch: Launch, *arguments: Any) -> None:
+            start, first = time.perf_counter(), launch.plan.parts[0]
+            real(launch, *arguments)
+            if first.mode != WRITES:
+                reads.append(time.perf_counter() - start)
+            elif first.value_bytes:  # and so it is no catch-up at the end of `fit`
+                self.updates.append(time.perf_counter() - start)
+                self.reads.append(sum(reads))
+                reads.clear()
 
-    return run
+        with mock.patch.object(Launch, "__call__", timed):
+            return self.fit(steps)
+
+    def times(self) -> dict[str, float]:
+        """The median milliseconds of a step's update, and of all its look-ups."""
+        parts = {"update": self.updates, "reads": self.reads}
+        return {name: 1e3 * float(np.median(each or [0])) for name, each in parts.items()}

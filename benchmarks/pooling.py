@@ -1,21 +1,16 @@
 """Whole steps of pooled look-ups: our `fit`, beside plain torch loops in the same process."""
 
-import gc
-import statistics
 import warnings
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
-import keras
 import torch
 
 import keras_sparse_opt as kso
-from benchmarks.floor import bare_pass, with_kernel_clock
-from benchmarks.ids import SHAPES, Shape, draw_ids
+from benchmarks.floor import KernelClock, bare_pass
+from benchmarks.ids import SHAPES, Shape
 from benchmarks.timing import Runner, race, repeating, serve
-from benchmarks.workloads import Fit, bag_model, bags, collected, pooled
-from keras_sparse_opt.cpu import pages
+from benchmarks.workloads import collected, pooled
 
 
 def _loop(shape: Shape, look_up: Callable[[Any], Any], tables: list[Any], arrange: Any) -> Runner:
@@ -58,50 +53,19 @@ def _torch_optim(shape: Shape) -> Runner:
 def whole_steps(index: int) -> dict[str, float]:
     warnings.filterwarnings("ignore", "Sparse invariant")
     shape = SHAPES[index]
-    runners = {
-        "ours row-wise": pooled(kso.RowwiseAdagrad(), shape),
+    ours = collected if shape.tables > 1 else pooled
+    runners: dict[str, Runner] = {
+        "ours row-wise": ours(kso.RowwiseAdagrad(), shape),
         "fbgemm row-wise": fbgemm("EXACT_ROWWISE_ADAGRAD", shape),
-        "ours": pooled(kso.Adagrad(), shape),
+        "ours": ours(kso.Adagrad(), shape),
         "fbgemm": fbgemm("EXACT_ADAGRAD", shape),
         "torch": _torch_optim(shape),
         "stock layers": pooled(kso.RowwiseAdagrad(), shape, "stock"),
-        "empty": pooled(keras.optimizers.SGD(), shape, "none"),
+        "frozen": collected(None, shape) if shape.tables > 1 else pooled(None, shape),
+        "bare pass": bare_pass(shape),
     }
-    if shape.tables > 1:
-        runners["collection"] = collected(kso.RowwiseAdagrad(), shape)
-    runners["frozen"] = collected(None, shape) if shape.tables > 1 else pooled(None, shape)
-    if shape.bag == 1:
-        runners["stock frozen"] = pooled(None, shape, "stock")
-    runners["bare pass"], kernel = bare_pass(shape), list[float]()
-    profiled = "collection" if shape.tables > 1 else "ours row-wise"
-    runners[profiled] = with_kernel_clock(runners[profiled], kernel)
-    results = race(runners, rounds=12, seconds=0.12)
-    return {
-        **results,
-        "ours profiled": results[profiled],
-        "kernel": 1e3 * statistics.median(kernel),
-    }
-
-
-def _on_the_first_million(rows: int) -> Runner:
-    return Fit(bag_model(rows, 32), kso.Adagrad(), 1024, lambda n: draw_ids(10**6, (n, 8)))
-
-
-def sizes() -> dict[str, float]:
-    """Ten times the rows: of the first shape, and of the reference workload at width 32."""
-    small_pages = mock.patch.object(pages, "enlarge", lambda arrays: None)
-    makers: dict[str, Callable[[int], Runner]] = {
-        "small pages": lambda rows: small_pages(bags(kso.Adagrad(), rows, 32).__call__),
-        "narrow": lambda rows: bags(kso.Adagrad(), rows, 32),
-        "same ids": _on_the_first_million,
-        "bags": lambda rows: pooled(kso.RowwiseAdagrad(), SHAPES[0]._replace(rows=rows)),
-        "bare pass": lambda rows: bare_pass(SHAPES[0]._replace(rows=rows)),
-    }
-    results = {}
-    for name, make in makers.items():
-        results.update(race({f"{name} {n}M": make(n * 10**6) for n in (1, 10)}, 8, 0.15))
-        gc.collect()
-    return results
+    clock = runners["ours row-wise"] = KernelClock(runners["ours row-wise"])
+    return race(runners, rounds=12, seconds=0.12) | clock.times()
 
 
 if __name__ == "__main__":

@@ -49,6 +49,11 @@ def _dynamic(capacity: int, combiner: str | None = None) -> Fit:
     return Fit(model, kso.Adagrad(), 1024, draw)
 
 
+def _small(capacity: int) -> Fit:
+    model = _on_keys(kso.layers.DynamicEmbedding(capacity, 16, combiner="sum"))
+    return Fit(model, kso.Adagrad(), 1250, lambda count: kso.keys(draw_ids(3000, (count, 8))))
+
+
 def steps() -> dict[str, float]:
     stack = [keras.Input((8,), dtype="int32"), kso.layers.EmbeddingBag(10**6, 64), layers.Dense(1)]
     runners = {
@@ -59,6 +64,7 @@ def steps() -> dict[str, float]:
         ),
         "bags of keys": _dynamic(10**6, "mean"),
         "10M": _dynamic(10**7),
+        **{str(capacity): _small(capacity) for capacity in (4095, 4096)},
     }
     return race(runners, rounds=8, steps=50)
 

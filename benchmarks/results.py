@@ -6,6 +6,7 @@ from benchmarks.publish import table
 from benchmarks.timing import measure
 
 BACKENDS = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "torch"}
+ATTACHED = "AdamW", "Muon", "ScheduleFreeAdamW", "Adafactor"
 Results = dict[str, float]
 
 

@@ -34,6 +34,17 @@ def _fit(optimizer: Any, size: int, is_sampled: bool = True) -> Fit:
     return Fit(_model(size, is_sampled), optimizer, BATCH, draw, kso.layers.SampledSoftmax.loss)
 
 
+def _scores_alone() -> Fit:
+    """Stock layers with the sampled step's three products and its softmax, and no look-up."""
+    stack = [keras.Input((1,)), layers.Dense(WIDTH), layers.Dense(NEGATIVES)]
+
+    def loss(labels: Any, scores: Any) -> Any:
+        return ops.logsumexp(scores, axis=1) - scores[:, 0]
+
+    draw = np.random.default_rng(0).random
+    return Fit(keras.Sequential(stack), keras.optimizers.SGD(), BATCH, lambda n: draw((n, 1)), loss)
+
+
 def _tensorflows(optimizer: Any, size: int) -> Runner:
     """A plain loop, with the sparse ops of TensorFlow 1's optimizers."""
     import tensorflow as tf
@@ -62,14 +73,14 @@ def steps() -> dict[str, float]:
     runners: dict[str, Runner] = {"full": _fit(keras.optimizers.Adam(), 10**5, False)}
     for name, size in (("100k", 10**5), ("1M", 10**6)):
         runners[f"attached {name}"] = attaching(_fit(keras.optimizers.Adam(), size))
-        runners[f"lazy {name}"] = _fit(kso.Adagrad(), size)
+    runners |= {"lazy 100k": _fit(kso.Adagrad(), 10**5), "no table": _scores_alone()}
     if keras.backend.backend() == "tensorflow":
         from tensorflow.compat.v1 import train
 
         runners["sgd"] = _fit(kso.SGD(), 10**5)
         runners["their sgd"] = _tensorflows(train.GradientDescentOptimizer(0.01), 10**5)
         runners["their adagrad"] = _tensorflows(train.AdagradOptimizer(0.01), 10**5)
-    return race(runners, rounds=3)
+    return race(runners, rounds=6)
 
 
 def all_classes() -> dict[str, float]:

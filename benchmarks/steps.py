@@ -12,17 +12,12 @@ import numpy as np
 import psutil
 
 import keras_sparse_opt as kso
-from benchmarks.timing import race, repeating, serve
-from benchmarks.workloads import Fit, attached, bags, dlrm, linear, no_table, wide
+from benchmarks.results import ATTACHED
+from benchmarks.timing import Runner, race, repeating, serve
+from benchmarks.workloads import Fit, attached, bags, dlrm, linear
 from keras_sparse_opt.cpu import pages
 
 Stock = keras.optimizers.Adagrad
-
-RULES = [
-    "KerasMomentum", "ProximalAdagrad", "Adadelta", "AddSign", "SGD", "Momentum", "ProximalSGD",
-    "AdagradDA", "Ftrl", "RMSprop", "Adam", "AdamW", "Adamax", "PowerSign", "Nadam", "Lion",
-    "RowwiseAdagrad", "RowwiseAdam",
-]  # fmt: skip
 
 
 def headline() -> dict[str, float]:
@@ -37,25 +32,19 @@ def headline() -> dict[str, float]:
     return race(runners)
 
 
-def dense_results() -> dict[str, float]:
-    stock = keras.optimizers.AdamW
-    runners = {
-        "stock": bags(stock()),
-        "lazy": bags(kso.AdamW(lazy=True)),
-        "ours": attached(stock()),
-    }
+def _with_stock(make: Callable[[], Any]) -> dict[str, Runner]:
+    """Stock Keras, as it comes and compiled, the same optimizer attached, and with no table to train."""
+    runners: dict[str, Any] = {"stock": bags(make()), "ours": attached(make())}
+    runners["frozen"] = bags(make(), trainable=False)
     if keras.backend.backend() != "jax":
-        runners["stock compiled"] = bags(stock())
+        runners["stock compiled"] = bags(make())
         runners["stock compiled"].model.jit_compile = True
-    results, ours = race(runners, rounds=6), runners["ours"]
-    del runners
-    gc.collect()
-    batch = ours.draw(1024), np.zeros((1024, 1), "float32")
-    catch_up = repeating(
-        lambda _: ours.model.optimizer.catch_up(), lambda: ours.model.train_on_batch(*batch)
-    )
-    sizes = race({"1M": ours, "10M": attached(stock(), 10**7)}, rounds=3, steps=200)
-    return {**results, **sizes, **race({"pass": catch_up}, rounds=1, steps=5)}
+    return runners
+
+
+def dense_results(place: int) -> dict[str, float]:
+    make = getattr(keras.optimizers, ATTACHED[place])
+    return race(_with_stock(make), rounds=6)
 
 
 def onednn() -> dict[str, float]:
@@ -87,18 +76,11 @@ def _against_plain(makers: dict[str, Callable[[], Fit]], plain: Fit) -> dict[str
     names, ratios = list(makers), {}
     for start in range(0, len(names), 5):
         rivals = {name: makers[name]() for name in names[start : start + 5]}
-        times = race({"plain": plain, **rivals}, rounds=3, seconds=0.2)
+        times = race({"plain": plain, **rivals}, rounds=10, seconds=0.1)
         ratios.update({name: times[name] / times["plain"] for name in rivals})
         del rivals
         gc.collect()
     return ratios
-
-
-def rules() -> dict[str, float]:
-    lazy = {name: {"lazy": True} for name in ("Adam", "AdamW", "Adamax", "Nadam", "Lion")}
-    makers = {n: lambda n=n: bags(getattr(kso, n)(**lazy.get(n, {}))) for n in RULES}
-    makers["Adagrad, bfloat16 table"] = lambda: bags(kso.Adagrad(), dtype="bfloat16")
-    return _against_plain(makers, bags(kso.Adagrad()))
 
 
 def options() -> dict[str, float]:
@@ -127,21 +109,10 @@ def options() -> dict[str, float]:
         "`mixed_float16`": lambda: fit(kso.LossScaleOptimizer(kso.Adagrad()), "mixed_float16"),
         "`kso.LossScaleOptimizer`": lambda: fit(kso.LossScaleOptimizer(kso.Adagrad())),
         "`kso.MultiOptimizer`": lambda: fit(multi()),
-        "accumulation micro-step": lambda: fit(kso.Adagrad(gradient_accumulation_steps=10**6)),
+        "A bfloat16 table": lambda: bags(kso.Adagrad(), 2_000_000, dtype="bfloat16"),
+        "Accumulation's micro-step": lambda: fit(kso.Adagrad(gradient_accumulation_steps=10**6)),
     }
     return _against_plain(makers, fit(kso.Adagrad()))
-
-
-def wide_model() -> dict[str, float]:
-    return race({"stock": wide(Stock()), "ours": wide(kso.Adagrad())})
-
-
-def small() -> dict[str, float]:
-    runners = {}
-    for name, optimizer in (("ours", kso.Adagrad), ("stock", Stock)):
-        runners[f"table {name}"] = bags(optimizer(), 1000)
-        runners[f"none {name}"] = no_table(optimizer())
-    return race(runners, rounds=10, seconds=0.2)
 
 
 def first_step() -> dict[str, float]:
@@ -170,7 +141,8 @@ def frozen() -> dict[str, float]:
     for make in (bags, dlrm, linear):
         times = race({"ours": make(kso.Adagrad()), "frozen": make(None)}, rounds=6)
         results.update({f"{make.__name__} {name}": value for name, value in times.items()})
-    return results
+    probed = race({"ours": dlrm(kso.Adagrad()), "probed": dlrm(None, True)}, rounds=6)
+    return results | {f"probe {name}": value for name, value in probed.items()}
 
 
 if __name__ == "__main__":

@@ -2,16 +2,14 @@
 
 import warnings
 from typing import Any
-from unittest import mock
 
 import keras
-import numpy as np
 import torch
 
 import keras_sparse_opt as kso
-from benchmarks.ids import draw_ids
+from benchmarks.floor import bare_pass
+from benchmarks.ids import Shape, draw_ids
 from benchmarks.timing import Runner, race, repeating, serve
-from keras_sparse_opt.cpu import pages
 
 ROWS, WIDTH, COUNT = 1_000_000, 64, 32_768
 VALUES = torch.randn(COUNT, WIDTH)
@@ -77,27 +75,10 @@ def update() -> dict[str, float]:
             "tensorflow": _tensorflow(kind),
             "ours row-wise": _ours(kso.RowwiseAdagrad(), kind),
             "fbgemm row-wise": _fbgemm("EXACT_ROWWISE_ADAGRAD", kind),
+            "bare pass": bare_pass(Shape(1, ROWS, WIDTH, COUNT, 1), lambda k=kind: _ids(k).numpy()),
         }
-        results.update({f"{name} {kind}": time for name, time in race(runners).items()})
+        results.update({f"{name} {kind}": time for name, time in race(runners, 10, 0.2).items()})
     return results
-
-
-def tuning() -> dict[str, float]:
-    """Adagrad's update with and without huge pages, and the time to move its bytes once."""
-    block = torch.ones(2**27)
-    times = race(
-        {
-            "ours": _ours(kso.Adagrad(), "uniform"),
-            "small pages": mock.patch.object(pages, "enlarge", lambda arrays: None)(
-                _ours(kso.Adagrad(), "uniform")
-            ),
-            "stream": repeating(block.add_, lambda: 1),
-        }
-    )
-    # Each distinct row and its accumulator are read and written, and each gradient row is read.
-    moved = 4 * WIDTH * (4 * len(np.unique(_ids("uniform"))) + COUNT)
-    bandwidth = 2 * block.nbytes / times.pop("stream") / 1e6
-    return {**times, "GB/s": bandwidth, "floor": moved / bandwidth / 1e6}
 
 
 def quality() -> dict[str, float]:
@@ -111,6 +92,9 @@ def quality() -> dict[str, float]:
         model.compile(optimizer, "mse")
         model.fit(data.x, data.y, 1024, 3, shuffle=False, verbose=0)
         results[dtype] = data.rmse(model)
+        if dtype == "float32":
+            model.quantize("int8")
+            results['float32, then `quantize("int8")`'] = data.rmse(model)
     return {**results, "baseline": data.baseline}
 
 

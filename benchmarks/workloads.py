@@ -7,7 +7,6 @@ from typing import Any
 import keras
 import numpy as np
 from keras import layers, ops
-from scipy import sparse
 
 import keras_sparse_opt as kso
 from benchmarks.ids import DLRM_SIZES, Shape, draw_ids
@@ -103,18 +102,6 @@ def linear(optimizer: Any) -> Fit:
     ids = keras.Input((32,), dtype="int32")
     model = keras.Model(ids, layers.Dense(1)(ops.sum(layers.Embedding(10_000_000, 1)(ids), axis=1)))
     return Fit(model, optimizer, 2048, lambda n: draw_ids(10_000_000, (n, 32), zipf=True))
-
-
-def wide(optimizer: Any, size: int = 8_000_000) -> Fit:
-    """1,024 examples of 32 uniform features, as a sparse multi-hot input into `Dense(1)`."""
-
-    def draw(count: int) -> sparse.csr_matrix:
-        ids = draw_ids(size // 32, (count, 32)) + np.arange(32) * (size // 32)  # sorted, distinct
-        parts = np.ones(ids.size, "float32"), ids.ravel(), np.arange(count + 1) * 32
-        return sparse.csr_matrix(parts, (count, size))
-
-    features = keras.Input((size,), sparse=True)
-    return Fit(keras.Model(features, layers.Dense(1)(features)), optimizer, 1024, draw)
 
 
 class _Probe(layers.Layer):

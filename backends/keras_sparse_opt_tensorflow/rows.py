@@ -31,13 +31,10 @@ class TensorFlowRows(RowAccess):
     def merge(self, rows: Rows, size: int) -> Rows:
         if is_in_xla():  # its `unique` has a dynamic shape and loops over the ids one by one
             return super().merge(rows, size)
-        ids, places = tf.unique(rows.ids)
-        if not rows.inside:
-            inside = is_inside(ids, size)
-            ids = tf.boolean_mask(ids, inside)
-            places = tf.gather(
-                tf.where(inside, tf.cumsum(tf.cast(inside, tf.int32)) - 1, -1), places
-            )
+        # Ids outside the table become one that is listed first, and so get the place -1.
+        ids = rows.ids if rows.inside else tf.where(is_inside(rows.ids, size), rows.ids, -1)
+        ids, places = tf.unique(tf.pad(ids, [[1, 0]], constant_values=-1))
+        ids, places = ids[1:], places[1:] - 1
         return Rows(ids, self.sum_rows(rows, places, tf.size(ids)), distinct=True, inside=True)
 
     def pool(self, matrix: tf.Tensor, ids: tf.Tensor, pooling: Pooling, dtype: str) -> tf.Tensor:
