@@ -33,7 +33,7 @@ def headline() -> dict[str, float]:
 
 
 def _with_stock(make: Callable[[], Any]) -> dict[str, Runner]:
-    """Stock Keras, as it comes and compiled, the same optimizer attached, and with no table to train."""
+    """Stock Keras as it comes and compiled, the same attached, and with the table frozen."""
     runners: dict[str, Any] = {"stock": bags(make()), "ours": attached(make())}
     runners["frozen"] = bags(make(), trainable=False)
     if keras.backend.backend() != "jax":

@@ -114,8 +114,11 @@ class Nested(keras.Model):
         return (ops.sum(product, (1, 2)) + ops.sum(self.late["bias"](ids), (1, 2)))[:, None]
 
 
-def test_tables_at_any_depth_of_a_model_that_is_not_built():
-    ours, theirs = twins(model=Nested, steps_per_execution=2 if BACKEND != "torch" else 1)
+@pytest.mark.everywhere
+@pytest.mark.parametrize("use_ema", [False, True])
+def test_tables_at_any_depth_of_a_model_that_is_not_built(use_ema):
+    count = 2 if BACKEND != "torch" else 1
+    ours, theirs = twins(lambda: adamw(use_ema=use_ema), Nested, steps_per_execution=count)
     assert_same_weights(fit(ours, X, Y), fit(theirs, X, Y))
     assert_on_rows(ours)
 

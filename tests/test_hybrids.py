@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import keras_sparse_opt as kso
+from catalog import multi
 from helpers import (
     BACKEND,
     array,
@@ -23,6 +24,7 @@ from helpers import (
     line_of_table,
     lines,
 )
+from keras_sparse_opt.core.stock import leaves_of
 from keras_sparse_opt.models.conversion import why_unknown
 from keras_sparse_opt.optimizers.hybrids import SIDES
 from test_attach import Nested
@@ -252,9 +254,50 @@ def test_schedule_free_is_evaluated_at_its_average():
 
 
 @each_kind
+@pytest.mark.only("tensorflow")  # the others build it before
 def test_a_model_that_is_built_in_its_first_step(kind):
     ours, theirs = twins(maker(kind), Nested)
     assert_same_weights(fit(ours, X, Y), fit(theirs, X, Y))
+
+
+@each_kind
+@pytest.mark.parametrize("how", ["jit_compile", "run_eagerly", "mixed_float16", "multi", "float64"])
+def test_as_users_train(kind, how, policy, x64):
+    """With an exclusion from decay, and a callback that lowers the rate."""
+
+    def make():
+        optimizer = maker(kind)()
+        optimizer.exclude_from_weight_decay(var_names=["kernel"])
+        return multi(optimizer, keras.optimizers) if how == "multi" else optimizer
+
+    def lower(epoch, logs):
+        leaves_of(callback.model.optimizer)[0].learning_rate = 0.02
+
+    if how == "jit_compile" and BACKEND == "torch":
+        how = None  # test_costs.py has torch's compiler
+    policy(how if how == "mixed_float16" else "float32")
+    layer = {"dtype": "float64" if how == "float64" else "float32"}
+    options = {how: True} if how in ("jit_compile", "run_eagerly") else {}
+    ours, theirs = twins(make, lambda: bag_model(**layer), **options)
+    for model in (ours, theirs):
+        callback = keras.callbacks.LambdaCallback(on_epoch_end=lower)
+        fit(model, X[:12], Y[:12], epochs=2, callbacks=[callback])
+    assert_same_weights(ours, theirs, 2e-3 if how == "mixed_float16" else 2e-5)
+
+
+@each_kind
+def test_eviction_resets_the_freed_rows(kind):
+    table = kso.layers.DynamicEmbedding(40, 2)
+    model = keras.Sequential([keras.Input((2,), dtype="int32"), table])
+    model.compile(maker(kind)(), "mse")
+    kso.attach(model)
+    for ids in ([1, 2], [3, 4], [3, 4]):
+        model.train_on_batch(kso.keys(ids), np.ones((2, 2), "float32"))
+    rows = table._id_map.idle_rows(2)
+    assert kso.evict(model, 2) == 2
+    for role, state in model.optimizer.state_of(table.embeddings).items():
+        is_copy = (kind, role) == ("ScheduleFreeAdamW", "momentum")
+        assert_close(array(state)[rows], array(table.embeddings)[rows] if is_copy else 0, 0)
 
 
 def test_what_a_hybrid_refuses():
@@ -285,8 +328,11 @@ def test_warm_start_carries_the_state(kind):
 
 
 def subclass_of(parent):
+    @keras.saving.register_keras_serializable(parent.__name__)
     class Mine(parent):
-        LABEL = "mine"
+        """It changes nothing of the step."""
+
+        LABEL: str = "mine"
 
         def __init__(self, steps=3):
             super().__init__(0.05)
@@ -303,7 +349,7 @@ def subclass_of(parent):
 
 
 @pytest.mark.parametrize("parent", ["AdamW", "Muon"])
-def test_a_subclass_that_keeps_the_step_attaches_as_its_parent(parent):
+def test_a_subclass_that_keeps_the_step_attaches_as_its_parent(parent, tmp_path):
     cls = subclass_of(getattr(keras.optimizers, parent))
     ours, theirs = twins(cls)
     steps([ours, theirs], 4)
@@ -311,6 +357,9 @@ def test_a_subclass_that_keeps_the_step_attaches_as_its_parent(parent):
     optimizer = ours.optimizer
     assert (optimizer.LABEL, optimizer.steps, optimizer.note("a")) == ("mine", 3, ["made", "a"])
     assert not hasattr(optimizer, "nothing")
+    ours.save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras").optimizer
+    assert (type(loaded), loaded.iterations.numpy()) == (cls if parent == "Muon" else kso.AdamW, 4)
     kso.detach(ours)
     assert (type(optimizer), optimizer.note("b")) == (cls, ["made", "a", "b"])
     assert_same_state(ours, theirs)

@@ -175,7 +175,7 @@ def _called(
         new = tf.numpy_function(callback, tensors, dtypes or [tf.int32], is_stateful, KERNEL_CALL)
     _refuse_saving((new := tf.nest.flatten(new))[0].graph)
     shapes = [[each if isinstance(each, int) else None for each in r.shape] for r in results]
-    return list(map(tf.ensure_shape, new, shapes or [()]))
+    return list(map(tf.ensure_shape, new, shapes or [[]]))
 
 
 def _aligned(shape: list[int], dtype: tf.DType) -> np.ndarray:

@@ -28,6 +28,11 @@ class TensorFlowStorage(Storage):
     def host_value(self, tensor: Tensor) -> np.ndarray | None:
         return np.asarray(tensor) if tf.executing_eagerly() else None
 
+    def is_initialized(self, variable: Variable) -> bool:
+        with tf.init_scope():
+            native = copies_of(variable)[0] if isinstance(variable, keras.Variable) else variable
+            return not tf.executing_eagerly() or bool(native.is_initialized())
+
     def scope_for_state_of(self, variable: Variable) -> contextlib.AbstractContextManager[Any]:
         native = tf_variable(variable)
         if not is_mirrored(variable):

@@ -56,9 +56,9 @@ class _DuringFit(Checkpoints):
     running: _Fit | None = None
     _has_own_save = False
 
-    def restore(self, step: int | None = None) -> int | None:
+    def restore(self, step: int | None = None, lock: Any = None) -> int | None:
         self.running = None
-        return super().restore(step)
+        return super().restore(step, lock)
 
     def resume(self, run: str | None, is_rerun: Callable[[Progress], bool]) -> Progress | None:
         """Restores the latest checkpoint if need be. Returns the progress to go on from, if any.

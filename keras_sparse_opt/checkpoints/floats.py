@@ -11,6 +11,7 @@ import numpy as np
 from keras_sparse_opt.checkpoints.locking import Write
 from keras_sparse_opt.core import keras_internals as internals
 from keras_sparse_opt.core.tensors import Variable
+from keras_sparse_opt.runtime.patches import Patches
 from keras_sparse_opt.state.moving import copy_rows
 from keras_sparse_opt.tables.quantizing import MODE
 from keras_sparse_opt.tables.table import Table
@@ -81,7 +82,8 @@ class Floats:
         writes: list[Write] = []
         for layer, twin, names in self.twins:
             twin.set_weights(list(map(read, names)))
-            twin.quantize(layer.quantization_mode, config=layer.quantization_config)
+            Patches().extend(twin, internals.Uncollecting)
+            twin.quantize(layer.quantization_mode, False, layer.quantization_config)
             values = {weight.name: np.array(weight.numpy()) for weight in twin.weights}
             for weight in internals.own_weights(layer):
                 writes.append((functools.partial(copy_rows, target=weight), (values[weight.name],)))

@@ -113,12 +113,12 @@ class Restore:
         written = {name for source in sources for name in source.written()}
         kept = {n: c for n, c in self.old.changes.items() if written.isdisjoint(c.form)}
         writes = itertools.chain(self.quantized, *(each.writes(self.kept) for each in sources))
-        with self.lock.writing(writes) as writes:
+        with self.lock.writing(writes) as ready:
             self.old.trails, self.old.changes = {}, {}
             holders.load(inventory.model, self.states)  # first, as a layer may refuse
             for store, layout in (stores := inventory.stores(self.manifest)):
                 store.before_restore(layout)
-            for write, arguments in writes:
+            for write, arguments in ready:
                 write(*arguments)
             for store, layout in stores:
                 store.after_restore(layout)

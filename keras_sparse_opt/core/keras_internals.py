@@ -375,6 +375,15 @@ def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
+class Uncollecting:
+    """A mixin for a layer. Keras would stop all threads to collect garbage as it drops a weight."""
+
+    def __delattr__(self: Any, name: str) -> None:
+        if isinstance(value := getattr(self, name), keras.Variable):
+            self._untrack_variable(value)
+        super(keras.Layer, self).__delattr__(name)
+
+
 def table_of(layer: keras.layers.Embedding) -> keras.Variable | None:
     """Returns the stored weights. `embeddings` is computed under LoRA, and raises if unbuilt."""
     return getattr(layer, "_embeddings", None)

@@ -50,7 +50,7 @@ _NAMES: dict[type, str] = {
 _BESIDE_THE_STEP = {
     *("__init__", "__new__", "get_config", "from_config", "__repr__", "__str__"),
     *vars(type("Plain", (), {"__annotations__": {}})),
-    *("_api_export_path", "_api_export_symbol_id", "_tf_api_names", "_tf_api_names_v1"),
+    *("__firstlineno__", "__static_attributes__"),
 }
 _OURS_ALONE = {"table_l2": None, "frozen_rows": None, "update_slots": True}
 

@@ -199,7 +199,7 @@ def _hybrid_of(cls: type) -> type:
 def extend(optimizer: Any, kind: str, tables: Sequence[str] | None) -> None:
     """Makes a hybrid of a stock optimizer, built or not. `retract` undoes it, also if it raises."""
     plain = set(vars(optimizer))
-    _set_class(optimizer, _hybrid_of(type(optimizer)))
+    _set_class(optimizer, _hybrid_of(optimizer.__class__))
     vars(optimizer).update(_OURS, tables=tables, _keras_side=SIDES[kind](optimizer))
     try:
         optimizer._set_up()
@@ -212,7 +212,7 @@ def extend(optimizer: Any, kind: str, tables: Sequence[str] | None) -> None:
         optimizer._take_keras_state()
 
 
-def retract(optimizer: Hybrid) -> None:
+def retract(optimizer: Any) -> None:
     if optimizer._updater.is_built:
         optimizer._updater.release()
     for buffer in optimizer._buffers():

@@ -183,7 +183,7 @@ class FromBuffer(_OnArraysOf):
     scalar_names = property(lambda self: self.step.scalar_names)
 
     @functools.cached_property
-    def arrays(self) -> tuple[Array, ...]:  # type: ignore[override]
+    def arrays(self) -> tuple[Array, ...]:
         weight, *state = self.step.arrays
         return weight, Array(BUFFER, self.dtype), Array(SEEN, self.dtype, per_row=True), *state
 

@@ -139,6 +139,10 @@ class Storage:
         with keeping_float64([result]):
             return ops.convert_to_tensor(result)
 
+    def is_initialized(self, variable: Variable) -> bool:
+        """Whether it has its first value, which one that a trace is making may still lack."""
+        return True
+
     def scope_for_state_of(self, variable: Variable) -> contextlib.AbstractContextManager[Any]:
         """Variables that are made in this scope live on the same devices."""
         return self.on_device_of(variable)

@@ -223,7 +223,7 @@ class Keys(IdMap):
         rows = self.used_rows(feature)
         return read_rows(self.table.keys, rows).astype("int32"), Table(self.layer).export_rows(rows)
 
-    def idle_rows(self, idle_steps: int | None, max_load: float | None) -> np.ndarray:
+    def idle_rows(self, idle_steps: int | None, max_load: float | None = None) -> np.ndarray:
         """Returns the rows that have missed that many steps, or are the idlest beyond that load."""
         steps, found = self._totals()[0], []
         if idle_steps is not None:

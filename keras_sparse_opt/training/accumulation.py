@@ -112,8 +112,8 @@ class Accumulator:
 
     def reset(self, means: Mapping[TableState, Gradient]) -> None:
         """Ends an accumulation. The rows that these were read from are cleared."""
-        for log in self.logs.values():
-            log.restart()
+        for each in self.logs.values():
+            each.restart()
         for state, mean in means.items():
             if log := self.logs.get(state):
                 log.clear(mean if isinstance(mean, Rows) else None)

@@ -28,19 +28,32 @@ class Role(NamedTuple):
 
 
 class Builder:
-    """Adds variables to an optimizer. `roles` says what each of them is for, by its `id`."""
+    """Adds variables to an optimizer.
+
+    Attributes:
+        roles: What each of them is for, by its `id`.
+        late_copies: Those that start as a copy of a variable which had no value yet, with that.
+    """
 
     def __init__(self, optimizer: keras.optimizers.Optimizer, storage: Storage) -> None:
         self.optimizer, self.storage, self.roles = optimizer, storage, dict[int, Role]()
+        self.late_copies: list[tuple[Variable, Variable]] = []
 
     def for_keras(self, variable: Variable, role: str) -> Variable:
         """State that Keras's `build` asks for. A hybrid's has the dtype that Keras gives it."""
         side = keras_side_of(self.optimizer)
         # Keras assigns such a copy afterwards, which is lost if TensorFlow is tracing the step.
         is_copy = role == AVERAGE or (side and role in side.copies)
-        initial = (lambda: first_average(variable)) if is_copy else 0.0
+        is_late = is_copy and not self.storage.is_initialized(variable)
+        initial = (lambda: first_average(variable)) if is_copy and not is_late else 0.0
         dtype = dtype_of(variable) if side else compute_dtype(variable)
-        return self._add(variable, role, len(variable.shape), initial, dtype)
+        state = self._add(variable, role, len(variable.shape), initial, dtype)
+        self.late_copies += [(state, variable)] if is_late else []
+        return state
+
+    def make_late_copies(self) -> None:
+        for state, variable in self.late_copies:
+            self.storage.write(state, keras.ops.cast(self.storage.read(variable), dtype_of(state)))
 
     def arrays_for(self, plan: Plan) -> dict[str, Variable]:
         optimizer, variable = self.optimizer, plan.variable

@@ -207,6 +207,9 @@ class Updater:
                 internals.complain_of_missing(optimizer, arrived, trained)
 
             def step() -> None:
+                if late := [state for state, _ in self.builder.late_copies]:
+                    is_first = backend.storage.read(internals.step_variable(optimizer)) == 0
+                    backend.control.run_if(is_first, self.builder.make_late_copies, late)
                 self.pipeline.step(gradients, forced)
                 if overwritten:
                     internals.overwrite(optimizer, *zip(*overwritten, strict=True))

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import threading
 import tracemalloc
+from unittest import mock
 
 import keras
 import numpy as np
@@ -15,7 +16,7 @@ from helpers import BACKEND, array, assert_close, assert_same, assert_same_weigh
 from keras_sparse_opt.checkpoints import files, reading
 from twins import adamw
 
-pytestmark = [pytest.mark.shared_out, pytest.mark.filterwarnings("ignore:.*could not be quant")]
+pytestmark = [pytest.mark.shared_out, pytest.mark.filterwarnings("ignore:.*were skipped")]
 
 
 def quantized(model, mode="int8", **options):
@@ -58,13 +59,31 @@ def test_a_quantized_server_has_what_quantizing_the_trainer_gives(kind, is_attac
     assert_same_weights(floats, trainer)
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_quantized_softmax_follows_too(is_tied, tmp_path):
+    def model(seed):
+        ids, start = keras.Input((), dtype="int32"), keras.initializers.RandomNormal(seed=seed)
+        items = keras.layers.Embedding(SIZE, 4, start)
+        head = kso.layers.SampledSoftmax(SIZE, 5, items if is_tied else None, "in_batch")
+        return keras.Model(ids, head(items(ids), ids))
+
+    trainer, server = model(0), quantized(model(1))
+    trainer.compile(kso.Adagrad(0.1), kso.layers.SampledSoftmax.loss)
+    writer, reader = kso.Checkpoints(trainer, tmp_path), kso.Checkpoints(server, tmp_path)
+    for ids in X[:2]:
+        trainer.train_on_batch(ids, ids), writer.save(), reader.restore()
+    assert_same_weights(server, quantized(trainer), 0)
+
+
 def test_it_writes_the_changed_rows_alone_and_mends_any_that_were_touched(tmp_path, monkeypatch):
     trainer, server = model_of(kso.Adagrad(0.1)), quantized(model_of(seed=5))
     writer, reader = kso.Checkpoints(trainer, tmp_path), kso.Checkpoints(server, tmp_path)
     writer.save(), reader.restore()
     counts, real = [], reading._write_rows
     monkeypatch.setattr(reading, "_write_rows", lambda *a: counts.append(len(a[1])) or real(*a))
-    train(trainer, 0), writer.save(), reader.restore()
+    train(trainer, 0), writer.save()
+    with mock.patch("gc.collect", side_effect=AssertionError("it would stall every request")):
+        reader.restore()
     assert 0 < sum(counts) <= 2 * 12
     scales, before = server.layers[0].embeddings_scale, snapshot(*server.weights)
     scales.assign(array(scales) * (1 + (np.arange(SIZE) == 77)))

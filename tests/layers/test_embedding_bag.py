@@ -284,7 +284,7 @@ def test_bad_arguments():
     with pytest.raises(ValueError, match="Expected the mode 'int8'"):
         layer.quantize("int4")
     with pytest.raises(ValueError, match="Expected the mode 'int8'"):
-        EmbeddingBag(7, 11, dtype="int8_from_float32")
+        EmbeddingBag(7, 11, dtype="int4_from_float32")
 
 
 def test_it_has_the_stock_layers_weights_and_is_saved(tmp_path):

@@ -16,7 +16,7 @@ import numpy as np
 
 import keras_sparse_opt as kso
 from catalog import multi
-from helpers import array, assert_close, bag_data, bag_model, fit
+from helpers import array, assert_close, bag_data, bag_model, densely, fit
 from keras_sparse_opt.core import pooled
 from twins import is_pending
 
@@ -47,9 +47,10 @@ SCENARIOS = {
         kso.LossScaleOptimizer(multi(kso.Adagrad(0.1, clipvalue=0.05)), 8.0, 2),
         {"pooled": "stacked"},
     ),
+    "hybrid": lambda: (keras.optimizers.Adafactor(0.1, weight_decay=0.1, clipnorm=0.1), {}),
     "dense gradient": lambda: (kso.KerasMomentum(0.1), {"embeddings_regularizer": "l2"}),
 }
-ATTACHED = ("attached", "bags")
+ATTACHED = ("attached", "bags", "hybrid")
 
 
 def compiled_model(name, size=SIZE):
@@ -61,6 +62,8 @@ def compiled_model(name, size=SIZE):
 
 def resumed(name, path):
     """Loads the run, and carries it into a larger table and back."""
+    if name == "hybrid":  # Adafactor's state can't be carried
+        return keras.saving.load_model(path)
     saved, larger = keras.saving.load_model(path), compiled_model(name, SIZE + 4)
     kso.warm_start(larger, saved)
     model = compiled_model(name)
@@ -88,6 +91,8 @@ def everything(model):
 
 def on_one_device(name):
     model = compiled_model(name)
+    if name == "hybrid":
+        densely(model.optimizer)
     for half in HALVES:
         at_halfway(fit(model, X[half], Y[half], BATCH))
     return [array(variable) for variable in everything(model)]

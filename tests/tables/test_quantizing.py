@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import pickle
 import weakref
 
 import keras
@@ -12,12 +13,21 @@ from hypothesis import strategies as st
 from keras import layers, ops
 
 import keras_sparse_opt as kso
-from helpers import BACKEND, array, assert_close, assert_same, assert_same_weights, snapshot
+from helpers import (
+    BACKEND,
+    array,
+    assert_close,
+    assert_same,
+    assert_same_weights,
+    finish,
+    snapshot,
+    start_python,
+)
 from keras_sparse_opt.layers import DynamicEmbedding, EmbeddingBag, EmbeddingCollection
 from keras_sparse_opt.tables.table import Table
 from twins import adamw, is_pending
 
-pytestmark = [pytest.mark.shared_out, pytest.mark.filterwarnings("ignore:.*could not be quant")]
+pytestmark = [pytest.mark.shared_out, pytest.mark.filterwarnings("ignore:.*were skipped")]
 
 RANDOM = np.random.default_rng(0)
 IDS = RANDOM.integers(-1, 22, (8, 3)).astype("int32")
@@ -119,6 +129,40 @@ def test_a_softmax_over_quantized_keys():
     assert items.quantization_mode == "int8"
     assert_close(found[:, 0], keys[:5], 0)
     assert_close(scores, before[0], 0.01)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16"])
+def test_as_users_serve(dtype):
+    """A subclass, bags of several lengths, the compiler, a clone and a pickle."""
+
+    @keras.saving.register_keras_serializable(dtype)
+    class Doubled(EmbeddingCollection):
+        def call(self, ids, weights=None, training=None):
+            return 2 * super().call(ids, weights, training)
+
+    inputs, data = [keras.Input((n,), dtype="int32") for n in (3, 2)], [IDS, IDS[:, :2]]
+    model = keras.Model(inputs, Doubled([20, 30], 5, "mean", dtype=dtype, **START)(inputs))
+    before = model.predict_on_batch(data).astype("float64")
+    model.quantize("int8")
+    (clone := keras.models.clone_model(model)).set_weights(model.get_weights())
+    clone.compile(jit_compile=BACKEND != "torch")
+    for each in (model, clone, pickle.loads(pickle.dumps(model))):
+        assert Table(each.get_layer("table")).variable.dtype == "int8"
+        assert_close(each.predict_on_batch(data).astype("float64"), before, 0.04)
+
+
+@pytest.mark.heavy
+def test_it_loads_on_the_next_backend(tmp_path):
+    model, _, data = trained("raw")
+    model.quantize("int8")
+    model.save(tmp_path / "model.keras"), np.save(tmp_path / "keys.npy", data[0])
+    script = (
+        "import os, keras, numpy as np, keras_sparse_opt; os.chdir(os.environ['FOLDER']); "
+        "np.save('got', keras.models.load_model('model.keras').predict(np.load('keys.npy')))"
+    )
+    other = {"jax": "torch", "torch": "tensorflow", "tensorflow": "jax"}[BACKEND]
+    finish(start_python("-c", script, KERAS_BACKEND=other, FOLDER=str(tmp_path)))
+    assert_close(np.load(tmp_path / "got.npy"), model.predict_on_batch(data), 1e-6)
 
 
 def test_the_weights_of_a_bag_still_train():
