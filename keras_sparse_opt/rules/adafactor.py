@@ -40,7 +40,7 @@ def change_of(
         squares: The sum of the squares of all its weights, after this step's decay.
         size: Its number of rows.
     """
-    terms, count = gradient * gradient, float(size * gradient.shape[1])
+    terms, count = gradient * gradient, float(size * old.columns.shape[0])
     by_column = ops.sum(terms, axis=0) / float(size)
     means = ops.mean(terms, axis=1), by_column, ops.mean(by_column)
     pairs = zip(old, means, strict=True)

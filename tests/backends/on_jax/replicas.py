@@ -29,7 +29,7 @@ def use(setup):
         return distribution.set_distribution(distribution.DataParallel(auto_shard_dataset=False))
     mesh = distribution.DeviceMesh((jax.device_count() // 2, 2), ["batch", "model"])
     layouts = distribution.LayoutMap(mesh)
-    layouts[".*embeddings"] = ("model", None) if setup == "rows" else (None, "model")
+    layouts[".*items/embeddings"] = ("model", None) if setup == "rows" else (None, "model")
     distribution.set_distribution(
         distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch")
     )
