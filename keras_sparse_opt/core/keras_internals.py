@@ -247,6 +247,11 @@ def stored_layout(variable: keras.Variable) -> Any:
     return getattr(variable, "_layout", None)
 
 
+def lay_out(variable: keras.Variable, layout: Any) -> None:
+    variable._layout = layout
+    variable.assign(variable.value)
+
+
 # Models
 
 # The modules whose `save_own_variables` and `load_own_variables` need nothing but the variables.

@@ -21,6 +21,7 @@ from keras_sparse_opt.optimizers.base import Optimizer
 from keras_sparse_opt.rules import adafactor, adam, schedule_free
 from keras_sparse_opt.rules.declaration import Rule, State
 from keras_sparse_opt.rules.formula import BUFFER, SEEN
+from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.state.hybrid import KerasSide
 from keras_sparse_opt.state.moving import copy_rows, read_rows, savable
 
@@ -86,6 +87,8 @@ class _Adafactor(KerasSide):
 
     def arrays_of(self, variable: Variable) -> dict[str, Variable]:
         rows = internals.factors_of(self.optimizer, variable)[0]
+        if rows.shape and (layout := current_backend().storage.layout(variable, 1)) is not None:
+            internals.lay_out(rows, layout)  # Keras would give each device all of them
         return super().arrays_of(variable) | ({adafactor.ROW_FACTOR: rows} if rows.shape else {})
 
     def check(self, variable: Variable) -> None:

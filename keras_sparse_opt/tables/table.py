@@ -20,6 +20,7 @@ from keras_sparse_opt.rules.formula import DEQUANTIZED
 from keras_sparse_opt.runtime import dispatch
 from keras_sparse_opt.runtime.backend import current_backend
 from keras_sparse_opt.runtime.engine import Read, ReadKind, forced_path
+from keras_sparse_opt.runtime.row_access import is_inside
 from keras_sparse_opt.state.moving import read_rows, row_writer
 from keras_sparse_opt.state.rows import RowArrays
 from keras_sparse_opt.state.table import live_states
@@ -107,7 +108,9 @@ class Table:
 
         if backend.bags.needs_plain_ops():  # each row's scale joins its weight in the bag
             codes, scales = map(backend.storage.read, variables)
-            scales = backend.rows.take(scales, ops.clip(rows.ids, 0, codes.shape[0] - 1))
+            scales = backend.rows.take(
+                scales, ops.where(is_inside(rows.ids, codes.shape[0]), rows.ids, 0)
+            )
             weights = 1.0 if rows.pooling.weights is None else rows.pooling.weights
             pooling = rows.pooling._replace(weights=weights / ops.cast(scales, "float32"))
             return backend.bags.plain_sums(codes, Rows(rows.ids, None, pooling=pooling), "float32")

@@ -63,7 +63,8 @@ def check_program(name, setup, **more):
     if setup == "rows" and name != "counters, accumulated":
         # Each id's row and its gradient may cross, or each bag's. Its state would be as much again.
         rows = BATCH * (1 if name == "bags" else 3)
-        assert rows * width <= hlo.floats_sent(text) < 2.5 * rows * width, name
+        most = 4 if name == "hybrid" else 2.5  # Adafactor's sums need the rows' weights again
+        assert rows * width <= hlo.floats_sent(text) < most * rows * width, name
     skip_loops = bool(optimizer.gradient_accumulation_steps)  # one is the pass for a lost log
     assert hlo.large_results(text, size // 2, skip_loops) == []
     table = model.weights[0].value
