@@ -240,6 +240,21 @@ def _copy(builder: Any, target: Any, source: Any, words: Any) -> None:
 
 
 @on_words
+def _dequantize(builder: Any, target: Any, codes: Any, width: Any, scale: Any) -> None:
+    """Stores a row of int8 codes as float32, with the rounding that `_emit_sum` has."""
+    divisor = builder.load(_lanes_at(builder, scale, _FLOAT, _INT64(0), 1), align=1)
+    factor = builder.fdiv(divisor.type([1.0]), divisor)
+
+    def convert(column: Any, lanes: int) -> None:
+        row = builder.load(_lanes_at(builder, codes, ir.IntType(8), column, lanes), align=1)
+        factors = builder.shuffle_vector(factor, factor, ir.VectorType(_INT32, lanes)(None))
+        row = builder.fmul(builder.sitofp(row, factors.type), factors)
+        builder.store(row, _lanes_at(builder, target, _FLOAT, column, lanes), 1)
+
+    along_row(builder, width, convert, _BLOCKS[1:])
+
+
+@on_words
 def _as_bits(builder: Any, address: Any) -> Any:
     """Packs `_FLAGS` bytes into one bit each, which is set unless the byte is zero."""
     kind = ir.VectorType(ir.IntType(8), _FLAGS)
@@ -568,6 +583,15 @@ def _sum_full_bags(task: Any, at: _Scratch) -> bool:
         return False
     _clear(at.rows + 4 * length, 4 * _AHEAD)
     matrix, scales = task[FIRST_ARRAY], _scales_of(task)
+    if scales and run == 1 and not task[WEIGHTS]:
+        totals = task[VALUES] + 4 * low * width
+        for i in range(length):
+            row, later = rows[i], rows[i + 3 * _AHEAD]
+            prefetch(matrix + later * width)
+            prefetch(matrix + later * width + width - 1)
+            prefetch(scales + 4 * later)
+            _dequantize(totals + 4 * i * width, matrix + row * width, width, scales + 4 * row)
+        return True
     for bag in range(low, high):
         weights = (task[WEIGHTS] + bag * run * item) * (task[WEIGHTS] != 0)
         total, indices = task[VALUES] + bag * width * item, at.rows + 4 * (bag - low) * run

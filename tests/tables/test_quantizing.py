@@ -8,7 +8,7 @@ import weakref
 import keras
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from keras import layers, ops
 
@@ -89,6 +89,7 @@ def test_the_kernel_sums_codes_of_any_width(dtype, force):
 
     @settings(max_examples=6, suppress_health_check=list(HealthCheck))
     @given(st.sampled_from([1, 5, 16, 55]), st.integers(1, 4), st.booleans(), st.booleans())
+    @example(55, 1, True, False)  # single ids have a loop of their own
     def check(width, length, is_full, is_weighted):
         ids = np.random.default_rng(width).integers(0 if is_full else -3, 20, (9, length), "int32")
         data = [ids, (ids % 3 + 1).astype("float32")][: 1 + is_weighted]
