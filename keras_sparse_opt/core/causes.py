@@ -76,8 +76,8 @@ NOT_ATTACHED = Cause(
 )
 NO_TABLE = Cause(
     "the rule moves its idle rows too, and only a table's steps can be deferred",
-    "Name it in `kso.attach(model, tables=[...])`, or give the optimizer `lazy=True`, which leaves "
-    "idle rows still",
+    "Name it in `kso.attach(model, tables=[...])`, or use one of our optimizers with `lazy=True`, "
+    "which leaves idle rows still",
     "large",
 )
 NOT_LOOKED_UP = Cause(

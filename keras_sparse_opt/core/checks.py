@@ -23,6 +23,20 @@ from keras_sparse_opt.core.tensors import (
 Check: TypeAlias = Callable[[str, Any], Any]
 
 
+class Fixed:
+    """A layer's argument that can't change, as its config would then differ from what it does."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __set__(self, layer: Any, value: Any) -> None:
+        if (old := vars(layer).setdefault(self.name, value)) != value:
+            raise ValueError(
+                f"Expected {self.name}={old!r}, which '{layer.name}' was made with. Received: "
+                f"{self.name}={value!r}. Make a new layer, and call `kso.warm_start`."
+            )
+
+
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     """Returns `value` as a float, once it is known to be a finite number within the bounds."""
     if isinstance(value, np.ndarray) or is_tensor_or_variable(value):

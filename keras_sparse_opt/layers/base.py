@@ -24,6 +24,9 @@ _SHARDED = "embeddings", "keys", "last_used", "counts"
 class TableLayer(keras.layers.Embedding):
     """An `Embedding` that maps its ids to rows, and pools those. A subclass lays out its inputs."""
 
+    combiner: Any = checks.Fixed()
+    mask_zero: Any = checks.Fixed()
+
     def __init__(
         self,
         id_map: IdMap,

@@ -44,6 +44,8 @@ class DynamicEmbedding(TableLayer):
     """
 
     _id_map: Keys
+    capacity: Any = checks.Fixed()
+    min_count: Any = checks.Fixed()
 
     def __init__(
         self,

@@ -52,6 +52,8 @@ class EmbeddingCollection(TableLayer):
      [ 0. 30.]]
     """
 
+    min_count: Any = checks.Fixed()
+
     def __init__(
         self,
         input_dims: Sequence[int] | Mapping[str, int],

@@ -72,6 +72,7 @@ class SampledSoftmax(keras.Layer):
     """
 
     loss = staticmethod(output_as_loss)
+    num_sampled: Any = checks.Fixed()
 
     def __init__(
         self,

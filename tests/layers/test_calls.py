@@ -273,3 +273,21 @@ def test_features_in_another_order_are_refused(tmp_path, monkeypatch):
         Features().load_weights(tmp_path / "model.weights.h5")
     with pytest.raises(ValueError, match=message):
         keras.saving.load_model(tmp_path / "model.keras")
+
+
+@pytest.mark.parametrize(
+    ("make", "changes"),
+    [
+        (lambda: EmbeddingBag(9, 2), {"combiner": "sqrtn", "mask_zero": True}),
+        (lambda: DynamicEmbedding(64, 2), {"capacity": 128, "min_count": 2}),
+        (lambda: EmbeddingCollection([64], 2, raw_ids=True), {"min_count": 2}),
+        (lambda: SampledSoftmax(9, 3), {"num_sampled": 4}),
+    ],
+)
+def test_an_argument_that_would_change_only_the_config_is_fixed(make, changes):
+    config = (layer := make()).get_config()
+    for name, value in changes.items():
+        setattr(layer, name, config[name])  # as a subclass may
+        with pytest.raises(ValueError, match=f"Received: {name}={value!r}"):
+            setattr(layer, name, value)
+    assert layer.get_config() == config
