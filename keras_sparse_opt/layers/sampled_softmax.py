@@ -268,7 +268,9 @@ class SampledSoftmax(keras.Layer):
         if places is not None:
             is_itself = ops.equal(pooled.positions(labels)[:, None] + first, places)
             others = ops.where(is_itself, LOWEST, others)
-        top = ops.stop_gradient(ops.maximum(label_scores, ops.max(others, axis=1)))
+        # A rank may have no examples, and Keras refuses the maximum of an empty tensor on torch.
+        highest = label_scores if labels.shape[0] == 0 else ops.max(others, axis=1)
+        top = ops.stop_gradient(ops.maximum(label_scores, highest))
         total = ops.exp(label_scores - top) + ops.sum(ops.exp(others - top[:, None]), axis=1)
         return ops.log(total) + (top - label_scores)
 
