@@ -216,7 +216,9 @@ class TorchSteps(Steps):
         return is_pending and not needs_plain_ops() and super().can_look_up(operands, in_step, True)
 
     def stored_rows(self, table: Variable, ids: Tensor) -> Tensor | None:
-        return looked_up(table, ids, _stored)
+        # A table that is no larger than the batch stays in the cache, so prefetching gains nothing.
+        is_quicker = not needs_plain_ops() and table.shape[0] > ids.numel()
+        return looked_up(table, ids, _stored) if is_quicker else None
 
     def look_up(
         self, table: Variable, ids: Tensor, caught_up: Callable[..., Tensor] | None
