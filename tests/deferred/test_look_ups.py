@@ -284,7 +284,7 @@ def test_a_large_one_is_deferred(real_sizes):
 def test_our_own_node_gives_rows_only_where_nobody_expects_the_whole(is_pending):
     import torch
 
-    model, (x, y) = bag_model(), bag_data(8)
+    model, (x, y) = bag_model(), bag_data(6)  # fewer ids than rows
     model.compile(kso.AdamW(0.1), "mse"), kso.attach(model)
     model.train_on_batch(x, y)
     if not is_pending:
@@ -305,6 +305,8 @@ def test_our_own_node_gives_rows_only_where_nobody_expects_the_whole(is_pending)
     assert [each.is_sparse for each in (*found, *seen)] == [True, False, False, False, False]
     for each in found:
         assert_close(each.to_dense(), expected)
+    is_ours = model.layers[0](np.tile(x, (2, 1))).grad_fn.name() == "_LookUpBackward"
+    assert is_ours == is_pending  # current rows of a table that is no larger than the batch
 
 
 @pytest.mark.only("jax")
