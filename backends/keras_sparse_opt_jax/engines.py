@@ -1,20 +1,25 @@
 """The engines on JAX: the CPU kernel behind a callback, and XLA's gather and scatter."""
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from keras_sparse_opt.core.causes import Cause
+from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of
 from keras_sparse_opt.cpu.call import Call, Operands, Result
 from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine
+from keras_sparse_opt.rules.formula import Formula
 from keras_sparse_opt.runtime import tensor_engines
-from keras_sparse_opt.runtime.engine import Job, Read, Runner, Update
+from keras_sparse_opt.runtime.engine import Job, Read, Runner, Update, Work
 from keras_sparse_opt.runtime.tensor_engines import NativeEngine
-from keras_sparse_opt_jax import shards
+from keras_sparse_opt_jax import equations, shards
 from keras_sparse_opt_jax.control import run_on
 from keras_sparse_opt_jax.storage import is_exporting, is_traced, mesh_of
 
@@ -34,6 +39,7 @@ _BFLOAT16 = Cause(
     "on the CPU, this version of XLA converts a whole bfloat16 table to scatter into it",
     "Use JAX 0.11.2 or later, or a float16 table",
 )
+_SMALLEST_UNCUT = 2**18  # elements. A smaller gradient is cut up in the cache.
 
 
 class JaxEngine(NativeEngine):
@@ -86,7 +92,9 @@ class JaxCpuEngine(CpuEngine):
 
     def runner(self, jobs: Sequence[Job], forced: str) -> Runner:
         """The choice falls at lowering, so a step that is exported for a GPU has no callback."""
-        runners = {"cpu": super().runner(jobs, forced), "default": self.native.runner(jobs, forced)}
+        jobs_in_place = [job._replace(work=_uncut(job.work)) for job in jobs]
+        kernel, native = super().runner(jobs_in_place, forced), self.native.runner(jobs, forced)
+        runners = {"cpu": lambda works: kernel(list(map(_uncut, works))), "default": native}
         if isinstance(jobs[0].work, Read):
             return lambda works: jax.lax.platform_dependent(
                 **{name: functools.partial(runner, works) for name, runner in runners.items()}
@@ -123,3 +131,17 @@ class JaxCpuEngine(CpuEngine):
         for variable, table in zip(operands.variables, new[:count], strict=False):
             variable.assign(table)
         return new[count:]
+
+
+def _uncut(work: Work) -> Work:
+    """Lets the kernel read a table's part of a joint gradient in place. XLA would copy it out."""
+    rows = work.batch
+    if not (isinstance(work, Update) and isinstance(work.formula, Formula)):
+        return work
+    if not isinstance(rows, Rows) or rows.pooling or rows.values.ndim != 2:
+        return work
+    with contextlib.suppress(AttributeError, KeyError):  # a private API has changed
+        if (found := equations.uncut(rows.values)) and found[0].size >= _SMALLEST_UNCUT:
+            pooling = Pooling(len(found[0]), jnp.asarray(found[1]))
+            rows = dataclasses.replace(rows, values=found[0], pooling=pooling)
+    return dataclasses.replace(work, gradient=rows)

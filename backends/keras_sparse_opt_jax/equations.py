@@ -4,6 +4,7 @@ Private API: `tracer.parent`, the equation that made a tracer, with its `in_trac
 `tracer.val`. Where they are missing, nothing is recognised.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jax.extend import core
 from keras_sparse_opt.core.pooled import Spread
 
 CALLS = ("jit", "pjit", "remat2", "checkpoint")
+CUTS = ("split", "unstack")
 
 
 def equation_of(value: Any) -> Any:
@@ -84,6 +86,35 @@ def spread_of(value: Any) -> Spread | None:
     if is_mask and (mask := _for_each_id(inputs[0])) is not None:
         return (spread := spread_of(inputs[2])) and spread.masked(mask)
     return None
+
+
+def uncut(rows: Any) -> tuple[jax.Array, np.ndarray] | None:
+    """Finds the gradient of a `stack` or `concatenate` that a matrix was cut from.
+
+    It returns that with the matrix's width, and the place in it of each row. An outer product
+    doesn't count, as XLA works out its pieces and never writes it whole.
+    """
+    piece, width = rows, rows.shape[1]
+    while (cut := equation_of(piece)) and _keeps_order(cut):
+        piece = cut.in_tracers[0]
+    if not (cut and cut.primitive.name in CUTS and piece.size == rows.size != 0):
+        return None
+    if any(map(jax.export.is_symbolic_dim, cut.in_tracers[0].shape)):
+        return None
+    (whole,), runs = cut.in_tracers, math.prod(piece.shape[: cut.params["axis"]])
+    maker, sizes = equation_of(whole), [each.aval.size // runs for each in cut.outvars]
+    is_outer = maker and maker.primitive.name == "dot_general" and maker.in_tracers[0].size == runs
+    start, length = sum(sizes[: cut.outvars.index(piece.val)]), piece.size // runs
+    if is_outer or any(size % width for size in (start, length, sum(sizes))):
+        return None
+    places = np.arange(whole.size // width, dtype="int32").reshape(runs, -1)
+    return whole.reshape(-1, width), places[:, start // width : (start + length) // width].ravel()
+
+
+def _keeps_order(equation: Any) -> bool:
+    if equation.primitive.name == "reshape":
+        return equation.params["dimensions"] is None
+    return equation.primitive.name in ("squeeze", "broadcast_in_dim")
 
 
 def _is_where(equation: Any) -> bool:

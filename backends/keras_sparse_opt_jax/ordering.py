@@ -15,10 +15,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from keras_sparse_opt_jax.equations import CALLS
+from keras_sparse_opt_jax.equations import CALLS, CUTS
 
 _LOOKUPS = ("gather", "dynamic_slice", "cond", *CALLS)
-_CUTS = ("split", "unstack")
 
 
 def lookups_of(table: Any) -> list[jax.Array]:
@@ -61,6 +60,6 @@ def _upstream(value: Any) -> set[int]:
         if (key := id(getattr(tracer, "val", None))) not in seen:
             seen.add(key)
             equation = getattr(tracer, "parent", None)
-            if equation and (len(equation.outvars) == 1 or equation.primitive.name in _CUTS):
+            if equation and (len(equation.outvars) == 1 or equation.primitive.name in CUTS):
                 stack.extend(equation.in_tracers)
     return seen

@@ -1,18 +1,21 @@
 """Capture from traced gradients, custom loops, and lowering for a GPU."""
 
 import dataclasses
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
 import pytest
+from keras import layers, ops
 
 import hlo
 import keras_sparse_opt as kso
 from helpers import assert_close, assert_same_weights, bag_data, bag_model, fit, lines, table
 from keras_sparse_opt.core import pooled
-from keras_sparse_opt_jax import capture
+from keras_sparse_opt.cpu.launch import Launch
+from keras_sparse_opt_jax import capture, engines
 from on_jax.allocations import USUAL_EMITTERS, train_state
 
 IDS = jnp.array([[1, 3], [3, -1]])
@@ -249,6 +252,41 @@ def test_a_single_id_copies_no_table(force):
     )
     program = step.lower([variable.value], [v.value for v in optimizer.variables], gradient)
     assert hlo.large_results(program.compile(USUAL_EMITTERS).as_text(), 100_003) == []
+
+
+# Each joins three look-ups of shape (batch, 2, width), and has how many are then read in place.
+JOINS = {
+    "stacked": (lambda a, b, c: ops.stack([a, b, c], 2), 3),
+    "stacked last": (lambda a, b, c: ops.stack([a, b, c], 3), 0),
+    "side by side": (lambda a, b, c: ops.concatenate([c, a, b], 2), 3),
+    "in a row": (lambda a, b, c: ops.concatenate([b, c, a], 1), 3),
+    "out of line": (lambda a, b, c: ops.concatenate([a, b[..., :1], c, b[..., 1:]], 2), 1),
+    "summed": (lambda *parts: ops.stack([ops.sum(each, 1) for each in parts], 1), 0),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "rule"), [*((name, "Adagrad") for name in JOINS), ("stacked", "Adam")]
+)
+@pytest.mark.cpu
+def test_the_kernel_reads_a_part_of_a_joint_gradient_in_place(name, rule, force, monkeypatch):
+    force("fused"), monkeypatch.setattr(engines, "_SMALLEST_UNCUT", 0)
+    (join, in_place), x = JOINS[name], np.random.default_rng(0).integers(9, size=(12, 3, 2))
+
+    def compiled():
+        keras.utils.set_random_seed(0)
+        ids = keras.Input((3, 2), dtype="int32")
+        parts = [layers.Embedding(9, 4)(ids[:, i]) for i in range(3)]
+        model = keras.Model(ids, layers.Dense(2)(layers.Flatten()(join(*parts))))
+        model.compile(getattr(keras.optimizers, rule)(0.1, epsilon=1e-3), "mse")
+        return model
+
+    kso.attach(ours := compiled())
+    with mock.patch.object(Launch, "__call__", autospec=True, side_effect=Launch.__call__) as spy:
+        fit(ours, x, np.eye(12, 2))
+    assert_same_weights(ours, fit(compiled(), x, np.eye(12, 2)), 1e-4)
+    plans = [call.args[0].plan for call in spy.mock_calls]
+    assert max(sum(part.is_pooled for part in plan.parts) for plan in plans) == in_place
 
 
 def test_a_step_under_vmap(force):
