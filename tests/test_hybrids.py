@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pickle
+from unittest import mock
 
 import keras
 import numpy as np
@@ -24,6 +25,7 @@ from helpers import (
     line_of_table,
     lines,
 )
+from keras_sparse_opt.checkpoints import reading
 from keras_sparse_opt.core.stock import leaves_of
 from keras_sparse_opt.models.conversion import why_unknown
 from keras_sparse_opt.optimizers.hybrids import SIDES
@@ -37,12 +39,14 @@ ARGUMENTS = {
     "Muon": {"adam_weight_decay": 0.2, "adam_lr_ratio": 0.5, "adam_beta_1": 0.8, "epsilon": 1e-3},
     "ScheduleFreeAdamW": {"weight_decay": 0.1, "warmup_steps": 4, "beta_1": 0.7, "epsilon": 1e-3},
     "Adafactor": {"weight_decay": 0.1, "clip_threshold": 0.6},
+    "Adafactor with no decay": {"clip_threshold": 0.6},  # under which idle weights stay still
 }
 each_kind = pytest.mark.parametrize("kind", SIDES)
+each_rule = pytest.mark.parametrize("kind", ARGUMENTS)
 
 
 def maker(kind, rate=0.05, **options):
-    return lambda: getattr(keras.optimizers, kind)(rate, **ARGUMENTS[kind] | options)
+    return lambda: getattr(keras.optimizers, kind.split()[0])(rate, **ARGUMENTS[kind] | options)
 
 
 def assert_same_state(ours, theirs, tolerance=2e-5):
@@ -59,7 +63,7 @@ def test_every_optimizer_of_keras_is_classified():
     assert {c.__name__ for c in plain if why_unknown(object.__new__(c))} == {"Lamb"}
 
 
-@each_kind
+@each_rule
 @pytest.mark.everywhere
 def test_300_steps_with_a_schedule_and_long_idle_rows(kind, force):
     force("fused")
@@ -80,7 +84,7 @@ def test_300_steps_with_a_schedule_and_long_idle_rows(kind, force):
     assert_same_state(ours, theirs, 1e-4)
 
 
-@each_kind
+@each_rule
 def test_on_every_path(kind, path, short_history):
     ours, theirs = twins(maker(kind))
     steps([ours, theirs], 14)
@@ -107,7 +111,7 @@ def test_each_option_spans_both_shares(kind, option, always_logged, always_poole
     assert_same_weights(ours, theirs)
 
 
-@each_kind
+@each_rule
 @pytest.mark.parametrize("pooled", [True, "stacked"])
 def test_with_our_layers_under_a_loss_scale(kind, pooled):
     def wrapped():
@@ -137,7 +141,7 @@ def test_what_has_no_exact_form_takes_keras_own_step(kind, options, layer, reaso
     assert_same_weights(ours, theirs, 2**-6 if "dtype" in layer else 2e-5)
 
 
-@each_kind
+@each_rule
 @pytest.mark.everywhere
 def test_a_step_allocates_nothing_the_size_of_the_table(kind, real_sizes):
     model, data = attached(maker(kind), lambda: bag_model(300_000, 8)), bag_data(64, 300_000)
@@ -174,7 +178,7 @@ def test_it_is_taken_over_saved_and_given_back_as_keras_own(kind, accumulation, 
     assert_same_state(ours, theirs)
 
 
-@each_kind
+@each_rule
 def test_checkpoints_resume_serve_and_open_unattached(kind, tmp_path):
     ours, theirs = twins(maker(kind), lambda: bag_model(600))
     checkpoints = kso.Checkpoints(ours, tmp_path)
@@ -183,8 +187,11 @@ def test_checkpoints_resume_serve_and_open_unattached(kind, tmp_path):
         checkpoints.save()
     assert is_pending(ours)
     others = [make(maker(kind), lambda: bag_model(600)) for make in (attached, stock)]
-    for model in (*others, server := bag_model(600)):
+    for model in others:
         assert kso.Checkpoints(model, tmp_path).restore() == 6
+    with mock.patch.object(reading, "SavedSteps", wraps=reading.SavedSteps) as catch_up:
+        assert kso.Checkpoints(server := bag_model(600), tmp_path).restore() == 6
+    assert catch_up.called != ("no decay" in kind)
     assert_same_weights(server, theirs)
     steps([theirs, *others], 3, 6)
     for model in others:
@@ -316,6 +323,16 @@ def test_what_a_hybrid_refuses():
     with pytest.raises(ValueError, match="epsilon_1"):
         kso.attach(bad)
     assert (type(bad.optimizer), set(vars(bad.optimizer))) == (keras.optimizers.Adafactor, names)
+
+
+def test_a_class_whose_step_was_replaced_is_refused(monkeypatch):
+    class Own(keras.optimizers.Adafactor):
+        pass
+
+    monkeypatch.setattr(keras.optimizers.Adafactor, "update_step", lambda *arguments: None)
+    with pytest.raises(TypeError, match="its own `update_step`"):
+        kso.attach(model := compiled(Own))
+    assert type(model.optimizer) is Own
 
 
 @pytest.mark.parametrize("kind", ["Muon", "ScheduleFreeAdamW"])

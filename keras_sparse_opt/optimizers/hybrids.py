@@ -216,6 +216,8 @@ def extend(optimizer: Any, kind: str, tables: Sequence[str] | None) -> None:
 
 
 def retract(optimizer: Any) -> None:
+    if not isinstance(optimizer, Hybrid):  # its class was refused
+        return
     if optimizer._updater.is_built:
         optimizer._updater.release()
     for buffer in optimizer._buffers():

@@ -12,7 +12,8 @@ from keras import ops
 
 from keras_sparse_opt.core.tensors import Tensor
 from keras_sparse_opt.rules.common import Past, Step, blend, divide_or_zero
-from keras_sparse_opt.rules.declaration import Idle, Rule, State
+from keras_sparse_opt.rules.declaration import Rule, State
+from keras_sparse_opt.rules.idle_steps import IdleState
 
 ROW_FACTOR = "row_factor"
 
@@ -26,7 +27,8 @@ class Factors(NamedTuple):
 
 
 def rule(epsilon_1: float) -> Rule:
-    idle = Idle({"left": 1.0}, _advance, functools.partial(_catch_up, epsilon_1), is_linear=True)
+    catch_up = functools.partial(_catch_up, epsilon_1)
+    idle = IdleState({"left": 1.0}, _advance, catch_up, is_linear=True)
     return Rule(_subtract, [State(ROW_FACTOR, per="row")], _scalars, idle=idle)
 
 

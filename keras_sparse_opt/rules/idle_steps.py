@@ -19,6 +19,10 @@ _LOST = "decay: lost"  # not the share that is kept, which float32 would round t
 _SHARE, _MEAN = "average: share", "average: mean of "
 
 
+class IdleState(Idle):
+    """Idle steps that change a row's state, and leave its weight alone."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class IdleSteps:
     """How the idle rows of some tables change.
@@ -37,8 +41,8 @@ class IdleSteps:
 
     @property
     def moves(self) -> bool:
-        """Whether an idle row's weight changes, and not its average alone."""
-        return bool(self.idle or self.decays)
+        """Whether an idle row's weight changes, and not just its state or its average."""
+        return self.decays or not isinstance(self.idle, IdleState | None)
 
     @functools.cached_property
     def of_weight(self) -> dict[str, float]:
