@@ -112,6 +112,10 @@ def attached() -> str:
     def beyond_frozen(name: str) -> Callable[[Results], str]:
         return lambda r: f"{(r[name] - r['frozen']) / r[f'{name} update']:.1f}x"
 
+    def least(r: Results) -> str:
+        backward = r.get("leaves", 0) - r["frozen"]
+        return f"{1 + backward / r['lazy update']:.1f}x" if "leaves" in r else "-"
+
     shared = {
         "**Attached / `kso.AdamW(lazy=True)`**": ratio("attached", "lazy"),
         "Of that in the kernel: look-ups + update / update": kernels,
@@ -127,6 +131,7 @@ def attached() -> str:
             "The step with the tables frozen": lambda r: f"{r['frozen']:.1f} ms",
             "The lazy step less that / its update's kernel": beyond_frozen("lazy"),
             "The same, attached": beyond_frozen("attached"),
+            "The least: that kernel, and autograd's pass to the rows": least,
         },
     }
     return "\n\n".join(

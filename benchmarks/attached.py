@@ -58,6 +58,11 @@ def many_layers() -> dict[str, float]:
         "lazy": pooled(kso.AdamW(lazy=True), SHAPES[3], "stock"),
         "attached": attaching(pooled(AdamW(), SHAPES[3], "stock")),
     }
+    if keras.backend.backend() == "torch":  # frozen, but the backward pass goes on to the rows
+        fits["leaves"] = pooled(None, SHAPES[3], "stock")
+        for layer in fits["leaves"].model.layers:
+            if isinstance(layer, keras.layers.Embedding):
+                layer.call = lambda ids, call=layer.call: call(ids).requires_grad_()
     return _clocked(fits, 12, 40)
 
 

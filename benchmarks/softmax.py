@@ -8,6 +8,7 @@ import numpy as np
 from keras import layers, ops
 
 import keras_sparse_opt as kso
+from benchmarks.floor import KernelClock
 from benchmarks.ids import draw_ids
 from benchmarks.timing import MemoryWatch, Runner, race, repeating, serve
 from benchmarks.workloads import Fit, attaching
@@ -73,6 +74,7 @@ def steps() -> dict[str, float]:
     runners: dict[str, Runner] = {"full": _fit(keras.optimizers.Adam(), 10**5, False)}
     for name, size in (("100k", 10**5), ("1M", 10**6)):
         runners[f"attached {name}"] = attaching(_fit(keras.optimizers.Adam(), size))
+    clock = runners["attached 100k"] = KernelClock(runners["attached 100k"])
     runners |= {"lazy 100k": _fit(kso.Adagrad(), 10**5), "no table": _scores_alone()}
     if keras.backend.backend() == "tensorflow":
         from tensorflow.compat.v1 import train
@@ -80,7 +82,7 @@ def steps() -> dict[str, float]:
         runners["sgd"] = _fit(kso.SGD(), 10**5)
         runners["their sgd"] = _tensorflows(train.GradientDescentOptimizer(0.01), 10**5)
         runners["their adagrad"] = _tensorflows(train.AdagradOptimizer(0.01), 10**5)
-    return race(runners, rounds=6)
+    return race(runners, rounds=6) | clock.times()
 
 
 def all_classes() -> dict[str, float]:

@@ -189,8 +189,9 @@ def test_checkpoints_resume_serve_and_open_unattached(kind, tmp_path):
     others = [make(maker(kind), lambda: bag_model(600)) for make in (attached, stock)]
     for model in others:
         assert kso.Checkpoints(model, tmp_path).restore() == 6
+    server = bag_model(600)
     with mock.patch.object(reading, "SavedSteps", wraps=reading.SavedSteps) as catch_up:
-        assert kso.Checkpoints(server := bag_model(600), tmp_path).restore() == 6
+        assert kso.Checkpoints(server, tmp_path).restore() == 6
     assert catch_up.called != ("no decay" in kind)
     assert_same_weights(server, theirs)
     steps([theirs, *others], 3, 6)
