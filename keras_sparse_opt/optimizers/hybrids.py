@@ -216,7 +216,7 @@ def extend(optimizer: Any, kind: str, tables: Sequence[str] | None) -> None:
 
 
 def retract(optimizer: Any) -> None:
-    if not isinstance(optimizer, Hybrid):  # its class was refused
+    if not issubclass(type(optimizer), Hybrid):  # its class was refused
         return
     if optimizer._updater.is_built:
         optimizer._updater.release()
