@@ -92,9 +92,10 @@ class JaxCpuEngine(CpuEngine):
 
     def runner(self, jobs: Sequence[Job], forced: str) -> Runner:
         """The choice falls at lowering, so a step that is exported for a GPU has no callback."""
-        jobs_in_place = [job._replace(work=_uncut(job.work)) for job in jobs]
-        kernel, native = super().runner(jobs_in_place, forced), self.native.runner(jobs, forced)
-        runners = {"cpu": lambda works: kernel(list(map(_uncut, works))), "default": native}
+        uncut = [job._replace(work=_uncut(job.work)) for job in jobs]
+        kernel, native = super().runner(uncut, forced), self.native.runner(jobs, forced)
+        # Nothing is replayed on JAX, so a runner gets the very works that it was made for.
+        runners = {"cpu": lambda _: kernel([job.work for job in uncut]), "default": native}
         if isinstance(jobs[0].work, Read):
             return lambda works: jax.lax.platform_dependent(
                 **{name: functools.partial(runner, works) for name, runner in runners.items()}

@@ -107,8 +107,8 @@ def uncut(rows: Any) -> tuple[jax.Array, np.ndarray] | None:
     start, length = sum(sizes[: cut.outvars.index(piece.val)]), piece.size // runs
     if is_outer or any(size % width for size in (start, length, sum(sizes))):
         return None
-    places = np.arange(whole.size // width, dtype="int32").reshape(runs, -1)
-    return whole.reshape(-1, width), places[:, start // width : (start + length) // width].ravel()
+    offsets = np.add.outer(sum(sizes) * np.arange(runs), np.arange(start, start + length, width))
+    return whole.reshape(-1, width), (offsets // width).astype("int32").ravel()
 
 
 def _keeps_order(equation: Any) -> bool:
