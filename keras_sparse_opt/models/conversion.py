@@ -126,8 +126,7 @@ def _take_over(optimizer: Stock, tables_of: TablesOf, undo: contextlib.ExitStack
         )
     parent = keras_optimizers.stock_class(was := type(optimizer))
     if parent.__name__ in hybrids.SIDES:
-        undo.callback(hybrids.retract, optimizer)
-        hybrids.extend(optimizer, parent.__name__, tables_of(optimizer) or None)
+        hybrids.extend(optimizer, parent.__name__, tables_of(optimizer) or None, undo)
         return optimizer
     cls, arguments = _equivalent(optimizer, lambda inner: _take_over(inner, tables_of, undo))
     if issubclass(cls, Optimizer):

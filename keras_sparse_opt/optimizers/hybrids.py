@@ -8,6 +8,7 @@ import functools
 import warnings
 from collections.abc import Sequence
 from concurrent import futures
+from contextlib import ExitStack
 from typing import Any, ClassVar
 
 import keras
@@ -199,10 +200,11 @@ def _hybrid_of(cls: type) -> type:
     return type(cls.__name__, (Hybrid, cls), {"__module__": cls.__module__})
 
 
-def extend(optimizer: Any, kind: str, tables: Sequence[str] | None) -> None:
-    """Makes a hybrid of a stock optimizer, built or not. `retract` undoes it, also if it raises."""
+def extend(optimizer: Any, kind: str, tables: Sequence[str] | None, undo: ExitStack) -> None:
+    """Makes a hybrid of a stock optimizer, built or not. `undo` retracts it, also if it raises."""
     plain = set(vars(optimizer))
     _set_class(optimizer, _hybrid_of(optimizer.__class__))
+    undo.callback(retract, optimizer)
     vars(optimizer).update(_OURS, tables=tables, _keras_side=SIDES[kind](optimizer))
     try:
         optimizer._set_up()
@@ -216,8 +218,6 @@ def extend(optimizer: Any, kind: str, tables: Sequence[str] | None) -> None:
 
 
 def retract(optimizer: Any) -> None:
-    if not issubclass(type(optimizer), Hybrid):  # its class was refused
-        return
     if optimizer._updater.is_built:
         optimizer._updater.release()
     for buffer in optimizer._buffers():
