@@ -2,6 +2,8 @@
 
 import re
 
+import keras
+
 from helpers import BACKEND, DEVICE, finish, start_python
 
 # A first line such as "# jax" limits an example to that backend. "# jax, a script" runs it in a
@@ -31,6 +33,7 @@ def examples_of(page, scripts=False):
 
 
 def run_examples(page):
+    keras.utils.set_random_seed(0)
     names = {"__name__": "example"}
     for code in examples_of(page):
         exec(compile(code, page.name, "exec"), names)
