@@ -13,6 +13,7 @@ from keras_sparse_opt.cpu.lanes import INT32, INT64, TYPES, Lanes, Value, shaped
 from keras_sparse_opt.program.nodes import Node, Op, Program
 
 _SIGNATURE = numba.void(*[numba.int64] * 5)
+_WIDEST = 16  # lanes: a cache line of float32
 
 
 @functools.cache  # unbounded, since compiled programs hold on to the function's address
@@ -35,8 +36,7 @@ def row_step(
         builder: Any, task: Any, row: Any, gradient: Any, later: Any, its_gradient: Any
     ) -> None:
         step = _RowStep(builder, program, dtypes, width, task, row, gradient)
-        step.prefetch(later, its_gradient)
-        step.emit(result)
+        step.emit(result, step.ahead(later, its_gradient))
 
     return numba.cfunc(_SIGNATURE)(lambda a, b, c, d, e: body(a, b, c, d, e))
 
@@ -47,6 +47,12 @@ def _converts_float16() -> bool:
         return True
     is_host = numba.config.CPU_NAME is None and numba.config.CPU_FEATURES is None
     return is_host and numba.config.ENABLE_AVX and binding.get_host_cpu_features().get("f16c")
+
+
+def _needed(sizes: tuple[int, ...], width: int) -> tuple[int, ...]:
+    """Returns those sizes of vector, from the widest down, that find some columns left."""
+    left = [width, *(width % size for size in sizes)]
+    return tuple(size for size, columns in zip(sizes, left, strict=False) if columns >= size)
 
 
 class _RowStep:
@@ -65,6 +71,9 @@ class _RowStep:
         self.lanes = Lanes(builder)
         self.task = builder.inttoptr(task_address, INT64.as_pointer())
         self.width = INT64(width) if width else self.field(skeleton.WIDTH)
+        # A width that is known needs only some of the loops, and so can afford a wider one.
+        lanes = _WIDEST, skeleton.LANES, 1
+        self.sizes = lanes[1:] if width is None else _needed(lanes, width)
         self.addresses = self.addresses_of(row)
         self.uniform: dict[int, Value] = {}  # the nodes that are the same along the row
 
@@ -78,26 +87,35 @@ class _RowStep:
             for column in range(first, first + 2 * len(self.dtypes), 2)
         ]
 
-    def prefetch(self, row: Value, gradient: Value) -> None:
+    def ahead(self, row: Value, gradient: Value) -> list[tuple[Value, int]]:
+        """Prefetches the ends of a later row. Returns its vectors' addresses and bytes an item."""
         builder, program = self.builder, self.program
         per_row = {n.detail for n in program.nodes if n.op is Op.LOAD and n.uniform}
-        rows = [(gradient, n.dtype) for n in program.nodes if n.op is Op.GRADIENT]
+        vectors = [(gradient, ITEM_BYTES[n.dtype]) for n in program.nodes if n.op is Op.GRADIENT]
         for place, address in enumerate(self.addresses_of(row)):
             if place in per_row:
                 skeleton.emit_prefetch(builder, address)
             else:
-                rows.append((address, self.dtypes[place]))
-        for address, dtype in rows:
-            length = builder.mul(self.width, INT64(ITEM_BYTES[dtype]))
-            skeleton.prefetch_bytes(builder, address, length)
+                vectors.append((address, ITEM_BYTES[self.dtypes[place]]))
+        self.prefetch(vectors, builder.sub(self.width, INT64(1)), 1)
+        return vectors
 
-    def emit(self, result: str | None) -> None:
+    def prefetch(self, vectors: list[tuple[Value, int]], column: Value, count: int) -> None:
+        builder = self.builder
+        for address, item in vectors:
+            start = builder.add(address, builder.mul(column, INT64(item)))
+            for offset in range(0, count * item, skeleton.LINE):
+                skeleton.emit_prefetch(builder, builder.add(start, INT64(offset)))
+
+    def emit(self, result: str | None, later: list[tuple[Value, int]]) -> None:
+        """The later row is prefetched column by column, so that the maths hides the waits."""
         program = self.program
         for index, node in enumerate(program.nodes):
             if node.uniform:
                 self.value(index, INT64(0), 0, self.uniform)
 
         def store(per_row: bool, column: Value, count: int) -> None:
+            self.prefetch(later, column, count)
             chosen = [i for i, array in enumerate(program.arrays) if array.per_row == per_row]
             known = dict(self.uniform)
             values = [self.value(program.arrays[i].node, column, count, known) for i in chosen]
@@ -105,7 +123,7 @@ class _RowStep:
                 address = self.addresses[i] if program.in_place else self.gradient
                 self.lanes.store(value, address, column, result or self.dtypes[i], count)
 
-        skeleton.along_row(self.builder, self.width, functools.partial(store, False))
+        skeleton.along_row(self.builder, self.width, functools.partial(store, False), self.sizes)
         store(True, INT64(0), 0)
 
     def value(self, index: int, column: Value, count: int, known: dict[int, Value]) -> Value:

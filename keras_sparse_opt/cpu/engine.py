@@ -15,7 +15,7 @@ from keras_sparse_opt.core.gradients import Rows
 from keras_sparse_opt.core.tensors import Tensor, Variable, dtype_of, size_of
 from keras_sparse_opt.cpu.call import Call, Operands, Result
 from keras_sparse_opt.program.trace import trace
-from keras_sparse_opt.rules.formula import AnyFormula, Formula, FromBuffer
+from keras_sparse_opt.rules.formula import AnyFormula
 from keras_sparse_opt.runtime.engine import Engine, Job, Read, Runner, Update, Work
 
 NOT_ON_CPU = Cause("the CPU kernel serves the CPU alone")
@@ -127,13 +127,9 @@ def job_for(work: Work) -> Job | Cause:
 
 
 def _fixed_width(work: Work) -> int | None:
-    """A large table's rows get a step for their width. All others share one, to compile less.
-
-    Deferred steps do too: they take the longest to compile, and gain the least.
-    """
-    table, formula = work.variables[0], work.formula
-    is_plain = isinstance(formula, Formula | FromBuffer) and not formula.deferred
-    is_fixed = is_plain and isinstance(work.batch, Rows) and size_of(table) >= _SMALLEST_UNROLLED
+    """A large table's rows get a step for their width. All others share one, to compile less."""
+    table = work.variables[0]
+    is_fixed = isinstance(work.batch, Rows) and size_of(table) >= _SMALLEST_UNROLLED
     return math.prod(table.shape[1:]) if is_fixed else None
 
 

@@ -47,9 +47,11 @@ LANES = 8
 _BLOCKS = (64, 16, 4, 1)  # the columns that are summed at once
 _DIGIT = 12  # the most bits that one pass of the sort takes
 _AHEAD = 16  # rows between a prefetch and its use
-_LINE = 64
+LINE = 64
 _MOST_PREFETCHED = 512  # bytes of a row; the processor's own prefetcher follows longer ones
 _GOLDEN = 0x9E3779B1  # 2**32 / the golden ratio
+_SAMPLE = 512  # ids, by which the rows are shared out
+_SCANNED = 2048  # ids that are selected from at once, while they are in the cache
 _FLAGS = 64  # those that are tested at once
 
 _INT32, _INT64, _FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
@@ -57,7 +59,7 @@ _INT32, _INT64, _FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 def scratch_bytes(count: int, width: int) -> int:
     """The working memory that a thread needs for a task of `count` ids."""
-    return (16 * width + (4 << _DIGIT) + 40 * (count + 3 * _AHEAD)) // _LINE * _LINE + 2 * _LINE
+    return (16 * width + (4 << _DIGIT) + 40 * (count + 3 * _AHEAD)) // LINE * LINE + 2 * LINE
 
 
 def along_row(
@@ -141,7 +143,7 @@ def prefetch_bytes(builder: ir.IRBuilder, address: Any, length: Any) -> None:
     most = _INT64(_MOST_PREFETCHED)
     length = builder.select(builder.icmp_signed("<", length, most), length, most)
     last = builder.add(address, builder.sub(length, _INT64(1)))
-    with cgutils.for_range_slice(builder, _INT64(0), length, _INT64(_LINE)) as (offset, _):
+    with cgutils.for_range_slice(builder, _INT64(0), length, _INT64(LINE)) as (offset, _):
         emit_prefetch(builder, builder.add(address, offset))
     emit_prefetch(builder, last)
 
@@ -180,7 +182,7 @@ def _emit_sum(builder: Any, kind: Any, operands: tuple[Any, ...], scales: Any = 
         with cgutils.for_range(builder, count) as loop:
             index, later = index_at(loop.index), index_at(builder.add(loop.index, distance))
             ahead = builder.add(matrix, builder.add(builder.mul(later, stride), offset))
-            for line in range(0, lanes * item_bytes, _LINE):
+            for line in range(0, lanes * item_bytes, LINE):
                 emit_prefetch(builder, builder.add(ahead, _INT64(line)))
             weight = load(factors, kind, builder.select(is_weighted, loop.index, _INT64(0)), 1)
             row = load(builder.add(matrix, builder.mul(index, stride)), stored, column, lanes)
@@ -349,42 +351,64 @@ def _flagged(flags: int, count: int, places: Any) -> int:
 
 
 @_inner
-def _keys_of_flagged(task: Any, at: _Scratch, first: int, count: int) -> int:
-    """Lists each flagged id from position `first` on, above its position. Returns how many."""
+def _keys_of_flagged(task: Any, at: _Scratch, first: int, count: int, keys: Any, low: int) -> int:
+    """Lists each flagged id from position `first` on, less `low`, above its position.
+
+    Returns how many there are.
+    """
     narrow, wide = pointer(task[IDS], np.int32), pointer(task[IDS], np.int64)
-    keys, places = pointer(at.keys, np.int64), pointer(at.rows, np.int32)
+    places = pointer(at.rows, np.int32)
     is_wide, taken = task[ID_BYTES] == 8, _flagged(at.flags, count, places)
     for i in range(taken):
         position = first + places[i]
-        keys[i] = (wide[position] if is_wide else narrow[position]) << 32 | position
+        keys[i] = (wide[position] if is_wide else narrow[position]) - low << 32 | position
+    return taken
+
+
+@_inlined
+def _own_rows(task: Any, at: _Scratch) -> tuple[int, int]:
+    """Returns the task's range of rows. All tasks cut the table at the quantiles of one sample.
+
+    The last rows go first: where ids are numbered by frequency, those have the fewest repeats.
+    """
+    size, parts, part = task[ROWS], task[PARTS], task[PARTS] - 1 - task[PART]
+    if parts == 1:
+        return 0, size
+    narrow, wide = pointer(task[IDS], np.int32), pointer(task[IDS], np.int64)
+    keys, count, taken = pointer(at.keys, np.int64), task[COUNT], 0
+    for i in range(min(count, _SAMPLE)):
+        position = (i * _GOLDEN & 0xFFFFFFFF) * count >> 32
+        row = wide[position] if task[ID_BYTES] == 8 else narrow[position]
+        keys[taken] = row << 32
+        taken += 0 <= row < size
+    keys[taken] = 0  # so that no sample is empty
+    keys, taken = _sorted(at, taken + 1, size), taken + 1
+    low, high = keys[taken * part // parts] >> 32, keys[taken * (part + 1) // parts] >> 32
+    return low * (part > 0), high if part + 1 < parts else size
+
+
+@_inlined
+def _select(task: Any, at: _Scratch, low: int, high: int) -> int:
+    """Lists the keys of the ids in a range of rows. Returns how many."""
+    flags, taken = pointer(at.flags, np.uint8), 0
+    for first in range(0, task[COUNT], _SCANNED):
+        count = min(_SCANNED, task[COUNT] - first)
+        if task[ID_BYTES] == 8:
+            wide = pointer(task[IDS] + 8 * first, np.int64)
+            for i in range(count):
+                flags[i] = np.uint64(wide[i] - low) < np.uint64(high - low)
+        else:
+            narrow = pointer(task[IDS] + 4 * first, np.int32)
+            for i in range(count):
+                flags[i] = np.uint32(narrow[i] - low) < np.uint32(high - low)
+        keys = pointer(at.keys + 8 * taken, np.int64)
+        taken += _keys_of_flagged(task, at, first, count, keys, low)
     return taken
 
 
 @_inner
-def _flag_own(task: Any, ids: Any, flags: Any) -> None:
-    low, high = (task[PART] << 16) // task[PARTS], (task[PART] + 1 << 16) // task[PARTS]
-    low, share, size = np.uint32(low), np.uint32(high - low), np.uint32(task[ROWS])
-    for position in range(task[COUNT]):
-        row = np.uint32(ids[position])
-        # Sixteen neighbours share an owner, so that threads seldom write to one cache line.
-        lot = np.uint32(np.uint32(row >> np.uint32(4)) * np.uint32(_GOLDEN)) >> np.uint32(16)
-        is_inside = (row < size) & (np.int32(row) == ids[position])
-        flags[position] = is_inside & (np.uint32(lot - low) < share)
-
-
-@_inlined
-def _select(task: Any, at: _Scratch) -> int:
-    """Lists the keys of the task's share of the ids in the table. Returns how many."""
-    if task[ID_BYTES] == 8:
-        _flag_own(task, pointer(task[IDS], np.int64), pointer(at.flags, np.uint8))
-    else:
-        _flag_own(task, pointer(task[IDS], np.int32), pointer(at.flags, np.uint8))
-    return _keys_of_flagged(task, at, 0, task[COUNT])
-
-
-@_inner
-def _sorted(keys: Any, spare: Any, count: int, size: int, starts: Any) -> Any:
-    """A radix sort by row, which keeps repeats in order. Returns whichever array holds the result.
+def _sorted(at: _Scratch, count: int, size: int) -> Any:
+    """A radix sort of the keys by row, which keeps repeats in order. Returns the sorted keys.
 
     Unlike a hash table it has no branch to mispredict, and it puts the rows in memory's order. It
     loads four keys before it stores any, so that their loads can overlap.
@@ -395,8 +419,10 @@ def _sorted(keys: Any, spare: Any, count: int, size: int, starts: Any) -> Any:
     passes = -(-bits // most)
     digit = -(-bits // passes)
     mask = (1 << digit) - 1
-    keys[count] = keys[count + 1] = keys[count + 2] = -1  # these stay last
+    source, target, starts = at.keys, at.other, pointer(at.starts, np.int32)
     for shift in range(32, 32 + bits, digit):
+        keys, spare = pointer(source, np.int64), pointer(target, np.int64)
+        keys[count] = keys[count + 1] = keys[count + 2] = -1  # these stay last
         for value in range(mask + 1):
             starts[value] = 0
         for i in range(0, count, 4):
@@ -412,9 +438,11 @@ def _sorted(keys: Any, spare: Any, count: int, size: int, starts: Any) -> Any:
             a, b, c, d = keys[i], keys[i + 1], keys[i + 2], keys[i + 3]
             p, q = _next(starts, a >> shift & mask), _next(starts, b >> shift & mask)
             r, s = _next(starts, c >> shift & mask), _next(starts, d >> shift & mask)
+            for place in (p, q, r, s):  # a store by itself would wait for its line
+                prefetch(target + 8 * place + 8)
             spare[p], spare[q], spare[r], spare[s] = a, b, c, d
-        keys, spare = spare, keys
-    return keys
+        source, target = target, source
+    return pointer(source, np.int64)
 
 
 @_inner
@@ -483,7 +511,7 @@ def _select_bags(task: Any, at: _Scratch) -> int:
         flags[i] = np.uint64(row) < np.uint64(size)
     for i in range(length * is_listed):
         flags[i] &= (bags[i] >= low) & (bags[i] < high)
-    return _keys_of_flagged(task, at, first, length)
+    return _keys_of_flagged(task, at, first, length, pointer(at.keys, np.int64), np.int64(0))
 
 
 @_inner
@@ -504,15 +532,15 @@ def _list_runs(task: Any, at: _Scratch, keys: Any, count: int, by: int, is_singl
 @_inlined
 def _by_row(address: int, at: _Scratch) -> None:
     """Sums each row's gradient, and then steps the row or takes the square of that sum."""
-    task, starts = pointer(address, np.int64), pointer(at.starts, np.int32)
-    keys, other = pointer(at.keys, np.int64), pointer(at.other, np.int64)
+    task, keys = pointer(address, np.int64), pointer(at.keys, np.int64)
     if task[ID_BYTES]:
-        taken = _select(task, at)
-        keys = _sorted(keys, other, taken, task[ROWS], starts)
+        low, high = _own_rows(task, at)
+        taken = _select(task, at, low, high)
+        keys = _sorted(at, taken, max(high - low, 1))
     else:
-        taken = task[COUNT]
+        low, taken = task[IDS], task[COUNT]
         for position in range(taken):
-            keys[position] = task[IDS] + position << 32 | position
+            keys[position] = position << 32 | position
     runs = _list_runs(task, at, keys, taken, at.rows, np.bool_(False))
     rows, bags = pointer(at.rows, np.int32), pointer(at.bags, np.int32)
     ends, start = pointer(at.ends, np.int32), 0
@@ -525,7 +553,7 @@ def _by_row(address: int, at: _Scratch) -> None:
             gradient, weights = at.spare, (at.weights + start * item) * is_weighted
             _sum_rows(gradient, at.zeros, values, at.bags + 4 * start, weights, count, width, item)
         if writes:
-            _call(address, rows[start], gradient, rows[ends[i + _AHEAD - 1]], later)
+            _call(address, low + rows[start], gradient, low + rows[ends[i + _AHEAD - 1]], later)
         else:
             _prefetch_row(later, stride)
             _dot(task[NUMBERS] + np.int32(keys[start]) * item, gradient, gradient, width, item)

@@ -62,8 +62,37 @@ def test_several_tables_on_several_threads(options):
 @pytest.mark.parametrize("rule", ["RowwiseAdam", "Ftrl"])
 def test_each_large_table_gets_a_step_for_its_width(rule, monkeypatch):
     monkeypatch.setattr(emit, "row_step", spy := mock.Mock(wraps=emit.row_step))
-    zipf_run(make(rule), [(2**20,), (15_001, 75), (2**16, 2, 8), (1000, 64)])
-    assert {call.args[3] for call in spy.call_args_list} == {1, 75, 16, None}
+    zipf_run(make(rule), [(2**20,), (15_001, 75), (2**16, 2, 8), (2**17, 9), (1000, 64)])
+    assert {call.args[3] for call in spy.call_args_list} == {1, 75, 16, 9, None}
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("kind", ["uniform", "one row", "ends", "ascending", "outside"])
+def test_threads_share_out_any_ids_and_agree_with_one_thread(kind, dtype):
+    """The rows are cut into ranges by a sample of the ids, which may hold few rows or none."""
+    random, size, count = np.random.default_rng(0), 70_000, 3 * 2048 + 5
+    ids = {
+        "uniform": random.integers(size, size=count),
+        "one row": np.full(count, 7),
+        "ends": random.choice([0, size - 1], count),
+        "ascending": np.arange(count) ** 2 % size,
+        "outside": random.choice([-1, -(2**31), size, 2**31 - 1], count),
+    }[kind].astype(dtype)
+    ids[1], values = size - 2, random.normal(size=(count, 3)).astype("float32")
+    call = launch_for(table(np.zeros((size, 3))), ids)
+
+    def stepped(team_size):
+        arrays = [np.zeros((size, 3), "float32"), ids, values]
+        team = threads.own_team()._replace(size=team_size, grain=1)
+        call([a.ctypes.data for a in arrays], tuple(a.nbytes for a in arrays), (), team)
+        return arrays[0]
+
+    expected, is_real = np.zeros((size, 3)), (ids >= 0) & (ids < size)
+    np.subtract.at(expected, ids[is_real], values[is_real])
+    assert_close(alone := stepped(1), expected, 1e-3)
+    for team_size in (2, 3, 16):
+        np.testing.assert_array_equal(stepped(team_size), alone)
 
 
 def test_calls_from_several_threads():
