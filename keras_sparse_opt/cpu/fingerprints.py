@@ -13,7 +13,7 @@ import numpy as np
 from llvmlite import ir
 
 from keras_sparse_opt.cpu.skeleton import compiled, increment, on_words, pointer, prefetch
-from keras_sparse_opt.cpu.threads import own_team
+from keras_sparse_opt.cpu.team import own_team
 
 _TASK_BYTES = 2**20
 _AHEAD = 2048  # bytes between a prefetch and its use

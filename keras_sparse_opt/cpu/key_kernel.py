@@ -13,9 +13,10 @@ import numpy as np
 from llvmlite import ir
 
 from keras_sparse_opt.core.key_format import BUCKET, COUNTS, FINGERPRINTS, REFUSED, TABULATION
-from keras_sparse_opt.cpu import pages, threads
+from keras_sparse_opt.cpu import pages
 from keras_sparse_opt.cpu.call import Call, Team
 from keras_sparse_opt.cpu.skeleton import compiled, increment, on_words, pointer, prefetch
+from keras_sparse_opt.cpu.team import own_team
 
 _TASK = 2**8  # keys, whose buckets stay in the first cache between a prefetch and its use
 _KEYS_PER_THREAD, _FEW = 2**13, 2**12
@@ -54,7 +55,7 @@ class KeyCall(Call):
         team: Team | None = None,
     ) -> None:
         first, count = -2 - (len(self.parts) > 1), sizes[-1] // 4
-        variables, inputs, team = addresses[:first], addresses[first:-1], team or threads.own_team()
+        variables, inputs, team = addresses[:first], addresses[first:-1], team or own_team()
         if sizes[first:-1] != (8 * count, 4 * count)[: len(inputs)] or sizes[0] != self.slot_bytes:
             raise ValueError(f"Expected keys of two int32s each. Received: memory of {sizes} bytes")
         pages.enlarge(zip(variables, sizes, strict=False))

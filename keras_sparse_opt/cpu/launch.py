@@ -14,6 +14,7 @@ from keras_sparse_opt.core.gradients import Dense, Rows
 from keras_sparse_opt.core.tensors import ITEM_BYTES, Tensor, Variable, dtype_of, size_of
 from keras_sparse_opt.cpu import pages, skeleton, threads
 from keras_sparse_opt.cpu.call import Call, Operands, Team
+from keras_sparse_opt.cpu.team import own_team
 from keras_sparse_opt.rules.formula import Formula
 from keras_sparse_opt.runtime.dispatch import replayed
 from keras_sparse_opt.runtime.engine import Job, Read, Update, Work, turns_of
@@ -111,7 +112,7 @@ class Launch(Call):
         scalars: Sequence[Any],
         team: Team | None = None,
     ) -> None:
-        constants, team = self.constants.copy(), team or threads.own_team()
+        constants, team = self.constants.copy(), team or own_team()
         key = (
             sizes,
             len(constants),
@@ -253,7 +254,7 @@ def run_on_slices(
     history: np.ndarray,
 ) -> None:
     """Runs a step that takes no gradient on NumPy's copies of some rows, from number `first` on."""
-    count, team = len(arrays[0]), threads.own_team()
+    count, team = len(arrays[0]), own_team()
     task = [step.address, threads.address_of_scalar(0), salt, first + count, arrays[0][0].size]
     task += [first, 0, 0, 0, count, 0, 1, threads.address_of(0), skeleton.WRITES, count, 0, 0, 0]
     addresses = [history.ctypes.data]

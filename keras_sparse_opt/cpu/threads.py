@@ -1,14 +1,14 @@
 """Splits the kernel's work into tasks, and runs them on a team of threads."""
 
+import collections
+import contextlib
 import math
-import threading
 from collections.abc import Sequence
 
-import numba
 import numpy as np
 
 from keras_sparse_opt.cpu import skeleton
-from keras_sparse_opt.cpu.call import Team, run_in_python_threads
+from keras_sparse_opt.cpu.call import Team
 from keras_sparse_opt.cpu.skeleton import BAG_COUNT, COUNT, WIDTH
 
 _CHUNK = 2**14  # distinct ids in one task
@@ -22,7 +22,8 @@ _ADDRESSES = [
     *(skeleton.BAGS, skeleton.WEIGHTS, skeleton.NUMBERS),
 ]
 
-_local = threading.local()
+# Working memory that no call is using. A compiled step's callback starts with no thread-locals.
+_spare = collections.deque[np.ndarray]()
 
 
 def address_of(place: int) -> int:
@@ -32,10 +33,6 @@ def address_of(place: int) -> int:
 
 def address_of_scalar(place: int) -> int:
     return (_OWN << _OFFSET_BITS) + 8 * (_HEAD + place)
-
-
-def own_team() -> Team:
-    return Team(numba.config.NUMBA_NUM_THREADS, run_in_python_threads)
 
 
 class Schedule:
@@ -73,18 +70,23 @@ class Schedule:
         self.offsets = self.words[self.places] & 2**_OFFSET_BITS - 1
 
     def run(self, addresses: Sequence[int], scalars: Sequence[float], team: Team) -> None:
-        if getattr(_local, "size", -1) < self.scratch_bytes:
-            _local.scratch = np.empty(self.scratch_bytes // 8, "int64")
-            _local.size, _local.address = self.scratch_bytes, _local.scratch.ctypes.data
-        words = self.words.copy()
+        scratch, words = _working_memory(self.scratch_bytes), self.words.copy()
         address = words.ctypes.data
-        known = np.array([0, address, _local.address, *addresses], "int64")
+        known = np.array([0, address, scratch.ctypes.data, *addresses], "int64")
         words[self.places] = known[self.sources] + self.offsets
         words.view("float64")[_HEAD : _HEAD + len(scalars)] = scalars
         if self.threads == 1:
             skeleton.work.ctypes(address)
         else:
             team.run(skeleton.work.address, address, self.threads)
+        _spare.append(scratch)
+
+
+def _working_memory(size: int) -> np.ndarray:
+    with contextlib.suppress(IndexError):
+        if (spare := _spare.pop()).nbytes >= size:
+            return spare
+    return np.empty(size // 8, "int64")
 
 
 def _by_owner(task: list[int], parts: int) -> list[list[int]]:

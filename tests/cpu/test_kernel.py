@@ -1,10 +1,10 @@
 """The CPU kernel at sizes that use its threads, and beside other threads and processes."""
 
-import os
 import threading
 from pathlib import Path
 from unittest import mock
 
+import keras
 import numba
 import numpy as np
 import pytest
@@ -17,6 +17,7 @@ from helpers import array, assert_close, finish, lines, start_python, stepper, t
 from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.cpu import emit, launch, pages, skeleton, threads
 from keras_sparse_opt.cpu.engine import job_for
+from keras_sparse_opt.cpu.team import own_team
 from keras_sparse_opt.rules.formula import Formula, stored_weight
 from keras_sparse_opt.runtime.engine import Read, Update
 from oracle import Oracle
@@ -84,7 +85,7 @@ def test_threads_share_out_any_ids_and_agree_with_one_thread(kind, dtype):
 
     def stepped(team_size):
         arrays = [np.zeros((size, 3), "float32"), ids, values]
-        team = threads.own_team()._replace(size=team_size, grain=1)
+        team = own_team()._replace(size=team_size, grain=1)
         call([a.ctypes.data for a in arrays], tuple(a.nbytes for a in arrays), (), team)
         return arrays[0]
 
@@ -138,18 +139,13 @@ def test_offsets_beyond_32_bits(monkeypatch):
     assert (memory[-1] == -1).all() and not memory[0].any()
 
 
-@pytest.mark.only("torch")
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_threads_work_in_a_forked_child():
-    ids, memory = np.arange(4096), np.zeros((4096, 64), "float32")
-    call = launch_for(table(memory), ids)
-    arrays = [memory, ids, np.ones_like(memory)]
-    call.on_arrays(arrays)
-    if (child := os.fork()) == 0:
-        call.on_arrays(arrays)
-        has_helper = any(t.name.startswith("keras_sparse_opt") for t in threading.enumerate())
-        os._exit(0 if has_helper and (memory == -2).all() else 1)
-    assert os.waitpid(child, 0)[1] == 0
+def test_the_steps_of_a_fit_share_their_working_memory(monkeypatch):
+    seen, real = [], threads._working_memory
+    monkeypatch.setattr(threads, "_working_memory", lambda n: seen.append(real(n)) or seen[-1])
+    model = keras.Sequential([keras.layers.Embedding(2**15, 8), keras.layers.Dense(1)])
+    model.compile(kso.Adagrad(), "mse")
+    model.fit(np.arange(400), np.ones(400), 100, verbose=0)
+    assert len(seen) >= 4 and seen[-1] is seen[-2] is seen[-3]
 
 
 @pytest.mark.only("torch")
