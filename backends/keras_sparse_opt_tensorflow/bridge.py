@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.tensors import Tensor, Variable
-from keras_sparse_opt.cpu.call import Call, Operands, Result
+from keras_sparse_opt.cpu.call import Call, Operands, Result, data_of
 from keras_sparse_opt.cpu.engine import NOT_ON_CPU, CpuEngine, result_of
 from keras_sparse_opt.runtime.engine import Job, Read, Runner
 from keras_sparse_opt.runtime.row_access import are_inside
@@ -181,7 +181,7 @@ def _called(
 def _aligned(shape: list[int], dtype: tf.DType) -> np.ndarray:
     """An empty array that TensorFlow can take as it is. It copies one that is less aligned."""
     memory = np.empty(math.prod(shape) * dtype.size + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype.as_numpy_dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    return np.ndarray(shape, dtype.as_numpy_dtype, memory, -data_of(memory) % _ALIGNMENT)
 
 
 def _refuse_saving(graph: tf.Graph) -> None:

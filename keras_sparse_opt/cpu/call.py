@@ -4,12 +4,18 @@ A kernel is a C function that runs without the GIL, so our threads can run it, o
 """
 
 import abc
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_sparse_opt.core.tensors import Tensor, Variable
+
+
+def data_of(array: np.ndarray) -> int:
+    """`array.ctypes.data`, without the object that makes. In NumPy's ABI it is the first field."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 class Team(NamedTuple):
@@ -65,4 +71,4 @@ class Call(abc.ABC):
         if not all(array.flags.c_contiguous for array in arrays):
             raise ValueError("The CPU kernel needs contiguous memory. Received: a strided array")
         sizes = tuple([array.nbytes for array in arrays])
-        self([array.ctypes.data for array in arrays], sizes, scalars)
+        self(list(map(data_of, arrays)), sizes, scalars)

@@ -14,7 +14,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 
-from keras_sparse_opt.cpu.call import Team
+from keras_sparse_opt.cpu.call import Team, data_of
 from keras_sparse_opt.cpu.skeleton import compiled, on_words, pointer
 
 # The words at a helper's address. Releasing the first lock offers it a call, and it releases the
@@ -46,7 +46,7 @@ def _run(function: int, argument: int, count: int) -> None:
         with contextlib.suppress(IndexError):
             taken.extend(_idle.pop() for _ in range(count - 1))
         words = np.array([function, argument, len(taken), *taken], "int64")
-        _lead.ctypes(words.ctypes.data)
+        _lead.ctypes(data_of(words))
     finally:
         _idle.extend(taken)
 
@@ -56,8 +56,8 @@ def _add_helper() -> None:
     for lock in locks:
         _hold(lock, 0)
     _helpers.append(words := np.array([*locks, 0, 0], "int64"))
-    _start(_serve.address, words.ctypes.data)
-    _idle.append(words.ctypes.data)
+    _start(_serve.address, data_of(words))
+    _idle.append(data_of(words))
 
 
 def _forget_helpers() -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from keras_sparse_opt.cpu import skeleton
-from keras_sparse_opt.cpu.call import Team
+from keras_sparse_opt.cpu.call import Team, data_of
 from keras_sparse_opt.cpu.skeleton import BAG_COUNT, COUNT, WIDTH
 
 _CHUNK = 2**14  # distinct ids in one task
@@ -71,8 +71,8 @@ class Schedule:
 
     def run(self, addresses: Sequence[int], scalars: Sequence[float], team: Team) -> None:
         scratch, words = _working_memory(self.scratch_bytes), self.words.copy()
-        address = words.ctypes.data
-        known = np.array([0, address, scratch.ctypes.data, *addresses], "int64")
+        address = data_of(words)
+        known = np.array([0, address, data_of(scratch), *addresses], "int64")
         words[self.places] = known[self.sources] + self.offsets
         words.view("float64")[_HEAD : _HEAD + len(scalars)] = scalars
         if self.threads == 1:

@@ -16,6 +16,7 @@ from catalog import ASKED_FOR, make
 from helpers import array, assert_close, finish, lines, start_python, stepper, table
 from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.cpu import emit, launch, pages, skeleton, threads
+from keras_sparse_opt.cpu.call import data_of
 from keras_sparse_opt.cpu.engine import job_for
 from keras_sparse_opt.cpu.team import own_team
 from keras_sparse_opt.rules.formula import Formula, stored_weight
@@ -118,6 +119,12 @@ def launch_for(variable, ids):
     formula = Formula(kso.SGD().rule(), "float32")
     update = Update(formula, [variable], Rows(ids, None), {"learning_rate": 1.0})
     return launch.Plan([job_for(update)]).bind([update])[0]
+
+
+def test_an_arrays_address_is_numpys_own():
+    whole = np.zeros((9, 4), "float16")
+    for each in (whole, whole[3:], whole[:0], np.array(1.0), np.frombuffer(b"read only", "uint8")):
+        assert data_of(each) == each.ctypes.data
 
 
 def test_bad_ids_touch_no_memory():
