@@ -118,7 +118,8 @@ def attached() -> str:
 
     shared = {
         "**Attached / `kso.AdamW(lazy=True)`**": ratio("attached", "lazy"),
-        "Of that in the kernel: look-ups + update / update": kernels,
+        "The least: the lazy step with a bare read of the moments": ratio("bare", "lazy"),
+        "In the kernel: attached look-ups + update / lazy update": kernels,
     }
     sections: dict[tuple[str, str], dict[str, Callable[[Results], str]]] = {
         ("The reference workload", "over_lazy"): {
@@ -184,7 +185,6 @@ def update() -> str:
         ("TensorFlow's op, after merging repeats", "tensorflow", "ours"),
         ("`kso.RowwiseAdagrad`", "ours row-wise", "ours row-wise"),
         ("FBGEMM `EXACT_ROWWISE_ADAGRAD` backward", "fbgemm row-wise", "ours row-wise"),
-        ("A bare pass over the rows", "bare pass", "ours row-wise"),
     ]
 
     def cell(name: str, ours: str, kind: str) -> str:

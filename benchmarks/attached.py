@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 import keras_sparse_opt as kso
-from benchmarks.floor import KernelClock
+from benchmarks.floor import KernelClock, after_a_bare_read
 from benchmarks.ids import SHAPES, Shape
 from benchmarks.timing import MemoryWatch, Runner, race, repeating, serve
 from benchmarks.workloads import Fit, attached, attaching, bags, no_table, pooled
@@ -34,8 +34,9 @@ def sweep() -> dict[str, float]:
 
 
 def _clocked(fits: dict[str, Runner], rounds: int, steps: int) -> dict[str, float]:
-    """A race that also gives each rival's time in the kernel."""
+    """A race that gives each rival's time in the kernel, and the least that catching up adds."""
     clocks = {name: KernelClock(fit) for name, fit in fits.items()}
+    clocks["bare"] = KernelClock(fits["lazy"], after_a_bare_read)
     results = race(clocks, rounds, steps=steps)
     return results | {f"{n} {part}": t for n, c in clocks.items() for part, t in c.times().items()}
 

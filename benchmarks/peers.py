@@ -49,6 +49,7 @@ def profile() -> str:
         "The rest": lambda r: (
             f"{(r['ours row-wise'] - r['frozen'] - r['update']) / r['fbgemm row-wise']:.2f}"
         ),
-        "A bare pass": _share("bare pass"),
+        "A bare update": _share("bare update"),
+        "Our step with it": _share("bare step"),
     }
     return _by_shape("Share of FBGEMM's row-wise step", columns)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import keras_sparse_opt as kso
-from benchmarks.floor import KernelClock, bare_pass
+from benchmarks.floor import KernelClock, bare_update
 from benchmarks.ids import SHAPES, Shape
 from benchmarks.timing import Runner, race, repeating, serve
 from benchmarks.workloads import collected, pooled
@@ -62,10 +62,11 @@ def whole_steps(index: int) -> dict[str, float]:
         "torch": _torch_optim(shape),
         "stock layers": pooled(kso.RowwiseAdagrad(), shape, "stock"),
         "frozen": collected(None, shape) if shape.tables > 1 else pooled(None, shape),
-        "bare pass": bare_pass(shape),
     }
+    bare = runners["bare step"] = KernelClock(runners["ours row-wise"], bare_update(shape))
     clock = runners["ours row-wise"] = KernelClock(runners["ours row-wise"])
-    return race(runners, rounds=12, seconds=0.12) | clock.times()
+    results = race(runners, rounds=12, seconds=0.12)
+    return results | clock.times() | {"bare update": bare.times()["update"]}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The update alone, on torch, beside other libraries' and beside the memory's own speed."""
+"""The update alone, on torch, beside other libraries'."""
 
 import warnings
 from typing import Any
@@ -7,8 +7,7 @@ import keras
 import torch
 
 import keras_sparse_opt as kso
-from benchmarks.floor import bare_pass
-from benchmarks.ids import Shape, draw_ids
+from benchmarks.ids import draw_ids
 from benchmarks.timing import Runner, race, repeating, serve
 
 ROWS, WIDTH, COUNT = 1_000_000, 64, 32_768
@@ -75,7 +74,6 @@ def update() -> dict[str, float]:
             "tensorflow": _tensorflow(kind),
             "ours row-wise": _ours(kso.RowwiseAdagrad(), kind),
             "fbgemm row-wise": _fbgemm("EXACT_ROWWISE_ADAGRAD", kind),
-            "bare pass": bare_pass(Shape(1, ROWS, WIDTH, COUNT, 1), lambda k=kind: _ids(k).numpy()),
         }
         results.update({f"{name} {kind}": time for name, time in race(runners, 10, 0.2).items()})
     return results
