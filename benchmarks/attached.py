@@ -11,7 +11,7 @@ import keras_sparse_opt as kso
 from benchmarks.floor import KernelClock, after_a_bare_read
 from benchmarks.ids import SHAPES, Shape
 from benchmarks.timing import MemoryWatch, Runner, race, repeating, serve
-from benchmarks.workloads import Fit, attached, attaching, bags, no_table, pooled
+from benchmarks.workloads import Fit, attached, attaching, bags, no_table, pooled, with_leaves
 from keras_sparse_opt.runtime import dispatch
 from keras_sparse_opt.runtime.backend import current_backend
 
@@ -59,11 +59,8 @@ def many_layers() -> dict[str, float]:
         "lazy": pooled(kso.AdamW(lazy=True), SHAPES[3], "stock"),
         "attached": attaching(pooled(AdamW(), SHAPES[3], "stock")),
     }
-    if keras.backend.backend() == "torch":  # frozen, but the backward pass goes on to the rows
-        fits["leaves"] = pooled(None, SHAPES[3], "stock")
-        for layer in fits["leaves"].model.layers:
-            if isinstance(layer, keras.layers.Embedding):
-                layer.call = lambda ids, call=layer.call: call(ids).requires_grad_()
+    if keras.backend.backend() == "torch":
+        fits["leaves"] = with_leaves(pooled(None, SHAPES[3], "stock"))
     return _clocked(fits, 12, 40)
 
 

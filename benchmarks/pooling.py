@@ -4,13 +4,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import torch
 
 import keras_sparse_opt as kso
 from benchmarks.floor import KernelClock, bare_update
 from benchmarks.ids import SHAPES, Shape
 from benchmarks.timing import Runner, race, repeating, serve
-from benchmarks.workloads import collected, pooled
+from benchmarks.workloads import collected, pooled, with_leaves
 
 
 def _loop(shape: Shape, look_up: Callable[[Any], Any], tables: list[Any], arrange: Any) -> Runner:
@@ -61,8 +62,10 @@ def whole_steps(index: int) -> dict[str, float]:
         "fbgemm": fbgemm("EXACT_ADAGRAD", shape),
         "torch": _torch_optim(shape),
         "stock layers": pooled(kso.RowwiseAdagrad(), shape, "stock"),
-        "frozen": collected(None, shape) if shape.tables > 1 else pooled(None, shape),
+        "frozen": ours(None, shape),
     }
+    if keras.backend.backend() == "torch":
+        runners["frozen"] = with_leaves(runners["frozen"])
     bare = runners["bare step"] = KernelClock(runners["ours row-wise"], bare_update(shape))
     clock = runners["ours row-wise"] = KernelClock(runners["ours row-wise"])
     results = race(runners, rounds=12, seconds=0.12)

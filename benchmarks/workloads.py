@@ -66,6 +66,14 @@ def attaching(fit: Fit) -> Fit:
     return fit
 
 
+def with_leaves(frozen: Fit) -> Fit:
+    """On torch, lets the backward pass go on as far as the rows that frozen tables have given."""
+    for layer in frozen.model.layers:
+        if isinstance(layer, layers.Embedding):
+            layer.register_forward_hook(lambda layer, ids, rows: rows.requires_grad_())
+    return frozen
+
+
 def attached(optimizer: Any, rows: int = 1_000_000, width: int = 64) -> Fit:
     return attaching(bags(optimizer, rows, width))
 
