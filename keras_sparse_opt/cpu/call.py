@@ -14,7 +14,7 @@ from keras_sparse_opt.core.tensors import Tensor, Variable
 
 
 def data_of(array: np.ndarray) -> int:
-    """`array.ctypes.data`, without the object that makes. In NumPy's ABI it is the first field."""
+    """A quicker `array.ctypes.data`. NumPy's ABI has that address as an array's first field."""
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 

@@ -254,7 +254,7 @@ class SampledSoftmax(keras.Layer):
         _check_scores(labels.shape[0], negatives.shape[0])
         ids, count = ops.concatenate([labels, negatives]), ops.shape(labels)[0]
         # A row that is looked up takes a step, so a masked label looks up one that is in use.
-        is_real, ids = ids >= 0, ops.where(ids < 0, ops.max(ids, initial=0), ids)
+        is_real, ids = ids >= 0, ops.where(ids < 0, ops.max(ops.pad(ids, [(0, 1)])), ids)
         rows = Table(self.table).gather(ids)
         offsets = ops.cast(ops.where(is_real, 0.0, LOWEST), dtype)
         if self.bias is not None:
