@@ -138,17 +138,18 @@ def emit_prefetch(builder: ir.IRBuilder, address: Any) -> None:
     builder.call(function, [builder.inttoptr(address, bytes_at), *map(_INT32, (0, 3, 1))])
 
 
-def prefetch_bytes(builder: ir.IRBuilder, address: Any, length: Any) -> None:
-    """Emits a prefetch of each line of a row."""
+prefetch = on_words(emit_prefetch)
+
+
+@on_words
+def _prefetch_row(builder: Any, address: Any, length: Any) -> None:
+    """Prefetches each line of a row."""
     most = _INT64(_MOST_PREFETCHED)
     length = builder.select(builder.icmp_signed("<", length, most), length, most)
     last = builder.add(address, builder.sub(length, _INT64(1)))
     with cgutils.for_range_slice(builder, _INT64(0), length, _INT64(LINE)) as (offset, _):
         emit_prefetch(builder, builder.add(address, offset))
     emit_prefetch(builder, last)
-
-
-prefetch, _prefetch_row = on_words(emit_prefetch), on_words(prefetch_bytes)
 
 
 def _emit_sum(builder: Any, kind: Any, operands: tuple[Any, ...], scales: Any = None) -> None:
