@@ -1,5 +1,6 @@
 """The CPU kernel at sizes that use its threads, and beside other threads and processes."""
 
+import os
 import threading
 from pathlib import Path
 from unittest import mock
@@ -15,10 +16,9 @@ import keras_sparse_opt as kso
 from catalog import ASKED_FOR, make
 from helpers import array, assert_close, finish, lines, start_python, stepper, table
 from keras_sparse_opt.core.gradients import Pooling, Rows
-from keras_sparse_opt.cpu import emit, launch, pages, skeleton, threads
+from keras_sparse_opt.cpu import emit, launch, pages, skeleton, team, threads
 from keras_sparse_opt.cpu.call import data_of
 from keras_sparse_opt.cpu.engine import job_for
-from keras_sparse_opt.cpu.team import own_team
 from keras_sparse_opt.rules.formula import Formula, stored_weight
 from keras_sparse_opt.runtime.engine import Read, Update
 from oracle import Oracle
@@ -86,8 +86,8 @@ def test_threads_share_out_any_ids_and_agree_with_one_thread(kind, dtype):
 
     def stepped(team_size):
         arrays = [np.zeros((size, 3), "float32"), ids, values]
-        team = own_team()._replace(size=team_size, grain=1)
-        call([a.ctypes.data for a in arrays], tuple(a.nbytes for a in arrays), (), team)
+        crew = team.own_team()._replace(size=team_size, grain=1)
+        call([a.ctypes.data for a in arrays], tuple(a.nbytes for a in arrays), (), crew)
         return arrays[0]
 
     expected, is_real = np.zeros((size, 3)), (ids >= 0) & (ids < size)
@@ -144,6 +144,19 @@ def test_offsets_beyond_32_bits(monkeypatch):
     call.plan.parts[0] = call.plan.parts[0]._replace(rows=len(memory))
     call.on_arrays([memory, ids, np.ones((1, 256), "float32")])
     assert (memory[-1] == -1).all() and not memory[0].any()
+
+
+@pytest.mark.only("torch")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_threads_work_in_a_forked_child():
+    ids, memory = np.arange(4096), np.zeros((4096, 64), "float32")
+    call = launch_for(table(memory), ids)
+    arrays = [memory, ids, np.ones_like(memory)]
+    call.on_arrays(arrays)
+    if (child := os.fork()) == 0:
+        call.on_arrays(arrays)
+        os._exit(0 if team._helpers and (memory == -2).all() else 1)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_the_steps_of_a_fit_share_their_working_memory(monkeypatch):
