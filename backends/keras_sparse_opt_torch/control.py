@@ -33,7 +33,7 @@ class TorchControl(Control):
         if stateless_scope() is not None or is_capturing():
             return None
         facts: list[Any] = [torch_device()]
-        first: dict[int, int] = {}  # the first work that has each dict of scalars, and history
+        first: dict[int, int] = {}  # the first work that has each history, dict and list
         for place, work in enumerate(works):
             batch, scalars = work.batch, work.scalars
             facts += weakref.ref(work.formula), work.salt, kind_of(batch.values)
@@ -47,8 +47,9 @@ class TorchControl(Control):
                 facts += kind_of(batch.ids), batch.distinct
                 if pooling := batch.pooling:
                     facts += pooling.is_single, kind_of(pooling.bags), kind_of(pooling.weights)
-            for variable in work.variables:
-                tensor = stored_value(variable)
+            facts.append(has_variables := first.setdefault(id(work.variables), place))
+            for tensor in map(stored_value, work.variables if has_variables == place else ()):
                 is_aligned = not (tensor.is_cuda and tensor.data_ptr() % 16)
-                facts += kind_of(tensor), is_aligned and tensor.is_contiguous()
+                facts += type(tensor), tensor.shape, tensor.dtype, tensor.device
+                facts.append(is_aligned and tensor.is_contiguous())
         return tuple(facts)

@@ -8,7 +8,7 @@ taken earlier has neither, so a table that has one is exposed.
 import contextlib
 import gc
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,12 +21,14 @@ from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.keras_internals import stored_value
 from keras_sparse_opt.core.tensors import Tensor, Variable
+from keras_sparse_opt.runtime.engine import forced_path
 from keras_sparse_opt.runtime.guard import Deferred, Guard
 from keras_sparse_opt.runtime.patches import Patches
-from keras_sparse_opt.runtime.steps import Steps
-from keras_sparse_opt_torch.bags import in_equal_runs
-from keras_sparse_opt_torch.capture.look_up import looked_up
-from keras_sparse_opt_torch.storage import is_capturing, is_plain, needs_plain_ops
+from keras_sparse_opt.runtime.row_access import are_inside
+from keras_sparse_opt.runtime.steps import ReadRows, ShortCut, Steps
+from keras_sparse_opt_torch.bags import ids_on_host
+from keras_sparse_opt_torch.capture.look_up import look_up
+from keras_sparse_opt_torch.storage import is_capturing, is_plain, kind_of, needs_plain_ops
 
 _VIEWED = Cause(
     "another tensor or process shares its memory, as a `state_dict()` or a `.detach()` does, and "
@@ -99,7 +101,7 @@ class TorchGuard(Guard):
             torch._C._set_tracing_state(recording)
 
     def _unwatched(self) -> contextlib.AbstractContextManager[Any]:
-        return _unwatched()
+        return _Unwatched()
 
     @contextlib.contextmanager
     def _watched_again(self) -> Iterator[None]:
@@ -116,10 +118,18 @@ def _has_a_view(table: Deferred) -> bool:
     return False
 
 
-@contextlib.contextmanager
-def _unwatched() -> Iterator[None]:
-    with torch._C.DisableTorchFunctionSubclass(), torch._C._ExcludeDispatchKeyGuard(_KEYS):
-        yield
+class _Unwatched:
+    """Turns off both the class's hook and the key. A generator would take twice as long."""
+
+    def __enter__(self) -> None:
+        self.hook = torch._C.DisableTorchFunctionSubclass()
+        self.key = torch._C._ExcludeDispatchKeyGuard(_KEYS)
+        self.hook.__enter__()
+        self.key.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self.key.__exit__(*error)
+        self.hook.__exit__(*error)
 
 
 class _Pending:
@@ -131,9 +141,10 @@ class _Pending:
         is_attribute = getattr(func, "__name__", None) in ("__get__", "__set__")
         name = getattr(func.__self__ if is_attribute else func, "__name__", None)
         if name in _HARMLESS or _is_dynamo_inspecting():
-            # A backward pass inherits the scope, and its hooks may read the table.
-            with torch._C.DisableTorchFunctionSubclass():  # not `_unwatched`, which is slower
-                if name in ("grad", "backward") and not is_attribute:
+            with torch._C.DisableTorchFunctionSubclass():
+                # The attribute runs no op. A backward pass inherits the scope, and its hooks may
+                # read the table.
+                if name in ("grad", "backward"):
                     return func(*args, **kwargs)
                 with torch._C._ExcludeDispatchKeyGuard(_KEYS):
                     return func(*args, **kwargs)
@@ -152,7 +163,7 @@ class _Pending:
 def _after_catching_up(func: Any, args: Any, kwargs: Any) -> Any:
     _before_access(args, kwargs)
     if any(isinstance(each, _Pending) for each in tree_leaves((args, kwargs))):
-        with _unwatched():  # another thread has taken a step since
+        with _Unwatched():  # another thread has taken a step since
             return func(*args, **kwargs)
     result = func(*args, **kwargs)
     if func is torch.Tensor.detach and _is_making_a_parameter():
@@ -169,7 +180,7 @@ def _is_making_a_parameter() -> bool:
 def _dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
     if op.overloadpacket.__name__ not in _HARMLESS and not _is_dynamo_inspecting():
         _before_access(args, kwargs)
-    with _unwatched():
+    with _Unwatched():
         return op(*args, **kwargs)
 
 
@@ -196,7 +207,7 @@ class _Keyed(torch.Tensor):
 
 def _set_key(parameter: torch.Tensor, has_key: bool) -> None:
     """A parameter takes its keys from the data that it is given, here its own memory."""
-    with _unwatched(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+    with _Unwatched(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         kind = {"dtype": parameter.dtype, "device": parameter.device}
         with torch.inference_mode(False), torch.no_grad():
             data = torch.empty(0, **kind)
@@ -218,16 +229,26 @@ class TorchSteps(Steps):
     def stored_rows(self, table: Variable, ids: Tensor) -> Tensor | None:
         # A table that is no larger than the batch stays in the cache, so prefetching gains nothing.
         is_quicker = not needs_plain_ops() and table.shape[0] > ids.numel()
-        return looked_up(table, ids, _stored) if is_quicker else None
+        flat = ids_on_host(table, ids) if is_quicker and len(table.shape) == 2 else None
+        return None if flat is None else look_up(stored_value(table), ids, flat, None)
 
-    def look_up(
-        self, table: Variable, ids: Tensor, caught_up: Callable[..., Tensor] | None
-    ) -> Tensor:
-        def current(matrix: Tensor, ids: Tensor, spare: Tensor) -> Tensor:
-            return caught_up(ids, spare, True) if caught_up else _stored(matrix, ids, spare)
+    def short_cut(self, table: Deferred, ids: Tensor, read: ReadRows | None) -> ShortCut | None:
+        """The guard ends it before anything can change the table's or its state's memory."""
+        if len(table.variable.shape) != 2 or ids_on_host(table.variable, ids) is None:
+            return None
+        matrix, prepared_for = stored_value(table.variable), _circumstances(ids)
+        size = len(matrix)
 
-        if (rows := looked_up(table, ids, current)) is not None:
-            return rows
+        def short_cut(ids: Any) -> Tensor | None:
+            if _circumstances(ids) != prepared_for:
+                return None
+            with _Unwatched():
+                flat = ids.reshape(-1).contiguous()
+                return look_up(matrix, ids, flat, read) if are_inside(flat.numpy(), size) else None
+
+        return short_cut
+
+    def look_up(self, table: Variable, ids: Tensor, caught_up: ReadRows | None) -> Tensor:
         ids = ops.convert_to_tensor(ids)
         rows = ops.take(table.value, ids, axis=0)
         if caught_up:
@@ -238,5 +259,8 @@ class TorchSteps(Steps):
         return rows
 
 
-def _stored(matrix: Tensor, ids: Tensor, spare: Tensor) -> Tensor:
-    return in_equal_runs(matrix.detach(), ids, 1)
+def _circumstances(ids: Any) -> tuple[Any, ...] | None:
+    """Returns all that decides how a look-up runs, apart from its table and the ids' values."""
+    if keras_internals.stateless_scope() or needs_plain_ops() or not isinstance(ids, torch.Tensor):
+        return None
+    return kind_of(ids), ids.layout, keras_internals.torch_device(), forced_path()

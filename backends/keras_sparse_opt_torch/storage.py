@@ -15,6 +15,8 @@ from keras_sparse_opt.runtime.interface import Storage
 from keras_sparse_opt.runtime.patches import plain_class
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
+_LAZILY = 2**18  # bytes
+_NUMBERS: dict[torch.dtype, Any] = {torch.float32: np.float32, torch.int32: int, torch.int64: int}
 
 
 def read(variable: Variable) -> torch.Tensor:
@@ -37,6 +39,18 @@ def is_plain(tensor: torch.Tensor) -> bool:
 def is_on_host(tensor: torch.Tensor) -> bool:
     """Whether the tensor's values can be read for free."""
     return tensor.is_cpu and is_plain(tensor)
+
+
+def copy_of(tensor: torch.Tensor, *kind: Any) -> torch.Tensor:
+    """A contiguous copy, on the device and of the dtype in `kind` if it has those.
+
+    A large one is made only if its source is written to, or is still held at the step.
+    """
+    if not kind and tensor.nbytes >= _LAZILY and is_on_host(tensor) and tensor.is_contiguous():
+        memory = tensor.untyped_storage()
+        if memory.nbytes() == tensor.nbytes and memory.resizable() and not memory.is_shared():
+            return torch._lazy_clone(tensor)
+    return tensor.to(*kind, copy=True, memory_format=torch.contiguous_format)
 
 
 def kind_of(tensor: Any) -> Any:
@@ -103,8 +117,9 @@ class TorchStorage(Storage):
         return tensor.detach().cpu().numpy() if has_values else None
 
     def number(self, scalar: Tensor) -> Tensor:
-        is_free = scalar.dtype == torch.float32 and is_on_host(scalar) and not needs_plain_ops()
-        return np.float32(scalar.item()) if is_free else scalar
+        kind = _NUMBERS.get(scalar.dtype)
+        is_free = kind and is_on_host(scalar) and not needs_plain_ops()
+        return kind(scalar.item()) if is_free else scalar
 
     def other_device(self, variable: Variable) -> str | None:
         with torch._C.DisableTorchFunctionSubclass():  # a guard would run for each attribute

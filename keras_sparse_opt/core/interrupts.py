@@ -1,7 +1,7 @@
 """Holds Ctrl-C back while several variables are written, so that it finds all of them or none."""
 
+import _signal as signal  # type: ignore[import-not-found]  # `signal`'s enums cost 1% of a step
 import contextlib
-import signal
 import threading
 from collections.abc import Iterator
 from typing import Any

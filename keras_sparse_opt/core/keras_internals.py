@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import inspect
 import sys
@@ -204,19 +205,25 @@ def clipped(optimizer: Optimizer, gradients: list[Any]) -> list[Any]:
 stateless_scope = _scopes.get_stateless_scope  # the innermost one, or `None`
 
 
-@contextlib.contextmanager
-def _with_scope(name: str, scope: Any) -> Iterator[None]:
-    outer = global_state.get_global_attribute(name)
-    global_state.set_global_attribute(name, scope)
-    try:
-        yield
-    finally:
-        global_state.set_global_attribute(name, outer)
+@dataclasses.dataclass(slots=True)
+class _Swapped:
+    """Swaps one of Keras's scopes for this one, and back. Each eager look-up does so."""
+
+    name: str
+    scope: Any
+
+    def __enter__(self) -> None:
+        current = global_state.get_global_attribute(self.name)
+        global_state.set_global_attribute(self.name, self.scope)
+        self.scope = current
+
+    def __exit__(self, *error: object) -> None:
+        self.__enter__()
 
 
 def back_in(scope: Any) -> contextlib.AbstractContextManager[None]:
     """Returns to what `stateless_scope` gave earlier."""
-    return _with_scope("stateless_scope", scope)
+    return _Swapped("stateless_scope", scope)
 
 
 def outside_stateless_scope() -> contextlib.AbstractContextManager[None]:
@@ -225,7 +232,7 @@ def outside_stateless_scope() -> contextlib.AbstractContextManager[None]:
 
 def no_autocast() -> contextlib.AbstractContextManager[None]:
     """Opens a scope in which a variable gives its stored value, even under mixed precision."""
-    return _with_scope("autocast_scope", None)
+    return _Swapped("autocast_scope", None)
 
 
 def stored_value(variable: keras.Variable) -> Any:

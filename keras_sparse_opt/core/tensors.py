@@ -85,5 +85,5 @@ def as_column(per_row: Tensor, rank: int) -> Tensor:
 def keeping_float64(variables: Sequence[Variable]) -> contextlib.AbstractContextManager[None]:
     """Returns a scope in which `keras.ops` don't round these variables, as on JAX and torch they
     round float64 unless Keras's `x64_mode` is on."""
-    is_wide = any(dtype_of(variable) == "float64" for variable in variables)
+    is_wide = "float64" in map(dtype_of, variables)
     return keras_internals.x64() if is_wide else contextlib.nullcontext()

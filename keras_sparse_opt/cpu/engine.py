@@ -107,7 +107,8 @@ def _extent(work: Work) -> int:
 
 def result_of(work: Read) -> Result:
     table, rows = work.variables[0], work.batch
-    count = ops.shape(rows.ids)[0]
+    count = rows.ids.shape[0]
+    count = count if isinstance(count, int) else ops.shape(rows.ids)[0]
     if rows.pooling is None:
         return Result((count, *table.shape[1:]), dtype_of(table), rows.values)
     shape = (rows.pooling.size, *table.shape[1:]) if work.kind == "sum" else (count,)

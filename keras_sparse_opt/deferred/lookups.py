@@ -33,12 +33,14 @@ def _look_up(take: Callable[..., Tensor], table: Variable, ids: Any, axis: int |
     rank, dtype, storage = len(table.shape), table.dtype, current_backend().storage
     if axis not in (0, -rank) and (axis, rank) != (None, 1):
         return take(table, ids, axis=axis)
+    deferred = deferred_table_of(table)
+    if deferred and dtype == dtype_of(table) and (rows := deferred.by_short_cut(ids)) is not None:
+        return rows
 
     def rows_at(ids: Any) -> Tensor:
         ids = ids if ops.is_tensor(ids) else ops.convert_to_tensor(ids)
         if dtype_of(ids) in ("int8", "int16", "uint8", "uint16"):
             ids = ops.cast(ids, "int32")
-        deferred = deferred_table_of(table)
         if deferred and dtype_of(ids) in ("int32", "int64") and deferred.can_look_up(ids):
             rows = deferred.look_up(ids)
         elif deferred or (rows := current_backend().steps.stored_rows(table, ids)) is None:

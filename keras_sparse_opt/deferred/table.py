@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -19,10 +19,10 @@ from keras_sparse_opt.core.tensors import ITEM_BYTES, Tensor, Variable, dtype_of
 from keras_sparse_opt.deferred.history import History, Moment, new_bookkeeping
 from keras_sparse_opt.rules.formula import COUNT, FROZEN, NOW, CatchUp, CurrentWeight, Formula
 from keras_sparse_opt.runtime import dispatch
-from keras_sparse_opt.runtime.engine import Read, ReadKind, Update, forced_path
+from keras_sparse_opt.runtime.engine import Read, ReadKind, Runner, Update, forced_path
 from keras_sparse_opt.runtime.guard import is_stored
 from keras_sparse_opt.runtime.patches import Patches
-from keras_sparse_opt.runtime.steps import current_step
+from keras_sparse_opt.runtime.steps import ReadRows, ShortCut, current_step
 from keras_sparse_opt.state.moving import for_each_slice, padded, row_writer, rows_at, slice_at
 from keras_sparse_opt.state.rows import RowArrays
 from keras_sparse_opt.state.table import TableState
@@ -73,6 +73,7 @@ class DeferredTable:
         self.written = written = [*self.variables, *self.derived, self.flag]
         self.is_pending = self.defers = self.was_read = False
         self.exposure: Cause | None = None
+        self._short_cut: ShortCut | None = None
         self._running_steps, self._patches, self._while_pending = 0, Patches(), Patches()
         read = [history.entries, history.clock, *self.derived_from]
         salt = formulas.step.rounding and state.plan.salt  # all else that differs is a variable
@@ -115,6 +116,7 @@ class DeferredTable:
 
     def _set_pending(self, is_pending: bool) -> None:
         if not is_pending:
+            self._short_cut = None
             self._while_pending.undo()
         elif not self.is_pending:
             self.backend.guard.watch_pending(self, self._while_pending)
@@ -240,39 +242,70 @@ class DeferredTable:
 
     def look_up(self, ids: Tensor) -> Tensor:
         """`ops.take` along the first axis, for ids that it `can_look_up`."""
+        steps, moves = self.backend.steps, self.history.steps.moves
 
-        def caught_up(ids: Tensor, rows: Tensor, inside: bool = False) -> Tensor:
-            return self._read("look_up", Rows(ids, rows, inside=inside))
+        def caught_up(ids: Tensor, rows: Tensor) -> Tensor:
+            return self._read("look_up", Rows(ids, rows))
 
-        moves = self.history.steps.moves
-        with self._looking_up(), keeping_float64([self.variable]):
-            return self.backend.steps.look_up(self.variable, ids, caught_up if moves else None)
+        def look_up() -> Tensor:
+            if (rows := self.by_short_cut(ids)) is None and self.is_pending:
+                self._short_cut = steps.short_cut(self, ids, self._reader() if moves else None)
+                rows = self.by_short_cut(ids)
+            if rows is None:
+                return steps.look_up(self.variable, ids, caught_up if moves else None)
+            return rows
+
+        with keeping_float64([self.variable]):
+            return self._looking_up(look_up)
+
+    def by_short_cut(self, ids: Any) -> Tensor | None:
+        """`look_up` from any scope, if the backend has prepared one for such ids."""
+        if self._short_cut is None:
+            return None
+        with self.lock:
+            return self._short_cut and self._short_cut(ids)
+
+    def _reader(self) -> ReadRows:
+        """Returns the `read` of `Steps.short_cut`, which keeps the engine of its first call."""
+        runners: list[Runner] = []
+
+        def read(ids: Tensor, spare: Tensor) -> Tensor:
+            work = self._work("look_up", Rows(ids, spare, inside=True))
+            if not runners:
+                runners.append(dispatch.runner_of(self.backend, work, forced_path()))
+            with keeping_float64([self.variable]):
+                return runners[0]([work])
+
+        return read
 
     def pool(self, rows: Rows) -> Tensor:
         """`Bags.pool`, for ids that it `can_look_up`."""
         steps, scope = self.backend.steps, self.backend.steps.scope_of_step()
 
         def read(kind: ReadKind, rows: Rows) -> Tensor:  # the backward pass calls it too
-            with self._looking_up(), scope():
+            with scope():
                 return self._read(kind, rows)
 
-        with self._looking_up():
+        def pool() -> Tensor:
             steps.note_look_up(self.variable)
-            return self.backend.bags.pool(self.variable, rows, read, self.read_with)
+            read_rows = functools.partial(self._looking_up, read)
+            return self.backend.bags.pool(self.variable, rows, read_rows, self.read_with)
 
-    @contextlib.contextmanager
-    def _looking_up(self) -> Iterator[None]:
+        return self._looking_up(pool)
+
+    def _looking_up(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
         with self.lock, self.backend.guard.stored([self]), self.backend.steps.looking_up(self):
             self.traces.note()
-            yield
+            return function(*arguments)
 
     def _read(self, kind: ReadKind, rows: Rows) -> Tensor:
-        backend, forced, formula = self.backend, forced_path(), self.formulas.weight
         if not self.history.steps.moves:
-            return dispatch.read_stored(backend, self.variable, forced, kind, rows)
-        (scalars, entries), salt = self._present(formula), self.state.plan.salt
-        work = Read(kind, formula, self.variables, rows, scalars, salt, entries)
-        return dispatch.read(backend, work, forced)
+            return dispatch.read_stored(self.backend, self.variable, forced_path(), kind, rows)
+        return dispatch.read(self.backend, self._work(kind, rows), forced_path())
+
+    def _work(self, kind: ReadKind, rows: Rows) -> Read:
+        scalars, entries = self._present(formula := self.formulas.weight)
+        return Read(kind, formula, self.variables, rows, scalars, self.state.plan.salt, entries)
 
     # The optimizer's step
 
@@ -291,7 +324,7 @@ class DeferredTable:
         count = min(size, max(2, -(-size // period)))  # XLA would copy the table for a lone id
         if (rows := shares.get(key := (self.history, size))) is None:
             with self.backend.storage.on_device_of(self.variable):
-                start = moment.before[NOW] % period * count % size
+                start = self.backend.storage.number(moment.before[NOW]) % period * count % size
                 rows = shares[key] = slice_at(start, count, size)
         return self._catch_up_at_moment(rows, moment)
 

@@ -39,7 +39,7 @@ class IdleSteps:
     decays: bool
     averages: bool
 
-    @property
+    @functools.cached_property
     def moves(self) -> bool:
         """Whether an idle row's weight changes, and not just its state or its average."""
         return self.decays or not isinstance(self.idle, IdleState | None)

@@ -4,6 +4,7 @@ On an eager backend, works that are like earlier ones are *replayed*: they go st
 engines made for those.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -18,6 +19,7 @@ from keras_sparse_opt.runtime.engine import Engine, Read, ReadKind, Runner, Upda
 # Weak, since a formula's rule may refer to its optimizer, and so to the tables.
 _replays: MutableMapping[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 _MOST_REPLAYS = 64
+_MOST_READS = 4096  # as each of a formula's tables has its own
 
 # For a forced path, the faster ones that get no offer.
 _PASSED_OVER = {"native": ("fused",), "portable": ("fused", "native")}
@@ -49,15 +51,20 @@ def run(backend: Backend, updates: Sequence[Update], forced: str) -> list[Path]:
 
 
 def read(backend: Backend, work: Read, forced: str) -> Tensor:
+    return runner_of(backend, work, forced)([work])
+
+
+def runner_of(backend: Backend, work: Read, forced: str) -> Runner:
+    """It takes this read, or any with its signature."""
     ((runner, _),) = _planned(backend, [work], forced)[1]
-    return runner([work])
+    return runner
 
 
-def replayed(owner: Any, key: Hashable, make: Callable[[], Any]) -> Any:
+def replayed(owner: Any, key: Hashable, make: Callable[[], Any], most: int = _MOST_REPLAYS) -> Any:
     """Returns what `make` gave for an earlier step with this key, while the owner lives."""
-    known = _replays.setdefault(owner, {})
+    known = _replays.get(owner) or _replays.setdefault(owner, {})
     if (replay := known.get(key)) is None:
-        if len(known) >= _MOST_REPLAYS:
+        if len(known) >= most:
             known.clear()
         replay = known[key] = make()
     return replay
@@ -66,7 +73,9 @@ def replayed(owner: Any, key: Hashable, make: Callable[[], Any]) -> Any:
 def _planned(backend: Backend, works: Sequence[Work], forced: str) -> Plan:
     if (signature := backend.control.signature(works)) is None:
         return plan(backend, works, forced)
-    return replayed(works[0].formula, (forced, signature), lambda: plan(backend, works, forced))
+    most = _MOST_READS if isinstance(works[0], Read) else _MOST_REPLAYS
+    make = functools.partial(plan, backend, works, forced)
+    return replayed(works[0].formula, (forced, signature), make, most)
 
 
 def plan(backend: Backend, works: Sequence[Work], forced: str) -> Plan:

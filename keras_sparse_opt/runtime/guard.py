@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from keras_sparse_opt.core import keras_internals
@@ -56,6 +56,24 @@ def is_stored(table: Deferred) -> bool:
     return table in _stored.get()
 
 
+class _Seeing:
+    """Sets the tables that are seen as stored, around a backend's own scope.
+
+    An eager look-up opens one, and a generator would take three times as long.
+    """
+
+    def __init__(self, tables: frozenset[Deferred], scope: Any) -> None:
+        self.tables, self.scope = tables, scope
+
+    def __enter__(self) -> None:
+        self.scope.__enter__()
+        self.token = _stored.set(self.tables)
+
+    def __exit__(self, *error: object) -> None:
+        _stored.reset(self.token)
+        self.scope.__exit__(*error)
+
+
 class Guard:
     """Watches variables, and says what it can't see.
 
@@ -90,28 +108,15 @@ class Guard:
         """The scope in which a table is caught up at once, whatever the caller is doing."""
         return keras_internals.outside_stateless_scope()
 
-    @contextlib.contextmanager
-    def stored(self, tables: Iterable[Deferred]) -> Iterator[None]:
+    def stored(self, tables: Iterable[Deferred]) -> contextlib.AbstractContextManager[None]:
         """Lets our own code, in this thread, at the tables as they are stored."""
-        token = _stored.set(stored := _stored.get().union(tables))
-        try:
-            with self._unwatched() if stored else contextlib.nullcontext():
-                yield
-        finally:
-            _stored.reset(token)
+        stored = _stored.get().union(tables)
+        return _Seeing(stored, self._unwatched()) if stored else contextlib.nullcontext()
 
-    @contextlib.contextmanager
-    def foreign(self) -> Iterator[None]:
+    def foreign(self) -> contextlib.AbstractContextManager[None]:
         """Leaves `stored`, to call a function of the user's: a constraint or a schedule."""
-        if not _stored.get():
-            yield
-            return
-        token = _stored.set(frozenset())
-        try:
-            with self._watched_again():
-                yield
-        finally:
-            _stored.reset(token)
+        is_inside = _stored.get()
+        return _Seeing(frozenset(), self._watched_again()) if is_inside else contextlib.nullcontext()
 
     def _unwatched(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()

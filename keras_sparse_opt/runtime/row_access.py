@@ -108,7 +108,8 @@ class RowAccess:
 
 def are_inside(ids: np.ndarray, size: int) -> bool:
     """Whether all are, in one pass: read as unsigned, a negative id is huge."""
-    return not ids.size or bool(ids.view(f"u{ids.itemsize}").max() < size)
+    unsigned = ids.view(f"u{ids.itemsize}")
+    return not ids.size or unsigned.item(unsigned.argmax()) < size  # `max` is slower to start
 
 
 def is_inside(ids: Tensor, size: int) -> Tensor:

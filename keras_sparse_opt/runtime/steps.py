@@ -50,6 +50,9 @@ class Step(NamedTuple):
 
 current_step = contextvars.ContextVar("current_step", default=Step(trains=False))  # noqa: B039
 Tables: TypeAlias = Callable[[], Sequence[Deferred]]
+ReadRows: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+# Takes ids and needs no scope. It gives `None` for any that it wasn't prepared for.
+ShortCut: TypeAlias = Callable[[Any], Tensor | None]
 
 
 @contextlib.contextmanager
@@ -127,15 +130,21 @@ class Steps:
         """Looks up an attached table that defers no step by a short cut, if there is one."""
         return None
 
-    def look_up(
-        self, table: Variable, ids: Tensor, caught_up: Callable[..., Tensor] | None
-    ) -> Tensor:
+    def short_cut(self, table: Deferred, ids: Tensor, read: ReadRows | None) -> ShortCut | None:
+        """Prepares a `look_up` for ids like these, which lasts while the table's steps are pending.
+
+        Args:
+            read: Takes a vector of ids that are all in the table, and memory to spare, and gives
+                their rows. All its calls must be alike. It is `None` if the stored rows are right.
+        """
+        return None
+
+    def look_up(self, table: Variable, ids: Tensor, caught_up: ReadRows | None) -> Tensor:
         """A plain look-up in its gradient and its errors, with other values.
 
         Args:
             caught_up: Takes a vector of ids and their stored rows, and gives those values. It is
-                `None` if the stored ones are right. With a third argument of true, the ids are all
-                in the table, and it reads their rows itself.
+                `None` if the stored ones are right.
         """
         ids = ops.convert_to_tensor(ids, sparse=False)
         rows = ops.take(self.matrix_of(table), ids, axis=0)

@@ -90,8 +90,10 @@ class Hyperparameters:
         optimizer, storage = self.optimizer, self.storage
         if name in ("step", COUNT):
             done = optimizer.iterations
-            count = (storage.read(done) if isinstance(done, keras.Variable) else done) + 1
-            return storage.number(storage.tensor(count, "int32" if name == COUNT else dtype))
+            done = storage.read(done) if isinstance(done, keras.Variable) else done
+            if name == "step" and dtype == "float32" and type(known := storage.number(done)) is int:
+                return np.float32(known + 1)
+            return storage.tensor(done + 1, "int32" if name == COUNT else dtype)
         if name == AVERAGE_MOMENTUM:
             return self.average_momentum(dtype)
         is_shared = name in self.shared_state

@@ -212,8 +212,11 @@ def padded(ids: np.ndarray, size: int) -> np.ndarray:
 
 def slice_at(start: Tensor, count: int, size: int) -> Rows:
     """`count` rows from `start` on, wrapping round at the table's end. It has no values."""
-    ids = ops.arange(count, dtype="int32") + (start - size)  # a sum might overflow int32
-    return Rows(ids % size, ops.zeros((0,)), distinct=True, inside=True)
+    if isinstance(start, int) and start + count <= size:
+        ids = ops.arange(start, start + count, dtype="int32")
+    else:  # a plain sum might overflow int32
+        ids = (ops.arange(count, dtype="int32") + (start - size)) % size
+    return Rows(ids, ids[:0], distinct=True, inside=True)
 
 
 def for_each_slice(

@@ -55,6 +55,9 @@ NO_SPARSE_TENSORS = Cause(
 _engine: Any = getattr(torch.autograd.Variable, "_execution_engine", None)
 _PACKAGE = __name__.partition(".")[0]
 _MOSTLY_ZEROS = 0.01  # Keras gives torch a sparse input as a dense tensor
+# torch writes out a mean's gradient anyway. Pooling it repays the hooks only once all the means
+# together have this many small batches.
+_FEW_MEANS = 16
 
 
 class TorchCapture(Capture):
@@ -103,8 +106,10 @@ def watch(
     found.update(dict.fromkeys(by_id, causes.USED_WHOLE))
     tables = []
     readers_by_id, means = _readers(loss.grad_fn, by_id)
+    averaged = [key for key, readers in readers_by_id.items() if readers[0] in means]
+    shares = dict.fromkeys(averaged, _FEW_MEANS // max(len(averaged), 1) or 1)
     for key, readers in readers_by_id.items():
-        if _gives_rows(readers, by_id[key]):
+        if _gives_rows(readers, by_id[key], pooled.SMALL_BATCH * shares.get(key, 1)):
             readers[0].gives_rows = functools.partial(_is_unhooked, by_id[key], found)
             found[key] = None
             continue
@@ -157,12 +162,12 @@ def _readers(
     return readers, means
 
 
-def _gives_rows(readers: list[Any], parameter: torch.Tensor) -> bool:
-    """Whether our own node is the table's one reader, and has too few ids for pooling to pay."""
+def _gives_rows(readers: list[Any], parameter: torch.Tensor, most: int) -> bool:
+    """Whether our own node is the table's one reader, and has at most so many elements."""
     node, *others = readers
     if others or node.name() != look_up.NAME:
         return False
-    is_small = node.ids.numel() * node.shape[1] <= pooled.SMALL_BATCH
+    is_small = node.ids.numel() * node.shape[1] <= most
     return is_small and _Table(parameter, [Lookup(node)]).hindrance() is None
 
 
@@ -254,6 +259,6 @@ class _Arm(torch.autograd.Function):
         for table in ctx.tables:
             cause = ctx.found[id(table.parameter)] = table.hindrance()
             empties.append(
-                None if cause else RowRedirect(table.parameter, table.lookups, handles).no_rows()
+                None if cause else RowRedirect(table.parameter, table.lookups, handles).no_rows
             )
         return gradient, None, None, *empties

@@ -4,25 +4,24 @@ Its forward pass reads each row once, where torch's own op would read it before 
 For a small batch its backward pass gives the rows itself, and so needs no hook.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from keras_sparse_opt.core.keras_internals import stored_value
-from keras_sparse_opt.core.tensors import Tensor, Variable
-from keras_sparse_opt_torch.bags import ids_on_host
+from keras_sparse_opt.core.tensors import Tensor
+from keras_sparse_opt.runtime.steps import ReadRows
+from keras_sparse_opt_torch.bags import in_equal_runs
+from keras_sparse_opt_torch.storage import copy_of
 
 NAME = "_LookUpBackward"
 
 
-def looked_up(table: Variable, ids: Tensor, read: Callable[..., Tensor]) -> Tensor | None:
-    """Returns `read(matrix, ids, spare)` with a gradient, or `None` if torch's op has to serve.
+def look_up(matrix: Tensor, ids: Tensor, flat: Tensor, read: ReadRows | None) -> Tensor:
+    """Returns the rows that `read` gives, or else the stored ones, with a gradient.
 
-    `read` gets a vector of ids that are all in the table, and may fill and return `spare`.
+    `flat` has the ids as a vector, and all are in the matrix.
     """
-    flat = ids_on_host(table, ids) if len(table.shape) == 2 else None
-    return None if flat is None else _LookUp.apply(stored_value(table), ids, flat, read)
+    return _LookUp.apply(matrix, ids, flat, read)
 
 
 class _LookUp(torch.autograd.Function):
@@ -32,10 +31,11 @@ class _LookUp(torch.autograd.Function):
     def forward(ctx: Any, matrix: Tensor, ids: Tensor, flat: Tensor, read: Any) -> Tensor:
         ctx.save_for_backward(ids)
         ctx.set_materialize_grads(False)
-        ctx.ids, ctx.shape, ctx.gives_rows = ids, matrix.shape, None
-        rows = torch.empty((*ids.shape, matrix.shape[1]), dtype=matrix.dtype, device="cpu")
-        into = rows.view(len(flat), -1)
-        if (found := read(matrix, flat, into)) is not into:
+        ctx.ids, ctx.shape, ctx.gives_rows = ids, (shape := matrix.shape), None
+        rows = matrix.new_empty((*ids.shape, shape[1]))
+        into = rows.view(-1, shape[1])
+        found = read(flat, into) if read else in_equal_runs(matrix.detach(), flat, 1)
+        if found is not into:
             into.copy_(found)
         return rows
 
@@ -49,6 +49,5 @@ class _LookUp(torch.autograd.Function):
             whole = torch.ops.aten.embedding_dense_backward(gradient, ids, size, -1, False)
             return whole, None, None, None
         # Copies, as the caller may refill its ids, and other tables may get this same gradient.
-        copy: Any = {"copy": True, "memory_format": torch.contiguous_format}
-        parts = ids.to(torch.int64, **copy).view(1, -1), gradient.to(**copy).view(-1, width)
+        parts = copy_of(ids, torch.int64).view(1, -1), copy_of(gradient).view(-1, width)
         return torch.sparse_coo_tensor(*parts, ctx.shape, check_invariants=False), None, None, None

@@ -3,8 +3,7 @@
 A pre-hook on each look-up takes its rows and returns `None`, which skips the dense backward. A hook
 on the table then delivers them. Both are for one backward pass alone.
 
-Private API: the id of the running backward pass, a handle's dict of hooks, a tensor's version, and
-`_lazy_clone`.
+Private API: the id of the running backward pass, a handle's dict of hooks and a tensor's version.
 """
 
 import dataclasses
@@ -18,11 +17,10 @@ from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.core.tensors import dtype_of
 from keras_sparse_opt_torch import bags
 from keras_sparse_opt_torch.capture import pooled_gradient
-from keras_sparse_opt_torch.storage import is_on_host, on_device_of
+from keras_sparse_opt_torch.storage import copy_of, on_device_of
 
 pass_id: Any = getattr(torch._C, "_current_graph_task_id", None)
 
-_LAZILY = 2**18  # bytes
 
 
 class Lookup(NamedTuple):
@@ -43,10 +41,16 @@ class Lookup(NamedTuple):
 
 
 class RowRedirect:
-    """Dynamo would otherwise try to compile the hooks."""
+    """One table's hooks, which Dynamo must not compile.
+
+    Attributes:
+        no_rows: An empty gradient. It is cached, so `deliver` must hand on another.
+    """
 
     def __init__(self, parameter: torch.Tensor, lookups: list[Lookup], handles: list[Any]) -> None:
         self.parameter, self.pass_id, self.handles = parameter, pass_id(), handles
+        self.shape, self.device = parameter.shape, parameter.device  # a guard may watch each use
+        self.no_rows = _no_rows(self.shape, parameter.dtype, self.device)
         self.parts: list[Rows] = []
         self.from_means: dict[Any, tuple[torch.Tensor, int]] = {}
         for lookup in lookups:
@@ -56,10 +60,6 @@ class RowRedirect:
                 is_alone = len(handle.hooks_dict_ref()) == 1  # another may have changed the result
                 handles.append(handle) if is_alone else handle.remove()
         handles.append(parameter.register_hook(self.deliver))
-
-    def no_rows(self) -> torch.Tensor:
-        """Returns an empty gradient. It is cached, so `deliver` must hand on another."""
-        return _no_rows(self.parameter.shape, self.parameter.dtype, self.parameter.device)
 
     @torch.compiler.disable
     def note(self, mean: Any, results: tuple[torch.Tensor | None], _: Any) -> None:
@@ -73,31 +73,31 @@ class RowRedirect:
             return None
         # Copies, as the caller may refill its ids, and other tables may get this same gradient.
         if ids is None:
-            rows = bags.take(node, _copy(gradient))
+            rows = bags.take(node, copy_of(gradient))
             assert rows.pooling
-            rows.ids, weights = _copy(rows.ids), rows.pooling.weights
+            rows.ids, weights = copy_of(rows.ids), rows.pooling.weights
             rows.pooling = rows.pooling._replace(
-                weights=None if weights is None else _copy(weights)
+                weights=None if weights is None else copy_of(weights)
             )
             self.parts.append(rows)
             return None
-        ids, row = _copy(ids, self.parameter.device, torch.int64), self.parameter.shape[1:]
+        ids, row = copy_of(ids, self.device, torch.int64), self.shape[1:]
         if lookup.sums:
             pooling = Pooling(len(ids)) if ids.shape[1] > 1 else None
-            rows = Rows(ids.view(-1), _copy(gradient), inside=True, pooling=pooling)
+            rows = Rows(ids.view(-1), copy_of(gradient), inside=True, pooling=pooling)
         elif padding is not None:  # a gradient of zero would still step the padding row
             rows = Rows(ids[is_real := ids != padding], gradient[is_real])
         elif (source := self._before_broadcast(lookup, gradient)) is not None:
-            rows = _spread(ids, _copy(source))
+            rows = _spread(ids, copy_of(source))
         else:
-            rows = Rows(ids.view(-1), _copy(gradient).view(ids.numel(), *row))
+            rows = Rows(ids.view(-1), copy_of(gradient).view(ids.numel(), *row))
         self.parts.append(rows)
         return (None,)
 
     def _may_pool(self, lookup: Lookup) -> bool:
-        if lookup.ids is None or self.parameter.ndim != 2:
+        if lookup.ids is None or len(self.shape) != 2:
             return False
-        return lookup.ids.numel() * self.parameter.shape[1] > pooled.SMALL_BATCH
+        return lookup.ids.numel() * self.shape[1] > pooled.SMALL_BATCH
 
     def _before_broadcast(self, lookup: Lookup, gradient: torch.Tensor) -> torch.Tensor | None:
         """A sum's gradient has a stride of zero. A mean's has been written out, by that node."""
@@ -128,7 +128,7 @@ class RowRedirect:
             filled = pooled_gradient.filled(self.parameter, rows)
             return filled if is_rows else gradient + filled
         # `autograd.grad` returns this very tensor. `backward` makes a new one of its contents.
-        self.result = pooled_gradient.holding(self.no_rows().clone(), rows)
+        self.result = pooled_gradient.holding(self.no_rows.clone(), rows)
         self.handles.append(self.parameter.register_post_accumulate_grad_hook(self.keep))
         return self.result
 
@@ -143,15 +143,6 @@ def _no_rows(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> tor
     ids = torch.empty((1, 0), dtype=torch.int64, device=device)
     values = ids.new_empty((0, *shape[1:]), dtype=dtype)
     return torch.sparse_coo_tensor(ids, values, shape, check_invariants=False)
-
-
-def _copy(tensor: torch.Tensor, *kind: Any) -> torch.Tensor:
-    """A large one is copied only if its source is written to, or is still held at the step."""
-    if not kind and tensor.nbytes >= _LAZILY and is_on_host(tensor) and tensor.is_contiguous():
-        memory = tensor.untyped_storage()
-        if memory.nbytes() == tensor.nbytes and memory.resizable() and not memory.is_shared():
-            return torch._lazy_clone(tensor)
-    return tensor.to(*kind, copy=True, memory_format=torch.contiguous_format)
 
 
 def _spread(ids: torch.Tensor, source: torch.Tensor) -> Rows:
