@@ -28,7 +28,7 @@ from keras_sparse_opt.runtime.row_access import are_inside
 from keras_sparse_opt.runtime.steps import ReadRows, ShortCut, Steps
 from keras_sparse_opt_torch.bags import ids_on_host
 from keras_sparse_opt_torch.capture.look_up import look_up
-from keras_sparse_opt_torch.storage import is_capturing, is_plain, kind_of, needs_plain_ops
+from keras_sparse_opt_torch.storage import is_capturing, is_plain, needs_plain_ops
 
 _VIEWED = Cause(
     "another tensor or process shares its memory, as a `state_dict()` or a `.detach()` does, and "
@@ -101,12 +101,10 @@ class TorchGuard(Guard):
             torch._C._set_tracing_state(recording)
 
     def _unwatched(self) -> contextlib.AbstractContextManager[Any]:
-        return _Unwatched()
+        return _Watching(False)
 
-    @contextlib.contextmanager
-    def _watched_again(self) -> Iterator[None]:
-        with torch._C._EnableTorchFunction(), torch._C._SetExcludeDispatchKeyGuard(_KEY, False):
-            yield
+    def _watched_again(self) -> contextlib.AbstractContextManager[Any]:
+        return _Watching(True)
 
 
 def _has_a_view(table: Deferred) -> bool:
@@ -118,12 +116,15 @@ def _has_a_view(table: Deferred) -> bool:
     return False
 
 
-class _Unwatched:
-    """Turns off both the class's hook and the key. A generator would take twice as long."""
+class _Watching:
+    """Turns both the class's hook and the key on or off. A generator would take twice as long."""
+
+    def __init__(self, is_on: bool) -> None:
+        self.is_on = is_on
 
     def __enter__(self) -> None:
-        self.hook = torch._C.DisableTorchFunctionSubclass()
-        self.key = torch._C._ExcludeDispatchKeyGuard(_KEYS)
+        hook = torch._C._EnableTorchFunction if self.is_on else torch._C.DisableTorchFunctionSubclass
+        self.hook, self.key = hook(), torch._C._SetExcludeDispatchKeyGuard(_KEY, not self.is_on)
         self.hook.__enter__()
         self.key.__enter__()
 
@@ -163,7 +164,7 @@ class _Pending:
 def _after_catching_up(func: Any, args: Any, kwargs: Any) -> Any:
     _before_access(args, kwargs)
     if any(isinstance(each, _Pending) for each in tree_leaves((args, kwargs))):
-        with _Unwatched():  # another thread has taken a step since
+        with _Watching(False):  # another thread has taken a step since
             return func(*args, **kwargs)
     result = func(*args, **kwargs)
     if func is torch.Tensor.detach and _is_making_a_parameter():
@@ -180,7 +181,7 @@ def _is_making_a_parameter() -> bool:
 def _dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
     if op.overloadpacket.__name__ not in _HARMLESS and not _is_dynamo_inspecting():
         _before_access(args, kwargs)
-    with _Unwatched():
+    with _Watching(False):
         return op(*args, **kwargs)
 
 
@@ -207,7 +208,7 @@ class _Keyed(torch.Tensor):
 
 def _set_key(parameter: torch.Tensor, has_key: bool) -> None:
     """A parameter takes its keys from the data that it is given, here its own memory."""
-    with _Unwatched(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+    with _Watching(False), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         kind = {"dtype": parameter.dtype, "device": parameter.device}
         with torch.inference_mode(False), torch.no_grad():
             data = torch.empty(0, **kind)
@@ -242,7 +243,7 @@ class TorchSteps(Steps):
         def short_cut(ids: Any) -> Tensor | None:
             if _circumstances(ids) != prepared_for:
                 return None
-            with _Unwatched():
+            with _Watching(False):
                 flat = ids.reshape(-1).contiguous()
                 return look_up(matrix, ids, flat, read) if are_inside(flat.numpy(), size) else None
 
@@ -263,4 +264,5 @@ def _circumstances(ids: Any) -> tuple[Any, ...] | None:
     """Returns all that decides how a look-up runs, apart from its table and the ids' values."""
     if keras_internals.stateless_scope() or needs_plain_ops() or not isinstance(ids, torch.Tensor):
         return None
-    return kind_of(ids), ids.layout, keras_internals.torch_device(), forced_path()
+    kind = type(ids), ids.dtype, ids.device, ids.layout, ids.numel() > 0
+    return kind, keras_internals.torch_device(), forced_path()

@@ -19,7 +19,7 @@ from keras_sparse_opt.core.tensors import ITEM_BYTES, Tensor, Variable, dtype_of
 from keras_sparse_opt.deferred.history import History, Moment, new_bookkeeping
 from keras_sparse_opt.rules.formula import COUNT, FROZEN, NOW, CatchUp, CurrentWeight, Formula
 from keras_sparse_opt.runtime import dispatch
-from keras_sparse_opt.runtime.engine import Read, ReadKind, Runner, Update, forced_path
+from keras_sparse_opt.runtime.engine import Read, ReadKind, Update, forced_path
 from keras_sparse_opt.runtime.guard import is_stored
 from keras_sparse_opt.runtime.patches import Patches
 from keras_sparse_opt.runtime.steps import ReadRows, ShortCut, current_step
@@ -266,15 +266,15 @@ class DeferredTable:
             return self._short_cut and self._short_cut(ids)
 
     def _reader(self) -> ReadRows:
-        """Returns the `read` of `Steps.short_cut`, which keeps the engine of its first call."""
-        runners: list[Runner] = []
+        """Returns the `read` of `Steps.short_cut`, which chooses an engine once for each size."""
 
         def read(ids: Tensor, spare: Tensor) -> Tensor:
             work = self._work("look_up", Rows(ids, spare, inside=True))
-            if not runners:
-                runners.append(dispatch.runner_of(self.backend, work, forced_path()))
+            runner = dispatch.replayed(
+                read, ids.shape, lambda: dispatch.runner_of(self.backend, work, forced_path())
+            )
             with keeping_float64([self.variable]):
-                return runners[0]([work])
+                return runner([work])
 
         return read
 

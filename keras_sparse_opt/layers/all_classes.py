@@ -24,7 +24,9 @@ _CLASSES = 2**16  # in one, if the batch's size is a symbol of an export
 def scores_of(hidden: Tensor, rows: Tensor, offsets: Tensor | None, dtype: str) -> Tensor:
     """The product is in the dtype of `hidden`, and the rest in `dtype`."""
     scores = ops.cast(ops.matmul(hidden, ops.transpose(ops.cast(rows, hidden.dtype))), dtype)
-    return scores if offsets is None else scores + ops.cast(offsets, dtype)
+    if offsets is not None:
+        scores += ops.cast(offsets, dtype)  # in place on torch, which fuses nothing
+    return scores
 
 
 @dataclasses.dataclass

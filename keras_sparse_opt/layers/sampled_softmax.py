@@ -254,9 +254,10 @@ class SampledSoftmax(keras.Layer):
         _check_scores(labels.shape[0], negatives.shape[0])
         ids, count = ops.concatenate([labels, negatives]), ops.shape(labels)[0]
         # A row that is looked up takes a step, so a masked label looks up one that is in use.
-        is_real, ids = ids >= 0, ops.where(ids < 0, ops.max(ops.pad(ids, [(0, 1)])), ids)
+        is_masked, in_use = ids < 0, 0 if ids.shape[0] == 0 else ops.max(ids)
+        ids = ops.where(is_masked, ops.maximum(in_use, 0), ids)
         rows = Table(self.table).gather(ids)
-        offsets = ops.cast(ops.where(is_real, 0.0, LOWEST), dtype)
+        offsets = ops.cast(is_masked, dtype) * LOWEST
         if self.bias is not None:
             offsets += ops.cast(Table(self.bias).gather(ids)[:, 0], dtype)
         if (log_counts := self._sampler.log_counts(ids)) is not None:
@@ -271,8 +272,9 @@ class SampledSoftmax(keras.Layer):
         # A rank may have no examples, and Keras refuses the maximum of an empty tensor on torch.
         highest = label_scores if labels.shape[0] == 0 else ops.max(others, axis=1)
         top = ops.stop_gradient(ops.maximum(label_scores, highest))
-        total = ops.exp(label_scores - top) + ops.sum(ops.exp(others - top[:, None]), axis=1)
-        return ops.log(total) + (top - label_scores)
+        others -= top[:, None]  # in place on torch
+        own = label_scores - top
+        return ops.log(ops.exp(own) + ops.sum(ops.exp(others), axis=1)) - own
 
     def _check_shapes(self, hidden: Any, labels: Any = None, exclude: Any = None) -> None:
         hidden, width = tuple(hidden), getattr(self.table, "output_dim", None)

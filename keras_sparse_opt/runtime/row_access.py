@@ -113,7 +113,7 @@ def are_inside(ids: np.ndarray, size: int) -> bool:
 
 
 def is_inside(ids: Tensor, size: int) -> Tensor:
-    return ops.logical_and(ids >= 0, ids < size)
+    return (ids >= 0) & (ids < size)
 
 
 def _redirect_outside_ids(table: Tensor, rows: Rows, values: Tensor) -> tuple[Tensor, Tensor]:

@@ -135,7 +135,8 @@ class Steps:
 
         Args:
             read: Takes a vector of ids that are all in the table, and memory to spare, and gives
-                their rows. All its calls must be alike. It is `None` if the stored rows are right.
+                their rows. Only their number may change. It is
+                `None` if the stored rows are right.
         """
         return None
 

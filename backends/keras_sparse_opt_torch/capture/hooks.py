@@ -11,6 +11,7 @@ the id of the running backward pass. Whatever is missing or unknown leaves the g
 """
 
 import functools
+import math
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -106,14 +107,14 @@ def watch(
     found.update(dict.fromkeys(by_id, causes.USED_WHOLE))
     tables = []
     readers_by_id, means = _readers(loss.grad_fn, by_id)
-    averaged = [key for key, readers in readers_by_id.items() if readers[0] in means]
-    shares = dict.fromkeys(averaged, _FEW_MEANS // max(len(averaged), 1) or 1)
+    averaged = sum(node in means for readers in readers_by_id.values() for node in readers)
+    most = pooled.SMALL_BATCH * max(_FEW_MEANS // max(averaged, 1), 1)
     for key, readers in readers_by_id.items():
-        if _gives_rows(readers, by_id[key], pooled.SMALL_BATCH * shares.get(key, 1)):
+        if _gives_rows(readers, by_id[key], most if readers[0] in means else pooled.SMALL_BATCH):
             readers[0].gives_rows = functools.partial(_is_unhooked, by_id[key], found)
             found[key] = None
             continue
-        lookups = [lookup for node in readers if (lookup := _as_lookup(node, means.get(node)))]
+        lookups = [each for node in readers if (each := _as_lookup(node, means.get(node), most))]
         if lookups and not pooled_gradient.has_sparse_tensors(by_id[key].device):
             found[key] = NO_SPARSE_TENSORS
         elif len(lookups) == len(readers) and redirect.pass_id and _engine:
@@ -177,11 +178,13 @@ def _is_unhooked(parameter: torch.Tensor, found: dict[int, Cause | None]) -> boo
     return cause is None
 
 
-def _as_lookup(node: Any, mean: Any) -> Lookup | None:
+def _as_lookup(node: Any, mean: Any, most: int) -> Lookup | None:
+    """A mean of no more than `most` elements is left out, and so isn't pooled."""
     if bags.is_pooling(node):
         return Lookup(node)
     try:
         name = node.name()
+        mean = mean if mean and math.prod(mean._saved_self_sym_sizes) > most else None
         if name == look_up.NAME:
             return Lookup(node, node.saved_tensors[0], None, mean)
         if name == "EmbeddingBackward0":
