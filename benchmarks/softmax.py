@@ -2,6 +2,7 @@
 
 import time
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
@@ -11,17 +12,19 @@ import keras_sparse_opt as kso
 from benchmarks.floor import KernelClock
 from benchmarks.ids import draw_ids
 from benchmarks.timing import MemoryWatch, Runner, race, repeating, serve
-from benchmarks.workloads import Fit, attaching
+from benchmarks.workloads import Fit, Probe, attaching, with_leaves
+from keras_sparse_opt.tables.table import Table
 
 BATCH = NEGATIVES = 1024
 WIDTH = 64
 
 
-def _model(size: int, is_sampled: bool) -> keras.Model:
+def _model(size: int, is_sampled: bool, is_frozen: bool) -> keras.Model:
     history, labels = keras.Input((8,), dtype="int32"), keras.Input((), dtype="int32")
     table = layers.Embedding(size, WIDTH)
     head = kso.layers.SampledSoftmax(size, NEGATIVES, table)
     hidden = layers.GlobalAveragePooling1D()(table(history))
+    hidden = Probe()(hidden) if is_frozen else hidden
     if is_sampled:
         return keras.Model([history, labels], head(hidden, labels))
     losses = ops.sparse_categorical_crossentropy(labels, head.logits(hidden), from_logits=True)
@@ -32,7 +35,17 @@ def _fit(optimizer: Any, size: int, is_sampled: bool = True) -> Fit:
     def draw(count: int) -> list[np.ndarray]:
         return [draw_ids(size, (count, 8)), draw_ids(size, count)]
 
-    return Fit(_model(size, is_sampled), optimizer, BATCH, draw, kso.layers.SampledSoftmax.loss)
+    model = _model(size, is_sampled, optimizer is None)
+    return Fit(model, optimizer, BATCH, draw, kso.layers.SampledSoftmax.loss)
+
+
+def _frozen() -> Runner:
+    """The tables don't train. On torch the backward pass still goes on as far as their rows."""
+    fit, gather = _fit(None, 10**5), Table.gather
+    if keras.backend.backend() != "torch":
+        return fit
+    leaves = mock.patch.object(Table, "gather", lambda *given: gather(*given).requires_grad_())
+    return leaves(with_leaves(fit).__call__)
 
 
 def _scores_alone() -> Fit:
@@ -76,6 +89,7 @@ def steps() -> dict[str, float]:
         runners[f"attached {name}"] = attaching(_fit(keras.optimizers.Adam(), size))
     clock = runners["attached 100k"] = KernelClock(runners["attached 100k"])
     runners |= {"lazy 100k": _fit(kso.Adagrad(), 10**5), "no table": _scores_alone()}
+    runners["frozen"] = _frozen()
     if keras.backend.backend() == "tensorflow":
         from tensorflow.compat.v1 import train
 

@@ -26,7 +26,7 @@ class Fit:
     ) -> None:
         """With no optimizer, the tables are frozen and stock Adagrad trains the rest."""
         for layer in model.layers if optimizer is None else ():
-            layer.trainable = not isinstance(layer, layers.Embedding)
+            layer.trainable = not isinstance(layer, layers.Embedding | kso.layers.SampledSoftmax)
         model.compile(optimizer or keras.optimizers.Adagrad(), loss, **options)
         self.model, self.batch, self.draw = model, batch, draw
 
@@ -112,7 +112,7 @@ def linear(optimizer: Any) -> Fit:
     return Fit(model, optimizer, 2048, lambda n: draw_ids(10_000_000, (n, 32), zipf=True))
 
 
-class _Probe(layers.Layer):
+class Probe(layers.Layer):
     """Draws the backward pass to a frozen table's rows, by adding a vector that is trained."""
 
     def build(self, shape: tuple[int, ...]) -> None:
@@ -128,7 +128,7 @@ def dlrm(optimizer: Any, is_probed: bool = False) -> Fit:
     bottom = layers.Dense(16, "relu")(layers.Dense(64, "relu")(numbers))
     vectors = [layers.Embedding(size, 16)(ids[:, i]) for i, size in enumerate(DLRM_SIZES)]
     stacked = ops.stack([bottom, *vectors], axis=1)
-    stacked = _Probe()(stacked) if is_probed else stacked
+    stacked = Probe()(stacked) if is_probed else stacked
     dots = layers.Flatten()(ops.matmul(stacked, ops.transpose(stacked, (0, 2, 1))))
     top = layers.Dense(64, "relu")(layers.concatenate([bottom, dots]))
 

@@ -7,11 +7,14 @@ from keras_sparse_opt.core.gradients import Pooling, Rows
 from keras_sparse_opt.core.pooled import bags_of
 from keras_sparse_opt.core.tensors import Variable, as_column, dtype_of
 from keras_sparse_opt.runtime.row_access import RowAccess, is_inside
+from keras_sparse_opt_torch import softmax
 from keras_sparse_opt_torch.engines import padded
 from keras_sparse_opt_torch.storage import is_on_host, read, writable
 
 
 class TorchRows(RowAccess):
+    sampled_losses = staticmethod(softmax.sampled_losses)
+
     def merge(self, rows: Rows, size: int) -> Rows:
         ids = rows.ids.long()
         if not rows.inside:

@@ -252,25 +252,35 @@ class SampledSoftmax(keras.Layer):
         negatives, places, log_factors = self._sampler.draw(everyones, self.seed_generator)
         dtype = self._score_dtype
         _check_scores(labels.shape[0], negatives.shape[0])
-        ids, count = ops.concatenate([labels, negatives]), ops.shape(labels)[0]
+        ids = ops.concatenate([labels, negatives])
+        offsets = ops.cast(is_masked := ids < 0, dtype) * LOWEST
         # A row that is looked up takes a step, so a masked label looks up one that is in use.
-        is_masked, in_use = ids < 0, 0 if ids.shape[0] == 0 else ops.max(ids)
-        ids = ops.where(is_masked, ops.maximum(in_use, 0), ids)
+        if ids.shape[0] != 0 and ((known := backend.bags.known(is_masked)) is None or known.any()):
+            ids = ops.where(is_masked, ops.maximum(ops.max(ids), 0), ids)
         rows = Table(self.table).gather(ids)
-        offsets = ops.cast(is_masked, dtype) * LOWEST
         if self.bias is not None:
             offsets += ops.cast(Table(self.bias).gather(ids)[:, 0], dtype)
         if (log_counts := self._sampler.log_counts(ids)) is not None:
             offsets -= ops.cast(log_counts, dtype)
-        label_scores = self._label_scores(hidden, rows[:count]) + offsets[:count]
-        offsets = offsets[count:] - (0.0 if log_factors is None else ops.cast(log_factors, dtype))
-        others = scores_of(hidden, rows[count:], offsets, dtype)
+        if log_factors is not None:
+            offsets -= ops.concatenate([ops.zeros_like(labels, dtype), ops.cast(log_factors, dtype)])
         # A negative that equals the label is a fair draw, unless it is that very example.
+        is_itself = None
         if places is not None:
             is_itself = ops.equal(pooled.positions(labels)[:, None] + first, places)
-            others = ops.where(is_itself, LOWEST, others)
+        losses = backend.rows.sampled_losses(hidden, rows, offsets, is_itself)
+        return self._losses(hidden, rows, offsets, is_itself) if losses is None else losses
+
+    def _losses(
+        self, hidden: Tensor, rows: Tensor, offsets: Tensor, left_out: Tensor | None
+    ) -> Tensor:
+        """`RowAccess.sampled_losses`, in ops that any backend has."""
+        count = ops.shape(hidden)[0]
+        label_scores = self._label_scores(hidden, rows[:count]) + offsets[:count]
+        others = scores_of(hidden, rows[count:], offsets[count:], self._score_dtype)
+        others = others if left_out is None else ops.where(left_out, LOWEST, others)
         # A rank may have no examples, and Keras refuses the maximum of an empty tensor on torch.
-        highest = label_scores if labels.shape[0] == 0 else ops.max(others, axis=1)
+        highest = label_scores if hidden.shape[0] == 0 else ops.max(others, axis=1)
         top = ops.stop_gradient(ops.maximum(label_scores, highest))
         others -= top[:, None]  # in place on torch
         own = label_scores - top

@@ -94,6 +94,17 @@ class RowAccess:
         values, places = ops.top_k(matrix, k)
         return values, places if ids is None else ops.take_along_axis(ids, places, axis=1)
 
+    def sampled_losses(
+        self, hidden: Tensor, rows: Tensor, offsets: Tensor, left_out: Tensor | None
+    ) -> Tensor | None:
+        """Returns a sampled softmax's losses by a short cut, if there is one.
+
+        Args:
+            rows, offsets: Those of each hidden vector's label, and then those of the negatives.
+            left_out: For each vector and negative, whether that doesn't count.
+        """
+        return None
+
     def divided(self, ids: Tensor, divisor: Tensor | int) -> tuple[Tensor, Tensor]:
         """`divmod` of integers that aren't negative."""
         return ids // divisor, ids % divisor

@@ -46,8 +46,8 @@ class _LookUp(torch.autograd.Function):
             return None, None, None, None
         (ids,), (size, width) = ctx.saved_tensors, ctx.shape
         if torch.is_grad_enabled() or not (ctx.gives_rows and ctx.gives_rows()):
-            whole = torch.ops.aten.embedding_dense_backward(gradient, ids, size, -1, False)
-            return whole, None, None, None
+            parts = ids.reshape(-1).long(), gradient.reshape(-1, width)  # int32 ids are far slower
+            return gradient.new_zeros(size, width).index_add_(0, *parts), None, None, None
         # Copies, as the caller may refill its ids, and other tables may get this same gradient.
         parts = copy_of(ids, torch.int64).view(1, -1), copy_of(gradient).view(-1, width)
         return torch.sparse_coo_tensor(*parts, ctx.shape, check_invariants=False), None, None, None
