@@ -7,10 +7,11 @@ from keras_sparse_opt_torch.control import TorchControl
 from keras_sparse_opt_torch.engines.cpu import TorchCpuEngine
 from keras_sparse_opt_torch.engines.gpu.engine import TorchGpuEngine
 from keras_sparse_opt_torch.engines.native import TorchEngine
-from keras_sparse_opt_torch.guard import TorchGuard, TorchSteps
+from keras_sparse_opt_torch.guard import TorchGuard
 from keras_sparse_opt_torch.replicas import TorchReplicas
 from keras_sparse_opt_torch.rows import TorchRows
 from keras_sparse_opt_torch.shards import TorchShards
+from keras_sparse_opt_torch.steps import TorchSteps
 from keras_sparse_opt_torch.storage import TorchStorage
 
 

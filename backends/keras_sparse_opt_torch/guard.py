@@ -8,11 +8,10 @@ taken earlier has neither, so a table that has one is exposed.
 import contextlib
 import gc
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from keras import ops
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import tree_leaves
@@ -20,15 +19,9 @@ from torch.utils._pytree import tree_leaves
 from keras_sparse_opt.core import keras_internals
 from keras_sparse_opt.core.causes import Cause
 from keras_sparse_opt.core.keras_internals import stored_value
-from keras_sparse_opt.core.tensors import Tensor, Variable
-from keras_sparse_opt.runtime.engine import forced_path
 from keras_sparse_opt.runtime.guard import Deferred, Guard
 from keras_sparse_opt.runtime.patches import Patches
-from keras_sparse_opt.runtime.row_access import are_inside
-from keras_sparse_opt.runtime.steps import ReadRows, ShortCut, Steps
-from keras_sparse_opt_torch.bags import ids_on_host
-from keras_sparse_opt_torch.capture.look_up import look_up
-from keras_sparse_opt_torch.storage import is_capturing, is_plain, needs_plain_ops
+from keras_sparse_opt_torch.storage import is_capturing, is_plain
 
 _VIEWED = Cause(
     "another tensor or process shares its memory, as a `state_dict()` or a `.detach()` does, and "
@@ -101,10 +94,10 @@ class TorchGuard(Guard):
             torch._C._set_tracing_state(recording)
 
     def _unwatched(self) -> contextlib.AbstractContextManager[Any]:
-        return _Watching(False)
+        return Watching(False)
 
     def _watched_again(self) -> contextlib.AbstractContextManager[Any]:
-        return _Watching(True)
+        return Watching(True)
 
 
 def _has_a_view(table: Deferred) -> bool:
@@ -116,15 +109,16 @@ def _has_a_view(table: Deferred) -> bool:
     return False
 
 
-class _Watching:
-    """Turns both the class's hook and the key on or off. A generator would take twice as long."""
+class Watching:
+    """Turns both the class's hook and the key on or off, sooner than a generator would."""
 
     def __init__(self, is_on: bool) -> None:
         self.is_on = is_on
 
     def __enter__(self) -> None:
-        hook = torch._C._EnableTorchFunction if self.is_on else torch._C.DisableTorchFunctionSubclass
-        self.hook, self.key = hook(), torch._C._SetExcludeDispatchKeyGuard(_KEY, not self.is_on)
+        on, off = torch._C._EnableTorchFunction, torch._C.DisableTorchFunctionSubclass
+        self.hook = on() if self.is_on else off()
+        self.key = torch._C._SetExcludeDispatchKeyGuard(_KEY, not self.is_on)
         self.hook.__enter__()
         self.key.__enter__()
 
@@ -164,7 +158,7 @@ class _Pending:
 def _after_catching_up(func: Any, args: Any, kwargs: Any) -> Any:
     _before_access(args, kwargs)
     if any(isinstance(each, _Pending) for each in tree_leaves((args, kwargs))):
-        with _Watching(False):  # another thread has taken a step since
+        with Watching(False):  # another thread has taken a step since
             return func(*args, **kwargs)
     result = func(*args, **kwargs)
     if func is torch.Tensor.detach and _is_making_a_parameter():
@@ -181,7 +175,7 @@ def _is_making_a_parameter() -> bool:
 def _dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
     if op.overloadpacket.__name__ not in _HARMLESS and not _is_dynamo_inspecting():
         _before_access(args, kwargs)
-    with _Watching(False):
+    with Watching(False):
         return op(*args, **kwargs)
 
 
@@ -208,7 +202,7 @@ class _Keyed(torch.Tensor):
 
 def _set_key(parameter: torch.Tensor, has_key: bool) -> None:
     """A parameter takes its keys from the data that it is given, here its own memory."""
-    with _Watching(False), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+    with Watching(False), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         kind = {"dtype": parameter.dtype, "device": parameter.device}
         with torch.inference_mode(False), torch.no_grad():
             data = torch.empty(0, **kind)
@@ -219,50 +213,3 @@ def _set_key(parameter: torch.Tensor, has_key: bool) -> None:
             place = parameter.storage_offset(), parameter.shape, parameter.stride()
             data.set_(parameter.untyped_storage(), *place)
             parameter.data = data
-
-
-class TorchSteps(Steps):
-    smallest_table = 2**20
-
-    def can_look_up(self, operands: Sequence[Tensor], in_step: bool, is_pending: bool) -> bool:
-        return is_pending and not needs_plain_ops() and super().can_look_up(operands, in_step, True)
-
-    def stored_rows(self, table: Variable, ids: Tensor) -> Tensor | None:
-        # A table that is no larger than the batch stays in the cache, so prefetching gains nothing.
-        is_quicker = not needs_plain_ops() and table.shape[0] > ids.numel()
-        flat = ids_on_host(table, ids) if is_quicker and len(table.shape) == 2 else None
-        return None if flat is None else look_up(stored_value(table), ids, flat, None)
-
-    def short_cut(self, table: Deferred, ids: Tensor, read: ReadRows | None) -> ShortCut | None:
-        """The guard ends it before anything can change the table's or its state's memory."""
-        if len(table.variable.shape) != 2 or ids_on_host(table.variable, ids) is None:
-            return None
-        matrix, prepared_for = stored_value(table.variable), _circumstances(ids)
-        size = len(matrix)
-
-        def short_cut(ids: Any) -> Tensor | None:
-            if _circumstances(ids) != prepared_for:
-                return None
-            with _Watching(False):
-                flat = ids.reshape(-1).contiguous()
-                return look_up(matrix, ids, flat, read) if are_inside(flat.numpy(), size) else None
-
-        return short_cut
-
-    def look_up(self, table: Variable, ids: Tensor, caught_up: ReadRows | None) -> Tensor:
-        ids = ops.convert_to_tensor(ids)
-        rows = ops.take(table.value, ids, axis=0)
-        if caught_up:
-            with torch.no_grad():  # the look-up's backward pass has no use for the rows
-                stored = rows.detach().view(ids.numel(), *table.shape[1:])
-                if (new := caught_up(ids.reshape(-1), stored)) is not stored:
-                    stored.copy_(new)
-        return rows
-
-
-def _circumstances(ids: Any) -> tuple[Any, ...] | None:
-    """Returns all that decides how a look-up runs, apart from its table and the ids' values."""
-    if keras_internals.stateless_scope() or needs_plain_ops() or not isinstance(ids, torch.Tensor):
-        return None
-    kind = type(ids), ids.dtype, ids.device, ids.layout, ids.numel() > 0
-    return kind, keras_internals.torch_device(), forced_path()

@@ -16,7 +16,7 @@ from keras_sparse_opt_torch.storage import needs_plain_ops
 def sampled_losses(
     hidden: Tensor, rows: Tensor, offsets: Tensor, left_out: Tensor | None
 ) -> Tensor | None:
-    """`RowAccess.sampled_losses`. It leaves mixed precision and forward derivatives to plain ops."""
+    """`RowAccess.sampled_losses`. Plain ops serve mixed precision and forward derivatives."""
     operands = hidden, rows, offsets
     if needs_plain_ops() or torch._C._is_any_autocast_enabled() or not len(hidden):
         return None
@@ -56,5 +56,5 @@ class _SampledLosses(torch.autograd.Function):
             to_hidden = (chances @ others - own) * shares[:, None]
         if ctx.needs_input_grad[1]:
             pulls = hidden * shares[:, None]
-            to_rows = torch.cat([-pulls, chances.T @ pulls])
+            to_rows = torch.cat([-pulls, (pulls.T @ chances).T])
         return to_hidden, to_rows, torch.cat([-shares, shares @ chances]), None

@@ -118,8 +118,8 @@ class TorchStorage(Storage):
 
     def number(self, scalar: Tensor) -> Tensor:
         kind = _NUMBERS.get(scalar.dtype)
-        is_free = kind and is_on_host(scalar) and not needs_plain_ops()
-        return kind(scalar.item()) if is_free else scalar
+        is_free = is_on_host(scalar) and not needs_plain_ops()
+        return kind(scalar.item()) if kind and is_free else scalar
 
     def other_device(self, variable: Variable) -> str | None:
         with torch._C.DisableTorchFunctionSubclass():  # a guard would run for each attribute

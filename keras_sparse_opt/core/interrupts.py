@@ -1,6 +1,6 @@
 """Holds Ctrl-C back while several variables are written, so that it finds all of them or none."""
 
-import _signal as signal  # type: ignore[import-not-found]  # `signal`'s enums cost 1% of a step
+import _signal as signal  # `signal` adds enums, slowly
 import contextlib
 import threading
 from collections.abc import Iterator

@@ -262,8 +262,8 @@ class DeferredTable:
         """`look_up` from any scope, if the backend has prepared one for such ids."""
         if self._short_cut is None:
             return None
-        with self.lock:
-            return self._short_cut and self._short_cut(ids)
+        with self.lock:  # another thread may have caught up since
+            return None if (short_cut := self._short_cut) is None else short_cut(ids)
 
     def _reader(self) -> ReadRows:
         """Returns the `read` of `Steps.short_cut`, which chooses an engine once for each size."""

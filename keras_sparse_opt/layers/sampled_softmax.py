@@ -263,15 +263,16 @@ class SampledSoftmax(keras.Layer):
         if (log_counts := self._sampler.log_counts(ids)) is not None:
             offsets -= ops.cast(log_counts, dtype)
         if log_factors is not None:
-            offsets -= ops.concatenate([ops.zeros_like(labels, dtype), ops.cast(log_factors, dtype)])
+            factors = ops.zeros_like(labels, dtype), ops.cast(log_factors, dtype)
+            offsets -= ops.concatenate(factors)
         # A negative that equals the label is a fair draw, unless it is that very example.
         is_itself = None
         if places is not None:
             is_itself = ops.equal(pooled.positions(labels)[:, None] + first, places)
         losses = backend.rows.sampled_losses(hidden, rows, offsets, is_itself)
-        return self._losses(hidden, rows, offsets, is_itself) if losses is None else losses
+        return self._plain_losses(hidden, rows, offsets, is_itself) if losses is None else losses
 
-    def _losses(
+    def _plain_losses(
         self, hidden: Tensor, rows: Tensor, offsets: Tensor, left_out: Tensor | None
     ) -> Tensor:
         """`RowAccess.sampled_losses`, in ops that any backend has."""

@@ -59,7 +59,7 @@ def is_stored(table: Deferred) -> bool:
 class _Seeing:
     """Sets the tables that are seen as stored, around a backend's own scope.
 
-    An eager look-up opens one, and a generator would take three times as long.
+    An eager look-up opens one, and a generator would be slower.
     """
 
     def __init__(self, tables: frozenset[Deferred], scope: Any) -> None:
@@ -115,8 +115,9 @@ class Guard:
 
     def foreign(self) -> contextlib.AbstractContextManager[None]:
         """Leaves `stored`, to call a function of the user's: a constraint or a schedule."""
-        is_inside = _stored.get()
-        return _Seeing(frozenset(), self._watched_again()) if is_inside else contextlib.nullcontext()
+        if not _stored.get():
+            return contextlib.nullcontext()
+        return _Seeing(frozenset(), self._watched_again())
 
     def _unwatched(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()

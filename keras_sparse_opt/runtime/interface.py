@@ -108,7 +108,7 @@ class Storage:
         return self.host_value(tensor)
 
     def number(self, scalar: Tensor) -> Tensor:
-        """A scalar, in the form in which arithmetic on it is quickest: maybe NumPy's, or an `int`."""
+        """A scalar in the form that is quickest to compute with: maybe NumPy's, or an `int`."""
         return scalar
 
     def check_supported(self, variable: Variable) -> None:

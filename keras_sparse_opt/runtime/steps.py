@@ -135,8 +135,7 @@ class Steps:
 
         Args:
             read: Takes a vector of ids that are all in the table, and memory to spare, and gives
-                their rows. Only their number may change. It is
-                `None` if the stored rows are right.
+                their rows. The ids must keep their type. It is `None` if the stored rows are right.
         """
         return None
 

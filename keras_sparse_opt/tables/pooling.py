@@ -178,7 +178,9 @@ def lost_ids(expected: str, size: int, masks_zero: bool) -> Alarm:
     """Returns the alarm for a training batch that has ids outside the table, and none inside."""
 
     def are_all_lost(ids: Tensor) -> Tensor:
-        any_of = np.any if isinstance(ids, np.ndarray) else ops.any
+        if (is_known := isinstance(ids, np.ndarray)) and are_inside(ids, size):
+            return False
+        any_of = np.any if is_known else ops.any
         is_found = any_of((ids >= int(masks_zero)) & (ids < size))
         return ~is_found & any_of((ids < -1) | (ids >= size))
 

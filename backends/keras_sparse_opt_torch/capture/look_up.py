@@ -33,7 +33,7 @@ class _LookUp(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.ids, ctx.shape, ctx.gives_rows = ids, (shape := matrix.shape), None
         rows = matrix.new_empty((*ids.shape, shape[1]))
-        into = rows.view(-1, shape[1])
+        into = rows.view(flat.numel(), shape[1])
         found = read(flat, into) if read else in_equal_runs(matrix.detach(), flat, 1)
         if found is not into:
             into.copy_(found)
@@ -46,8 +46,8 @@ class _LookUp(torch.autograd.Function):
             return None, None, None, None
         (ids,), (size, width) = ctx.saved_tensors, ctx.shape
         if torch.is_grad_enabled() or not (ctx.gives_rows and ctx.gives_rows()):
-            parts = ids.reshape(-1).long(), gradient.reshape(-1, width)  # int32 ids are far slower
-            return gradient.new_zeros(size, width).index_add_(0, *parts), None, None, None
+            flat, whole = ids.flatten().long(), gradient.new_zeros(size, width)  # int32 is slower
+            return whole.index_add_(0, flat, gradient.reshape(len(flat), width)), None, None, None
         # Copies, as the caller may refill its ids, and other tables may get this same gradient.
         parts = copy_of(ids, torch.int64).view(1, -1), copy_of(gradient).view(-1, width)
         return torch.sparse_coo_tensor(*parts, ctx.shape, check_invariants=False), None, None, None

@@ -22,7 +22,6 @@ from keras_sparse_opt_torch.storage import copy_of, on_device_of
 pass_id: Any = getattr(torch._C, "_current_graph_task_id", None)
 
 
-
 class Lookup(NamedTuple):
     """An autograd node that reads rows.
 
@@ -156,5 +155,7 @@ def _spread(ids: torch.Tensor, source: torch.Tensor) -> Rows:
 
 
 def _joined(parts: list[Rows]) -> Rows:
+    if not any(part.pooling for part in parts):  # Keras's ops would take longer than the copies
+        return Rows(torch.cat([p.ids for p in parts]), torch.cat([p.values for p in parts]))
     with keras_internals.x64(), on_device_of(parts[0].values):
         return pooled.joined(parts)

@@ -1,6 +1,7 @@
 """A step that is like the last decides nothing again, and any change is noticed."""
 
 import cProfile
+import functools
 import pstats
 
 import keras
@@ -14,6 +15,8 @@ from keras import layers
 import keras_sparse_opt as kso
 from helpers import array, assert_close, lines, rows, table
 from keras_sparse_opt.runtime.backend import current_backend
+from keras_sparse_opt_torch.capture import pooled_gradient
+from twins import adamw, attached, is_pending, steps, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore::keras_sparse_opt.DenseGradientWarning")
 
@@ -36,6 +39,10 @@ def moved(variable):
     variable.value.data = variable.value.data.clone()
 
 
+def velocity(model):
+    return list(model.optimizer.state_of(model.weights[1]).values())[-1]
+
+
 DECAY = keras.optimizers.schedules.CosineDecay(0.5, 9)
 CHANGES = {
     "nothing": lambda model: None,
@@ -48,6 +55,8 @@ CHANGES = {
     "hook": lambda model: model.weights[1].value.register_hook(lambda gradient: 3 * gradient),
     "strides": lambda model: relaid(model.weights[0]),
     "address": lambda model: moved(model.weights[1]),
+    "strides of state": lambda model: relaid(velocity(model)),
+    "address of state": lambda model: moved(velocity(model)),
     "weights": lambda model: model.set_weights([each / 2 for each in model.get_weights()]),
     "step count": lambda model: model.optimizer.iterations.assign(40),
 }
@@ -80,6 +89,7 @@ def test_it_equals_a_run_without_replay(lazy, script):
 
 def turn_off(patch):
     patch.setattr(current_backend().control, "signature", lambda works: None)
+    patch.setattr(current_backend().steps, "short_cut", lambda *given: None)
 
 
 def test_a_gradient_of_another_form_is_checked_anew():
@@ -116,6 +126,93 @@ def test_a_replayed_step_prepares_nothing_and_makes_fewer_calls(monkeypatch):
     decisions, (usual, usual_names) = {"prepare", "_counts", "_part"}, calls()
     assert decisions <= usual_names and not decisions & names
     assert count < 0.7 * usual
+
+
+def functions_in(work):
+    (profile := cProfile.Profile()).runcall(work)
+    return {name for _, _, name in pstats.Stats(profile).stats}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("layer", [layers.Embedding, kso.layers.EmbeddingBag])
+def test_no_look_up_is_planned_again_in_a_model_of_many_tables(layer):
+    ids = keras.Input((3,), dtype="int32")
+    model = keras.Model(ids, layers.add([layer(5000 + i, 1)(ids) for i in range(70)]))
+    model.compile(adamw(), lambda _, outputs: outputs.sum())
+    kso.attach(model)
+    steps([model])
+    names = functions_in(lambda: steps([model], 1))
+    assert "_work" in names and "plan" not in names
+
+
+@pytest.mark.cpu
+def test_look_ups_of_two_sizes_both_take_the_short_cut():
+    steps([model := attached()])
+    sizes = [torch.zeros(count, dtype=torch.int32) for count in (2, 7)]
+
+    def look_up():
+        return [keras.ops.take(model.weights[0], ids, axis=0) for ids in sizes]
+
+    assert "signature" in functions_in(look_up)
+    assert not {"signature", "can_look_up"} & functions_in(look_up) and is_pending(model)
+
+
+def in_a_stateless_scope(variable, ids):
+    with keras.StatelessScope():
+        return keras.ops.take(variable, ids, axis=0)
+
+
+IDS = torch.tensor([[19, 3, 4], [0, 19, 7]], dtype=torch.int32)
+OTHER_LOOK_UPS = {
+    "strided": lambda take: take(IDS.T),
+    "wide": lambda take: take(IDS.long()),
+    "narrow": lambda take: take(IDS.short()),
+    "negative": lambda take: take(-IDS),
+    "one": lambda take: take(IDS[0, 0]),
+    "none": lambda take: take(IDS[:0]),
+    "a list": lambda take: take(IDS.tolist()),
+    "mapped": lambda take: torch.vmap(take)(IDS),
+    "stateless": lambda take: in_a_stateless_scope(*take.args, IDS),
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", OTHER_LOOK_UPS)
+def test_another_kind_of_look_up_after_a_prepared_one(name):
+    steps(models := twins())
+    ours, theirs = (functools.partial(keras.ops.take, m.weights[0], axis=0) for m in models)
+    assert_close(ours(IDS), array(theirs(IDS)))
+    with pytest.raises(IndexError):
+        ours(IDS + 1)
+    assert is_pending(models[0])
+    found, expected = (OTHER_LOOK_UPS[name](take) for take in (ours, theirs))
+    assert found.shape == expected.shape
+    assert_close(found, array(expected))
+
+
+@pytest.mark.cpu
+def test_a_prepared_look_up_follows_the_forced_path(force):
+    steps([model := attached()])
+    look_up = functools.partial(keras.ops.take, model.weights[0], IDS, axis=0)
+    for path in ("fused", "native", "fused"):
+        force(path)
+        look_up()
+        assert ("new_values" in functions_in(look_up)) == (path == "native")
+
+
+@pytest.mark.parametrize(("tables", "is_pooled"), [(1, False), (3, True)])
+@pytest.mark.parametrize("lazy", [True, False])
+def test_a_small_mean_is_pooled_only_beside_others(tables, is_pooled, lazy, monkeypatch):
+    monkeypatch.setattr("keras_sparse_opt.core.pooled.SMALL_BATCH", 2)  # each mean has 24 elements
+    ids = keras.Input((3,), dtype="int32")
+    means = [keras.ops.mean(layers.Embedding(20, 4)(ids), axis=1) for _ in range(tables)]
+    model = keras.Model(ids, layers.Dense(1)(layers.concatenate(means)))
+    model.compile(kso.AdamW(lazy=lazy), "mse")
+    if not lazy:
+        kso.attach(model)
+    steps([model])
+    assert bool(pooled_gradient.rows_of(model.weights[0].value.grad, (20, 4))) == is_pooled
+    assert lines(model.optimizer)[0].update == "rows"
 
 
 def test_a_large_gradient_is_not_changed_by_a_write_to_one_that_shared_its_memory():
