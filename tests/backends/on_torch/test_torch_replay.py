@@ -158,7 +158,7 @@ def test_look_ups_of_two_sizes_both_take_the_short_cut():
 
 
 def in_a_stateless_scope(variable, ids):
-    with keras.StatelessScope():
+    with keras.StatelessScope([(variable, torch.arange(80.0).view(20, 4))]):
         return keras.ops.take(variable, ids, axis=0)
 
 
@@ -181,9 +181,9 @@ OTHER_LOOK_UPS = {
 def test_another_kind_of_look_up_after_a_prepared_one(name):
     steps(models := twins())
     ours, theirs = (functools.partial(keras.ops.take, m.weights[0], axis=0) for m in models)
-    assert_close(ours(IDS), array(theirs(IDS)))
     with pytest.raises(IndexError):
         ours(IDS + 1)
+    assert_close(ours(IDS), array(theirs(IDS)))
     assert is_pending(models[0])
     found, expected = (OTHER_LOOK_UPS[name](take) for take in (ours, theirs))
     assert found.shape == expected.shape
