@@ -44,7 +44,7 @@ def _clocked(fits: dict[str, Runner], rounds: int, steps: int) -> dict[str, floa
 def over_lazy() -> dict[str, float]:
     """The reference workload."""
     fits = {"lazy": bags(kso.AdamW(lazy=True)), "attached": (ours := attached(AdamW()))}
-    results = _clocked(fits, 16, 40)
+    results = _clocked(fits, 48, 20)
     batch = ours.draw(1024), np.zeros((1024, 1), "float32")
     catch_up = repeating(
         lambda _: ours.model.optimizer.catch_up(), lambda: ours.model.train_on_batch(*batch)
@@ -61,7 +61,7 @@ def many_layers() -> dict[str, float]:
     }
     if keras.backend.backend() == "torch":
         fits["leaves"] = with_leaves(pooled(None, SHAPES[3], "stock"))
-    return _clocked(fits, 12, 40)
+    return _clocked(fits, 48, 12)
 
 
 def _calls(fit: Fit, predicts: bool, trains: bool) -> Runner:

@@ -62,8 +62,9 @@ def softmax() -> str:
         "The most, as a step with no table has the scores alone": lambda r: (
             f"{r['full'] / r['no table']:.0f}x"
         ),
+        "Our layer with its tables frozen": lambda r: f"{r['full'] / r['frozen']:.0f}x",
         "The same with the time of attached Adam's kernel": lambda r: (
-            f"{r['full'] / (r['no table'] + r['reads'] + r['update']):.0f}x"
+            f"{r['full'] / (r['frozen'] + r['reads'] + r['update']):.0f}x"
         ),
         "1M classes / 100k, Adam attached": ratio("attached 1M", "attached 100k"),
         "Ours / `tf.nn.sampled_softmax_loss`, SGD": against("sgd", "their sgd"),

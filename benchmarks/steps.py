@@ -112,7 +112,8 @@ def options() -> dict[str, float]:
         "A bfloat16 table": lambda: bags(kso.Adagrad(), 2_000_000, dtype="bfloat16"),
         "Accumulation's micro-step": lambda: fit(kso.Adagrad(gradient_accumulation_steps=10**6)),
     }
-    return _against_plain(makers, fit(kso.Adagrad()))
+    frozen = {"`mixed_bfloat16`, both with the table frozen": lambda: fit(None, "mixed_bfloat16")}
+    return _against_plain(makers, fit(kso.Adagrad())) | _against_plain(frozen, fit(None))
 
 
 def first_step() -> dict[str, float]:
