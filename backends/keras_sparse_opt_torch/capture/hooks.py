@@ -11,7 +11,6 @@ the id of the running backward pass. Whatever is missing or unknown leaves the g
 """
 
 import functools
-import math
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -56,9 +55,6 @@ NO_SPARSE_TENSORS = Cause(
 _engine: Any = getattr(torch.autograd.Variable, "_execution_engine", None)
 _PACKAGE = __name__.partition(".")[0]
 _MOSTLY_ZEROS = 0.01  # Keras gives torch a sparse input as a dense tensor
-# torch writes out a mean's gradient anyway. Pooling it repays the hooks only once all the means
-# together have this many small batches.
-_FEW_MEANS = 16
 
 
 class TorchCapture(Capture):
@@ -107,14 +103,12 @@ def watch(
     found.update(dict.fromkeys(by_id, causes.USED_WHOLE))
     tables = []
     readers_by_id, means = _readers(loss.grad_fn, by_id)
-    averaged = sum(node in means for readers in readers_by_id.values() for node in readers)
-    most = pooled.SMALL_BATCH * max(_FEW_MEANS // max(averaged, 1), 1)
     for key, readers in readers_by_id.items():
-        if _gives_rows(readers, by_id[key], most if readers[0] in means else pooled.SMALL_BATCH):
+        if _gives_rows(readers, by_id[key]):
             readers[0].gives_rows = functools.partial(_is_unhooked, by_id[key], found)
             found[key] = None
             continue
-        lookups = [each for node in readers if (each := _as_lookup(node, means.get(node), most))]
+        lookups = [lookup for node in readers if (lookup := _as_lookup(node, means.get(node)))]
         if lookups and not pooled_gradient.has_sparse_tensors(by_id[key].device):
             found[key] = NO_SPARSE_TENSORS
         elif len(lookups) == len(readers) and redirect.pass_id and _engine:
@@ -163,12 +157,12 @@ def _readers(
     return readers, means
 
 
-def _gives_rows(readers: list[Any], parameter: torch.Tensor, most: int) -> bool:
-    """Whether our own node is the table's one reader, and has at most so many elements."""
+def _gives_rows(readers: list[Any], parameter: torch.Tensor) -> bool:
+    """Whether our own node is the table's one reader, and has too few ids for pooling to pay."""
     node, *others = readers
     if others or node.name() != look_up.NAME:
         return False
-    is_small = node.ids.numel() * node.shape[1] <= most
+    is_small = node.ids.numel() * node.shape[1] <= pooled.SMALL_BATCH
     return is_small and _Table(parameter, [Lookup(node)]).hindrance() is None
 
 
@@ -178,13 +172,11 @@ def _is_unhooked(parameter: torch.Tensor, found: dict[int, Cause | None]) -> boo
     return cause is None
 
 
-def _as_lookup(node: Any, mean: Any, most: int) -> Lookup | None:
-    """A mean of no more than `most` elements is left out, and so isn't pooled."""
+def _as_lookup(node: Any, mean: Any) -> Lookup | None:
     if bags.is_pooling(node):
         return Lookup(node)
     try:
         name = node.name()
-        mean = mean if mean and math.prod(mean._saved_self_sym_sizes) > most else None
         if name == look_up.NAME:
             return Lookup(node, node.saved_tensors[0], None, mean)
         if name == "EmbeddingBackward0":

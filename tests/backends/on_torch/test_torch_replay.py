@@ -15,7 +15,6 @@ from keras import layers
 import keras_sparse_opt as kso
 from helpers import array, assert_close, lines, rows, table
 from keras_sparse_opt.runtime.backend import current_backend
-from keras_sparse_opt_torch.capture import pooled_gradient
 from twins import adamw, attached, is_pending, steps, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore::keras_sparse_opt.DenseGradientWarning")
@@ -198,21 +197,6 @@ def test_a_prepared_look_up_follows_the_forced_path(force):
         force(path)
         look_up()
         assert ("new_values" in functions_in(look_up)) == (path == "native")
-
-
-@pytest.mark.parametrize(("tables", "is_pooled"), [(1, False), (3, True)])
-@pytest.mark.parametrize("lazy", [True, False])
-def test_a_small_mean_is_pooled_only_beside_others(tables, is_pooled, lazy, monkeypatch):
-    monkeypatch.setattr("keras_sparse_opt.core.pooled.SMALL_BATCH", 2)  # each mean has 24 elements
-    ids = keras.Input((3,), dtype="int32")
-    means = [keras.ops.mean(layers.Embedding(20, 4)(ids), axis=1) for _ in range(tables)]
-    model = keras.Model(ids, layers.Dense(1)(layers.concatenate(means)))
-    model.compile(kso.AdamW(lazy=lazy), "mse")
-    if not lazy:
-        kso.attach(model)
-    steps([model])
-    assert bool(pooled_gradient.rows_of(model.weights[0].value.grad, (20, 4))) == is_pooled
-    assert lines(model.optimizer)[0].update == "rows"
 
 
 def test_a_large_gradient_is_not_changed_by_a_write_to_one_that_shared_its_memory():
