@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -247,16 +247,13 @@ class DeferredTable:
         def caught_up(ids: Tensor, rows: Tensor) -> Tensor:
             return self._read("look_up", Rows(ids, rows))
 
-        def look_up() -> Tensor:
+        with self._looking_up(), keeping_float64([self.variable]):
             if (rows := self.by_short_cut(ids)) is None and self.is_pending:
                 self._short_cut = steps.short_cut(self, ids, self._reader() if moves else None)
                 rows = self.by_short_cut(ids)
             if rows is None:
                 return steps.look_up(self.variable, ids, caught_up if moves else None)
             return rows
-
-        with keeping_float64([self.variable]):
-            return self._looking_up(look_up)
 
     def by_short_cut(self, ids: Any) -> Tensor | None:
         """`look_up` from any scope, if the backend has prepared one for such ids."""
@@ -283,20 +280,18 @@ class DeferredTable:
         steps, scope = self.backend.steps, self.backend.steps.scope_of_step()
 
         def read(kind: ReadKind, rows: Rows) -> Tensor:  # the backward pass calls it too
-            with scope():
+            with self._looking_up(), scope():
                 return self._read(kind, rows)
 
-        def pool() -> Tensor:
+        with self._looking_up():
             steps.note_look_up(self.variable)
-            read_rows = functools.partial(self._looking_up, read)
-            return self.backend.bags.pool(self.variable, rows, read_rows, self.read_with)
+            return self.backend.bags.pool(self.variable, rows, read, self.read_with)
 
-        return self._looking_up(pool)
-
-    def _looking_up(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    @contextlib.contextmanager
+    def _looking_up(self) -> Iterator[None]:
         with self.lock, self.backend.guard.stored([self]), self.backend.steps.looking_up(self):
             self.traces.note()
-            return function(*arguments)
+            yield
 
     def _read(self, kind: ReadKind, rows: Rows) -> Tensor:
         if not self.history.steps.moves:

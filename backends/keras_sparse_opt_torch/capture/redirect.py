@@ -155,7 +155,5 @@ def _spread(ids: torch.Tensor, source: torch.Tensor) -> Rows:
 
 
 def _joined(parts: list[Rows]) -> Rows:
-    if not any(part.pooling for part in parts):  # Keras's ops would take longer than the copies
-        return Rows(torch.cat([p.ids for p in parts]), torch.cat([p.values for p in parts]))
     with keras_internals.x64(), on_device_of(parts[0].values):
         return pooled.joined(parts)
